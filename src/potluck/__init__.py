@@ -1,0 +1,1 @@
+"""Train one model on data that stays with its owners."""

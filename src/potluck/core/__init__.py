@@ -1,0 +1,1 @@
+"""The words that every other room uses: weights, messages, steps, settings and errors."""

@@ -1,0 +1,45 @@
+"""The errors that Potluck raises on purpose, and help with wording them."""
+
+import difflib
+import importlib
+from collections.abc import Iterable, Sequence
+from types import ModuleType
+
+
+class PotluckError(Exception):
+    """An error whose message is meant for the user."""
+
+
+class InputError(PotluckError):
+    """A file, setting or argument is wrong. The message names it, and the fix."""
+
+
+class RunError(PotluckError):
+    """The run could not go on. Its last checkpoint is intact."""
+
+
+def suggest(wrong: str, known: Iterable[str]) -> str:
+    """A sentence that points from a name that does not exist to those that do."""
+    names = list(known)
+    folded = {name.casefold(): name for name in names}
+    if close := difflib.get_close_matches(wrong.casefold(), folded, n=1):
+        return f"Did you mean {folded[close[0]]!r}?"
+    return f"Choose from: {abbreviate(names, 40)}." if names else "There are none."
+
+
+def abbreviate(items: Sequence[object], limit: int = 10) -> str:
+    """List the items, or only those at both ends when there are more than `limit`."""
+    if len(items) > limit:
+        items = [*items[: limit // 2], "...", *items[-(limit // 2) :]]
+    return ", ".join(map(str, items))
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional library, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"This needs {error.name}, which is not installed. "
+            f"Install it with: pip install 'potluck[{extra}]'"
+        ) from error

@@ -1,0 +1,43 @@
+"""The base of every part's settings."""
+
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+T = TypeVar("T")
+
+
+def _refuse_booleans(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+Whole = Annotated[int, BeforeValidator(_refuse_booleans), Field(ge=0, lt=2**63)]
+Count = Annotated[Whole, Field(ge=1)]
+NonNegative = Annotated[float, BeforeValidator(_refuse_booleans), Field(ge=0)]
+Positive = Annotated[NonNegative, Field(gt=0)]
+Share = Annotated[NonNegative, Field(lt=1)]
+"""From 0 up to, but not including, 1."""
+OneOrMore = Annotated[list[T], BeforeValidator(_listed)]
+"""A list, of which a single item may be written without brackets."""
+
+
+class Settings(BaseModel):
+    """Frozen, keyword-only settings that refuse unknown keys.
+
+    The docstring under a field describes it to users. A validator reports a bad combination by
+    raising `ValueError` with a sentence that names the fix.
+    """
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )

@@ -1,0 +1,53 @@
+"""Load the classes and functions that a recipe names as `file.py:Name`."""
+
+import hashlib
+import sys
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from potluck.core.errors import InputError, suggest
+
+
+def is_reference(text: str) -> bool:
+    return text.rpartition(":")[0].endswith(".py")
+
+
+def reference_path(reference: str, root: Path) -> Path:
+    return root / Path(reference.rpartition(":")[0]).expanduser()
+
+
+def load_reference(reference: str, root: Path) -> Any:
+    """Run the file, once for each version of its text, and return what it calls `Name`."""
+    if not is_reference(reference):
+        raise InputError(f"{reference!r} should name a file and something in it: 'file.py:Name'.")
+    path, name = reference_path(reference, root), reference.rpartition(":")[2]
+    module = _run_file(path)
+    if not hasattr(module, name):
+        known = [key for key, value in vars(module).items() if callable(value)]
+        raise InputError(f"{path} defines no {name!r}. {suggest(name, known)}")
+    return getattr(module, name)
+
+
+def _run_file(path: Path) -> ModuleType:
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    name = f"potluck_user_{hashlib.sha256(source).hexdigest()[:16]}"
+    if name in sys.modules:
+        return sys.modules[name]
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    # The file may import its neighbours. It often lies beside data, so leave no bytecode there.
+    writes_no_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    sys.path.insert(0, str(path.parent))
+    try:
+        exec(compile(source, path, "exec"), vars(module))
+    except Exception as error:
+        del sys.modules[name]
+        raise InputError(f"{path} failed to load: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove(str(path.parent))
+        sys.dont_write_bytecode = writes_no_bytecode
+    return module

@@ -1,0 +1,59 @@
+"""A table that remembers where its rows came from, so that messages can point at them."""
+
+import unicodedata
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from potluck.core.errors import InputError, abbreviate, suggest
+
+Indices = NDArray[np.int64]
+
+
+@lru_cache(maxsize=2**16)
+def fold(name: str) -> str:
+    """The form in which headers, labels and categories are compared: case and spacing aside."""
+    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+@dataclass(frozen=True)
+class Rows:
+    table: pa.Table
+    origin: str
+    """The file or data set, as the user would name it."""
+    numbers: Indices
+    """Each row's number as the user's editor or spreadsheet shows it, counting from 1."""
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return {fold(name): name for name in self.table.column_names}
+
+    def has(self, name: str) -> bool:
+        return fold(name) in self._names
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        if not self.has(name):
+            known = self.table.column_names
+            hint = suggest(name, known)
+            if hint.endswith("?"):
+                hint += f" It has: {abbreviate(known, 40)}."
+            raise InputError(f"{self.origin} has no column {name!r}. {hint}")
+        return self.table.column(self._names[fold(name)])
+
+    def take(self, indices: Indices) -> Self:
+        return replace(self, table=self.table.take(indices), numbers=self.numbers[indices])
+
+    def without(self, name: str) -> Self:
+        return replace(self, table=self.table.drop_columns([self._names[fold(name)]]))
+
+    def locate(self, indices: Indices) -> str:
+        """Name some rows for a message: "rows 3, 8 of zurich.csv"."""
+        noun = "row" if len(indices) == 1 else "rows"
+        return f"{noun} {abbreviate(self.numbers[indices].tolist())} of {self.origin}"
