@@ -1,0 +1,110 @@
+"""Sum, Mean and Gather."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from potluck.core import messages
+from potluck.core.messages import Message
+from potluck.core.steps import Reducer
+from potluck.core.weights import Weights, summing_type
+
+GATHER_MEMORY_BYTES = 256 * 2**20
+
+
+class Sum(Reducer):
+    """Adds numbers, tensors, Weights, and dicts of them, one reply at a time.
+
+    A key that a reply lacks counts as zero. Tensors are summed in fp32 or better.
+    """
+
+    def add(self, total: Message, value: Message, site: str, weight: float) -> Message:
+        return _accumulate(total, value, 1)
+
+    def merge(self, total: Message, part: Message) -> Message:
+        return _accumulate(total, part, 1)
+
+
+class Mean(Sum):
+    """The mean of the replies, each counted by its weight."""
+
+    def add(self, total: Message, value: Message, site: str, weight: float) -> Message:
+        return _accumulate(total, value, weight)
+
+    def finish(self, total: Message, weight: float) -> Any:
+        if weight <= 0:
+            raise ValueError("A mean needs a reply whose weight is above 0.")
+        return _divide(total, weight)
+
+
+class Gather(Reducer):
+    """Keeps each site's value apart, in a mapping from site to value."""
+
+    def add(self, total: Message, value: Message, site: str, weight: float) -> Message:
+        return self.merge(total, {site: value})
+
+    def merge(self, total: Message, part: Message) -> Message:
+        gathered = Gathered() if total is None else total
+        for site, value in part.items():
+            gathered.put(site, value)
+        return gathered
+
+
+class Gathered(Mapping[str, Message]):
+    """Values by site. Those that do not fit a memory budget wait on disk."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, Message | Path] = {}
+        self._bytes = 0
+        self._folder: tempfile.TemporaryDirectory[str] | None = None
+
+    def put(self, site: str, value: Message) -> None:
+        self._bytes += messages.size(value)
+        if self._bytes <= GATHER_MEMORY_BYTES:
+            self._values[site] = messages.copy(value)
+            return
+        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="potluck-")
+        path = self._values[site] = Path(self._folder.name, f"{len(self._values)}.safetensors")
+        messages.save(value, path)
+
+    def __getitem__(self, site: str) -> Message:
+        value = self._values[site]
+        return messages.load(value) if isinstance(value, Path) else value
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+
+def _accumulate(total: Message, value: Message, factor: float) -> Message:
+    if isinstance(value, Tensor):
+        if total is None:
+            return value.to(summing_type(value)) * factor
+        if total.shape != value.shape:
+            raise ValueError(f"Cannot add shape {list(value.shape)} to {list(total.shape)}.")
+        return total.add_(value, alpha=factor)
+    if isinstance(value, Weights):
+        if total is None:
+            return value.map(lambda tensor: _accumulate(None, tensor, factor))
+        return total.map(lambda into, tensor: _accumulate(into, tensor, factor), value)
+    if isinstance(value, Mapping):
+        total = {} if total is None else total
+        for key, item in value.items():
+            total[key] = _accumulate(total.get(key), item, factor)
+        return total
+    if isinstance(value, int | float):
+        return (total or 0) + value * factor
+    raise TypeError(f"Cannot sum a {type(value).__name__}. Use a tensor, or Gather.")
+
+
+def _divide(total: Message, divisor: float) -> Message:
+    if isinstance(total, Weights):
+        return total.map(lambda tensor: tensor.div_(divisor))
+    if isinstance(total, Mapping):
+        return {key: _divide(item, divisor) for key, item in total.items()}
+    return total / divisor

@@ -1,0 +1,127 @@
+"""Messages: JSON with tensors and Weights in it. Nothing else travels, and nothing else is saved.
+
+A message is stored as a safetensors file whose metadata holds the JSON outline.
+"""
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from potluck.core.weights import Weights
+
+Message: TypeAlias = Any
+
+_PLAIN = (str, int, float, type(None))
+
+
+class DamagedMessage(ValueError):
+    """The bytes are not a message."""
+
+
+def pack(message: Message) -> tuple[Any, list[Tensor]]:
+    """Split a message into a JSON outline and the tensors that the outline refers to."""
+    tensors: list[Tensor] = []
+
+    def slot(tensor: Tensor) -> int:
+        tensors.append(tensor)
+        return len(tensors) - 1
+
+    def outline(value: Any) -> Any:
+        if isinstance(value, _PLAIN):
+            return value
+        if isinstance(value, Tensor):
+            return {"tensor": slot(value)}
+        if isinstance(value, Weights):
+            slots = {name: slot(tensor) for name, tensor in value.items()}
+            return {"weights": slots, "buffers": sorted(value.buffer_names)}
+        if isinstance(value, list | tuple):
+            return [outline(item) for item in value]
+        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+            return {"map": {key: outline(item) for key, item in value.items()}}
+        raise TypeError(
+            "A message holds Weights, tensors, numbers, text, lists, and dicts with text keys. "
+            f"This {type(value).__name__} is none of them."
+        )
+
+    return outline(message), tensors
+
+
+def unpack(outline: Any, tensors: Sequence[Tensor]) -> Message:
+    match outline:
+        case list():
+            return [unpack(item, tensors) for item in outline]
+        case {"tensor": slot}:
+            return tensors[slot]
+        case {"weights": slots, "buffers": buffers}:
+            return Weights({name: tensors[slot] for name, slot in slots.items()}, buffers)
+        case dict():
+            return {key: unpack(item, tensors) for key, item in outline["map"].items()}
+    return outline
+
+
+def map_tensors(message: Message, function: Callable[[Tensor], Tensor]) -> Message:
+    outline, tensors = pack(message)
+    return unpack(outline, [function(tensor) for tensor in tensors])
+
+
+def copy(message: Message) -> Message:
+    return map_tensors(message, torch.clone)
+
+
+def size(message: Message) -> int:
+    """The bytes of a message's tensors and plain values, framing aside."""
+    return sum(
+        leaf.nbytes if isinstance(leaf, Tensor) else len(leaf) if isinstance(leaf, str) else 8
+        for leaf in leaves(message)
+    )
+
+
+def leaves(message: Message) -> Iterator[Any]:
+    """Every tensor and plain value in a message."""
+    if isinstance(message, Mapping | list | tuple):
+        for item in message.values() if isinstance(message, Mapping) else message:
+            yield from leaves(item)
+    else:
+        yield message
+
+
+def save(message: Message, path: Path) -> None:
+    outline, tensors = pack(message)
+    named = {str(slot): tensor for slot, tensor in enumerate(tensors)}
+    save_tensors(named, path, {"outline": json.dumps(outline)})
+
+
+def save_tensors(tensors: Mapping[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    """Write a safetensors file. That format needs dense tensors that share no memory."""
+    dense, seen = {}, set()
+    for name, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        memory = tensor.untyped_storage().data_ptr()
+        dense[name] = tensor.clone() if memory in seen else tensor
+        seen.add(memory)
+    try:
+        save_file(dense, path, metadata)
+    except SafetensorError as error:  # how the library reports a full disk
+        raise OSError(f"cannot write {path}: {error}") from error
+
+
+def load(path: Path) -> Message:
+    try:
+        with safe_open(path, "pt") as file:
+            tensors = [file.get_tensor(str(slot)) for slot in range(len(file.keys()))]
+            return unpack(json.loads(file.metadata()["outline"]), tensors)
+    except (
+        SafetensorError,
+        AttributeError,
+        LookupError,
+        RecursionError,
+        TypeError,
+        ValueError,
+    ) as error:
+        raise DamagedMessage(str(error)) from error

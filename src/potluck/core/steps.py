@@ -1,0 +1,103 @@
+"""Steps: the work that the coordinator asks of sites, and how the replies are combined."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+import numpy as np
+
+from potluck.core.messages import Message
+
+
+class Reducer(ABC):
+    """Combines one field of many replies into a total.
+
+    A total starts as None and may be changed in place. It never keeps a tensor that it was given,
+    whose memory the caller may reuse.
+    """
+
+    @abstractmethod
+    def add(self, total: Message, value: Message, site: str, weight: float) -> Message:
+        """Take in one site's value."""
+
+    @abstractmethod
+    def merge(self, total: Message, part: Message) -> Message:
+        """Take in the total of some other sites."""
+
+    def finish(self, total: Message, weight: float) -> Any:
+        return total
+
+
+class Reply:
+    """What a step returns: a value for each of its fields, and the site's weight in a mean."""
+
+    def __init__(self, *, weight: float = 1.0, **fields: Message) -> None:
+        self.weight = weight
+        self.fields = fields
+
+
+Step = TypeVar("Step", bound=Callable[..., Reply])
+
+
+def step(**reducers: Reducer) -> Callable[[Step], Step]:
+    """Mark a method as one that runs at sites, and name a reducer for each field of its reply.
+
+    The declaration is all that may leave a site, so it can be read before anything runs.
+    """
+
+    def mark(method: Step) -> Step:
+        vars(method)["reducers"] = reducers
+        return method
+
+    return mark
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The combined replies to one call. Index it by field."""
+
+    fields: Mapping[str, Any]
+    sites: list[str]
+    """The sites whose replies were used."""
+    weight: float
+    """The sum of their weights."""
+
+    def __getitem__(self, field: str) -> Any:
+        return self.fields[field]
+
+
+class Federation(Protocol):
+    """The sites, as the coordinator's code sees them during one round."""
+
+    @property
+    def round(self) -> int:
+        """Counts from 1. It is 0 while the sites agree on their data."""
+
+    @property
+    def sites(self) -> Sequence[str]:
+        """Every site, those that only test included."""
+
+    @property
+    def sizes(self) -> Mapping[str, int]:
+        """The number of training rows at each site that trains."""
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """Randomness that depends only on the seed, the round and the purpose."""
+
+    def sample(self) -> list[str]:
+        """This round's cohort. It is the same however often it is asked for."""
+
+    def call(
+        self,
+        step: Callable[..., Reply],
+        sites: Sequence[str],
+        *,
+        send: Mapping[str, Message] | None = None,
+        each: Callable[[str], Mapping[str, Message]] | None = None,
+    ) -> Outcome:
+        """Run a step at some sites and combine their replies.
+
+        `send` holds the arguments that all of them get. `each` makes one site's own arguments
+        when they are needed, so that they are never all in memory.
+        """

@@ -1,0 +1,124 @@
+"""What a strategy is, and what it may use at the coordinator and at a site."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from potluck.core.messages import Message
+from potluck.core.settings import Count, Settings
+from potluck.core.steps import Federation
+from potluck.core.weights import Weights
+
+
+class State:
+    """All that the coordinator carries between rounds: the global weights, and any other
+    messages that a strategy names. It is saved after every round."""
+
+    weights: Weights
+
+    def __init__(self, weights: Weights, **others: Message) -> None:
+        vars(self).update(others, weights=weights)
+
+    def replace(self, **changes: Message) -> "State":
+        return State(**vars(self) | changes)
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"The state has no {name!r}. Give it a value in Strategy.start.")
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"A state never changes. Return state.replace({name}=...).")
+
+
+@dataclass
+class Iteration:
+    """One optimiser step of local training, as the hooks of `Site.fit` see it."""
+
+    model: nn.Module
+    parameters: Weights
+    """The model's own trainable tensors, on the site's device."""
+    batch: Any = None
+    number: int = 0
+    """Counts from 0 in each fit."""
+
+    @property
+    def gradients(self) -> Weights:
+        """The live gradients, to edit in place. An unused parameter's is zero."""
+        gradients = {}
+        for name, parameter in self.parameters.items():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients[name] = parameter.grad
+        return Weights(gradients)
+
+
+@dataclass(frozen=True)
+class Fit:
+    """The result of local training."""
+
+    weights: Weights
+    steps: int
+    examples: int
+    """Rows trained on; a row counts each time that it is seen."""
+    loss: float
+    """The task's mean loss over them, without any extra term."""
+
+
+class Site(Protocol):
+    """One site, as a step sees it."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def round(self) -> int: ...
+
+    @property
+    def size(self) -> int:
+        """The number of training rows."""
+
+    @property
+    def device(self) -> torch.device:
+        """Where the model trains. Messages are on the CPU."""
+
+    @property
+    def state(self) -> dict[str, Message]:
+        """Private, and lasting across rounds and restarts. A round that fails leaves no trace."""
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """Randomness that depends only on the seed, the round, the site and the purpose."""
+
+    def fit(
+        self,
+        weights: Weights,
+        *,
+        extra_loss: Callable[[Iteration], Tensor] | None = None,
+        edit_gradients: Callable[[Iteration], None] | None = None,
+        after_step: Callable[[Iteration], None] | None = None,
+    ) -> Fit:
+        """Train from these weights for one round, as the recipe's `[local]` says."""
+
+
+class Strategy(Settings):
+    """How sites learn together: a round, and the steps that it asks of sites.
+
+    Fields are settings, which a recipe gives under `[strategy]`. Whatever changes belongs in the
+    coordinator's `State` or in `Site.state`.
+    """
+
+    name: str = ""
+    """A built-in strategy, or "file.py:Class"."""
+    sites_per_round: Count | None = None
+    """How many sites are drawn for each round. The default is all."""
+
+    def start(self, weights: Weights) -> State:
+        """The state before the first round."""
+        return State(weights)
+
+    @abstractmethod
+    def round(self, state: State, fed: Federation) -> State:
+        """Run one round at the coordinator."""

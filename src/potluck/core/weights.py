@@ -1,0 +1,113 @@
+"""Named tensors with arithmetic: a model's shared state, or a change to it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+
+import torch
+from torch import Tensor
+
+
+class Weights(Mapping[str, Tensor]):
+    """Tensors by name, of which some are buffers (such as batch-norm statistics).
+
+    Arithmetic makes new tensors and keeps the left side's types: bf16 stays bf16, and a counter
+    plus an averaged change is rounded back to an integer.
+    """
+
+    __slots__ = ("_tensors", "buffer_names")
+
+    def __init__(self, tensors: Mapping[str, Tensor], buffer_names: Iterable[str] = ()) -> None:
+        self._tensors = dict(tensors)
+        self.buffer_names = frozenset(buffer_names).intersection(tensors)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+    def __repr__(self) -> str:
+        values = sum(tensor.numel() for tensor in self.values())
+        return f"<Weights: {len(self)} tensors, {values:,} values>"
+
+    @property
+    def parameters(self) -> "Weights":
+        """The tensors that an optimiser trains."""
+        return Weights({name: t for name, t in self.items() if name not in self.buffer_names})
+
+    @property
+    def buffers(self) -> "Weights":
+        tensors = {name: t for name, t in self.items() if name in self.buffer_names}
+        return Weights(tensors, self.buffer_names)
+
+    def map(self, function: Callable[..., Tensor], *others: "Weights") -> "Weights":
+        """Apply a function to each tensor, together with its namesakes in `others`."""
+        for other in others:
+            self._require_names_of(other)
+        tensors = {
+            name: function(tensor, *(other[name] for other in others))
+            for name, tensor in self._tensors.items()
+        }
+        return Weights(tensors, self.buffer_names)
+
+    def to(self, device: torch.device) -> "Weights":
+        return self.map(lambda tensor: tensor.to(device))
+
+    def zeros(self) -> "Weights":
+        """Zeros of the same shapes, in a type precise enough to accumulate in."""
+        return self.map(lambda tensor: torch.zeros_like(tensor, dtype=summing_type(tensor)))
+
+    def __or__(self, other: "Weights") -> "Weights":
+        return Weights(self._tensors | other._tensors, self.buffer_names | other.buffer_names)
+
+    def __add__(self, other: "Weights") -> "Weights":
+        return self.map(lambda a, b: _like(a, a + b), other)
+
+    def __sub__(self, other: "Weights") -> "Weights":
+        self._require_names_of(other)
+        tensors = {
+            name: (_buffer_change if name in self.buffer_names else _change)(tensor, other[name])
+            for name, tensor in self._tensors.items()
+        }
+        return Weights(tensors, self.buffer_names)
+
+    def __mul__(self, factor: float) -> "Weights":
+        return self.map(lambda tensor: _like(tensor, tensor * factor))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: float) -> "Weights":
+        return self.map(lambda tensor: _like(tensor, tensor / divisor))
+
+    def _require_names_of(self, other: "Weights") -> None:
+        if self._tensors.keys() != other._tensors.keys():
+            unmatched = sorted(self._tensors.keys() ^ other._tensors.keys())
+            raise ValueError(f"Only one of the two Weights has: {', '.join(unmatched)}")
+
+
+def summing_type(tensor: Tensor) -> torch.dtype:
+    """fp32 or better for floats, and fp64 for integers, which it holds exactly."""
+    if tensor.is_floating_point() or tensor.is_complex():
+        return torch.promote_types(tensor.dtype, torch.float32)
+    return torch.float64
+
+
+def _like(model: Tensor, value: Tensor) -> Tensor:
+    if value.dtype == model.dtype:
+        return value
+    if value.is_floating_point() and not model.is_floating_point():
+        value = value.round()
+    return value.to(model.dtype)
+
+
+def _change(after: Tensor, before: Tensor) -> Tensor:
+    return _like(after, after - before)
+
+
+def _buffer_change(after: Tensor, before: Tensor) -> Tensor:
+    if after.dtype in (torch.bool, torch.uint8):  # these cannot hold a decrease
+        after, before = after.short(), before.short()
+    # An attention mask may hold infinities, and one that stays put has changed by 0, not NaN.
+    return _change(after, before).masked_fill_(after == before, 0)

@@ -1,0 +1,158 @@
+"""What a task is: the settings that sites start from, and the objective that they agree on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from potluck.core import messages
+from potluck.core.errors import InputError
+from potluck.core.settings import Settings
+from potluck.core.steps import Federation
+from potluck.data.rows import Indices, Rows
+from potluck.models.settings import ModelSettings
+
+Agreement: TypeAlias = dict[str, Any]
+"""What the sites settled before training, such as scaling and label names. Plain JSON."""
+Tally: TypeAlias = dict[str, Any]
+"""Sums and histograms. Adding two sites' tallies gives the tally of their rows together."""
+Observer: TypeAlias = Callable[[Any, Any], None]
+"""Takes a batch's targets and predictions (arrays or lists) for the user's own metrics."""
+
+MODEL_FILE = "model.safetensors"
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    inputs: Any
+    """A tensor, or a list or dict of tensors. So is `targets`."""
+    targets: Any
+    weight: float
+    """The number of things (rows, tokens) that the batch's loss is a mean over."""
+
+    def to(self, device: torch.device) -> Self:
+        if device.type == "cpu":
+            return self
+        inputs, targets = messages.map_tensors(
+            [self.inputs, self.targets], lambda tensor: tensor.to(device, non_blocking=True)
+        )
+        return replace(self, inputs=inputs, targets=targets)
+
+
+class Examples(Protocol):
+    """Rows in the form that a model takes."""
+
+    def __len__(self) -> int: ...
+
+    def batch(self, indices: Tensor) -> Batch: ...
+
+
+class DataSite(Protocol):
+    """One site, as a task's steps see it while the sites agree."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def rows(self) -> Mapping[str, Rows]:
+        """The site's rows by split: "train", "validation", "test". No split is empty."""
+
+
+class Objective(ABC):
+    """A task once the sites have agreed on its details. Every party builds the same one."""
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """A new model. Torch's global generator is seeded beforehand."""
+
+    @abstractmethod
+    def encode(self, rows: Rows) -> Examples: ...
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The batch's mean loss."""
+
+    def tally(self, model: nn.Module, batches: Iterable[Batch], observe: Observer | None) -> Tally:
+        """Measure the model, which is in evaluation mode with gradients off."""
+        loss = weight = 0.0
+        for batch in batches:
+            loss += self.loss(model, batch).item() * batch.weight
+            weight += batch.weight
+        return {"loss": loss, "weight": weight}
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        """Turn a tally into metrics, "loss" among them, leaving out any that is undefined."""
+        return {"loss": tally["loss"] / tally["weight"]}
+
+    def predict(self, model: nn.Module, rows: Rows, device: torch.device) -> pa.Table:
+        """A row of predictions for each of these rows, which need no labels."""
+        raise InputError(f"{type(self).__name__} has no predict method.")
+
+    def describe(self) -> dict[str, str]:
+        """What was agreed, in plain words by heading, for `potluck check`."""
+        return {}
+
+    def warnings(self) -> list[str]:
+        """What the user might not expect, such as a column that is left out."""
+        return []
+
+    def verbatim_columns(self) -> list[str]:
+        """Columns of a file to predict on that stay text, though they may look like numbers."""
+        return []
+
+    def save(self, model: nn.Module, folder: Path) -> None:
+        """Write the model into an empty folder, in a form that loads without Potluck."""
+        messages.save_tensors(model.state_dict(), folder / MODEL_FILE, {"format": "pt"})
+
+    def load(self, folder: Path) -> nn.Module:
+        """Read what `save` wrote."""
+        from safetensors.torch import load_file
+
+        model = self.build()
+        model.load_state_dict(load_file(folder / MODEL_FILE))
+        return model
+
+
+class Task(Settings):
+    """What is learned. Fields are settings, which a recipe gives under `[task]`."""
+
+    kind: str = ""
+    """A built-in task, or "file.py:Class"."""
+
+    def defaults(self) -> dict[str, dict[str, Any]]:
+        """Settings of other recipe tables that suit this task, as `{"local": {"clip": 1.0}}`."""
+        return {}
+
+    def named_columns(self) -> list[str]:
+        """The columns that the settings name."""
+        return []
+
+    def verbatim_columns(self) -> list[str]:
+        """Columns that stay text, though they may look like numbers."""
+        return []
+
+    def labelled(self, rows: Rows) -> NDArray[np.bool_]:
+        """Which rows have what training needs. The others are dropped, and reported."""
+        return np.ones(len(rows), dtype=bool)
+
+    def classes(self, rows: Rows) -> Indices:
+        """A class number for each row, by which a partition can skew the sites."""
+        raise InputError(
+            f"A {self.kind} task has no classes to divide by. "
+            'Set data.partition.by to "iid", "quantity" or "column".'
+        )
+
+    def agree(self, fed: Federation) -> Agreement:
+        """Settle what all sites must share. Runs at the coordinator, and may call steps."""
+        return {}
+
+    @abstractmethod
+    def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
+        """`root` is the folder that the recipe's paths are relative to."""
