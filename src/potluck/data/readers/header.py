@@ -1,0 +1,155 @@
+"""Find the column names among the first rows of a text file or a sheet."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from potluck.core.errors import InputError, abbreviate
+from potluck.data.readers import limits, spelling
+from potluck.data.readers.source import Source
+from potluck.data.rows import fold
+
+_SAMPLE_ROWS = 200
+_Filled = dict[int, dict[int, str]]
+"""The cells that are not blank, by row number and then by position."""
+
+
+@dataclass(frozen=True)
+class Header:
+    row: int
+    """The row that holds the names, counting from 1; 0 if the file has none."""
+    names: list[str]
+    """The name at each position; empty where there is no column."""
+
+    @property
+    def columns(self) -> dict[str, int]:
+        return {name: position for position, name in enumerate(self.names) if name}
+
+
+def sample_size(source: Source) -> int:
+    """How many rows `find_header` wants to see."""
+    return (source.settings.header_row or 0) + _SAMPLE_ROWS
+
+
+def find_header(first_rows: list[list[str]], source: Source) -> Header:
+    limits.refuse_past(
+        limits.MAX_COLUMNS, max(map(len, first_rows), default=0), "columns", source.origin
+    )
+    filled = {
+        number: cells
+        for number, row in enumerate(first_rows, 1)
+        if (cells := {at: cell.strip() for at, cell in enumerate(row) if cell.strip()})
+    }
+    if not filled:
+        raise InputError(f"{source.origin} is empty.")
+    row, given = source.settings.header_row, source.settings.columns
+    if row and row not in filled:
+        raise InputError(f"data.header_row is {row}, but that row of {source.origin} is empty.")
+    if given:
+        wanted = set(map(fold, given))
+        own = [n for n, cells in filled.items() if set(map(fold, cells.values())) == wanted]
+        if not own:
+            return _given_header(given, filled, source)
+        row = own[0]
+    row = row or _guess_row(filled, source)
+    names = _names(row, filled, first_rows, source)
+    refuse_duplicates([name for name in names if name], source.origin)
+    return Header(row, names)
+
+
+def refuse_duplicates(names: list[str], origin: str) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        if fold(name) in seen:
+            raise InputError(
+                f"{origin} has two columns of the same name, {seen[fold(name)]!r} and {name!r}. "
+                "Rename one."
+            )
+        seen[fold(name)] = name
+
+
+def _given_header(names: list[str], filled: _Filled, source: Source) -> Header:
+    refuse_duplicates(names, "data.columns")
+    first = min(filled)
+    if not source.settings.header_row and _heads_numbers(first, filled, source):
+        raise InputError(
+            f"data.columns is for a file with no header, but {_show(first, filled, source)} "
+            f"looks like one. Remove data.columns, or set data.header_row = {first} to replace "
+            "the file's names."
+        )
+    return Header(source.settings.header_row or 0, [name.strip() for name in names])
+
+
+def _guess_row(filled: _Filled, source: Source) -> int:
+    """The first row with a cell over each well-filled column. Rows above it must be titles."""
+    wide = {n: cells for n, cells in filled.items() if len(cells) > 1 or min(cells) > 0}
+    if len(wide) < 2 and len(filled) > 2 and min(wide, default=0) != min(filled):
+        wide = filled
+    wide = wide or filled
+    use = Counter(position for cells in wide.values() for position in cells)
+    needed = {at for at, count in use.items() if count > len(wide) / 2} - {min(use)}
+    row = next((n for n, cells in wide.items() if needed <= cells.keys()), min(wide))
+    if _heads_numbers(row, filled, source):
+        return row
+    above = [n for n in wide if n < row and len(wide[n]) > 1]
+    if above and all(n in filled for n in range(above[-1], row)):
+        row = above[-1]
+    if _looks_like_data(row, filled) and not _heads_numbers(row, filled, source):
+        raise InputError(
+            f"{source.origin} seems to have no header: {_show(row, filled, source)} looks like "
+            f"data. Name the columns in data.columns, or set data.header_row = {row} if that "
+            "row does hold their names."
+        )
+    return row
+
+
+def _heads_numbers(row: int, filled: _Filled, source: Source) -> bool:
+    """Whether the row is mostly words, one of which stands over a column of numbers."""
+    missing = {*spelling.MISSING, *spelling.markers(source.settings.missing)}
+    words = [
+        position
+        for position, cell in filled[row].items()
+        if not spelling.is_number(cell) and cell.lower() not in missing
+    ]
+    for position in words if 2 * len(words) > len(filled[row]) else []:
+        cells = [cell for cell in _below(row, position, filled) if cell.lower() not in missing]
+        if cells and all(map(spelling.is_number, cells)):
+            return True
+    return False
+
+
+def _looks_like_data(row: int, filled: _Filled) -> bool:
+    return any(
+        spelling.is_number(cell) or cell in _below(row, position, filled)
+        for position, cell in filled[row].items()
+    )
+
+
+def _names(row: int, filled: _Filled, first_rows: list[list[str]], source: Source) -> list[str]:
+    """The row's cells. Only the first column, as pandas and R write it, may go without a name."""
+    names = [cell.strip() for cell in first_rows[row - 1]]
+    first_named = min(filled[row])
+    for position, name in enumerate(names):
+        excused = position == first_named - 1 or source.settings.header_row
+        if not name and excused and _below(row, position, filled):
+            names[position] = f"column {position + 1}"
+    return names
+
+
+def unnamed_cell(cell: object, position: int, row: int, header: Header, origin: str) -> InputError:
+    """The error for a value that stands under no column name."""
+    found = f"Row {row} of {origin} has {cell!r:.60} in column {position + 1}"
+    if not header.row:
+        return InputError(f"{found}, but data.columns names only {len(header.names)}.")
+    return InputError(
+        f"{found}, which has no name in row {header.row}. Name the column or clear it; "
+        "if the names are in another row, set data.header_row."
+    )
+
+
+def _below(row: int, position: int, filled: _Filled) -> list[str]:
+    return [cells[position] for n, cells in filled.items() if n > row and position in cells]
+
+
+def _show(row: int, filled: _Filled, source: Source) -> str:
+    cells = abbreviate([cell[:30] for cell in filled[row].values()], 6)
+    return f"row {row} of {source.origin} ({cells})"

@@ -1,0 +1,149 @@
+"""Decide which columns of written cells are numbers, and read them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from potluck.core.errors import InputError
+from potluck.data.readers import spelling
+from potluck.data.readers.settings import ReadSettings
+from potluck.data.rows import Rows, fold
+
+Stored = dict[str, pa.Array]
+"""For some columns, which cells the file stores as numbers; those always have a decimal point."""
+
+
+def infer_types(
+    rows: Rows, settings: ReadSettings, stored: Stored | None = None, usual_mark: str | None = "."
+) -> Rows:
+    """Turn text columns into numbers or booleans where every cell allows it.
+
+    `usual_mark` is the decimal mark that goes without saying in this kind of file, if one does.
+    """
+    keep = {fold(name) for name in settings.text}
+    missing = pa.array(["", *spelling.MISSING, *spelling.markers(settings.missing)])
+    typed = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
+    numeric = []
+    for name, column in typed.items():
+        if column.type != pa.string() or fold(name) in keep:
+            continue
+        cells = pc.utf8_trim_whitespace(column)
+        lower = pc.ascii_lower(cells)
+        absent = pc.or_(pc.is_in(lower, missing), pc.is_null(cells))
+        if _all(absent):
+            typed[name] = pa.nulls(len(rows))
+        elif _all(pc.or_(absent, pc.is_in(lower, pa.array(["true", "false"])))):
+            typed[name] = pc.if_else(absent, None, pc.equal(lower, "true"))
+        else:
+            written = _Column(rows, name, pc.if_else(absent, None, cells), (stored or {}).get(name))
+            if written.holds_numbers():
+                numeric.append(written)
+    shown = {column.mark for column in numeric if column.mark}
+    file_mark = shown.pop() if len(shown) == 1 else settings.decimal
+    for written in numeric:
+        mark = written.mark or file_mark or written.assume_mark(usual_mark)
+        typed[written.name] = written.numbers(mark)
+    return replace(rows, table=pa.table(typed))
+
+
+def whole_if_possible(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Formats differ in whether they write 63 or 63.0, so that cannot decide a column's type."""
+    whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 1e15))
+    return numbers.cast(pa.int64()) if _all(whole) else numbers
+
+
+@dataclass
+class _Column:
+    rows: Rows
+    name: str
+    cells: pa.ChunkedArray
+    """Trimmed, and null where missing."""
+    stored: pa.Array | None
+
+    @cached_property
+    def _fits(self) -> dict[str, pa.ChunkedArray]:
+        """For each decimal mark, the cells that are numbers with it."""
+        fits = {mark: self._match(pattern) for mark, pattern in spelling.NUMBER.items()}
+        if self.stored is not None:
+            fits = {mark: pc.or_(fit, self.stored) for mark, fit in fits.items()}
+        return fits
+
+    @cached_property
+    def mark(self) -> str | None:
+        """The decimal mark, if only one fits all the cells."""
+        marks = [mark for mark, fit in self._fits.items() if _all(fit)]
+        return marks[0] if len(marks) == 1 else None
+
+    def holds_numbers(self) -> bool:
+        """Tell numbers from text, and refuse numbers with something else among them."""
+        number = pc.or_(*self._fits.values())
+        if not _any(number) or _any(self._match(spelling.CODE)):
+            return False
+        if _any(self._match(spelling.LONG_ID)) and _all(self._match("^[^.,]*$")):
+            return False
+        if not _all(number):
+            self._refuse_strays(number)
+            return False
+        if not any(_all(fit) for fit in self._fits.values()):
+            comma, point = (self._first(pc.invert(fit)) for fit in self._fits.values())
+            raise InputError(
+                f"Column {self.name!r} mixes decimal marks: {point} and {comma}. "
+                "Use one mark in the file, or list the column in data.text."
+            )
+        return True
+
+    def assume_mark(self, usual: str | None) -> str:
+        """The mark for a column that nothing else decides, unless it would be a guess."""
+        doubtful = self._match(spelling.EITHER_WAY)
+        if self.stored is not None:
+            doubtful = pc.and_not(doubtful, self.stored)
+        if usual == ".":
+            doubtful = pc.and_(doubtful, pc.match_substring(self.cells, ","))
+        if _any(doubtful):
+            raise InputError(
+                f"In column {self.name!r}, {self._first(doubtful)} may have a decimal mark or a "
+                'thousands separator. Set data.decimal to the decimal mark, "." or ",".'
+            )
+        return "."
+
+    def numbers(self, mark: str) -> pa.ChunkedArray:
+        plain = self.cells
+        for old, new in [(spelling.OTHER_MARK[mark], ""), (",", ".")]:
+            plain = pc.replace_substring(plain, old, new)
+        if self.stored is not None:
+            plain = pc.if_else(self.stored, self.cells, plain)
+        try:
+            return whole_if_possible(plain.cast(pa.float64()))
+        except pa.ArrowInvalid:
+            plain = pc.replace_substring_regex(plain, f"[{spelling.SPACERS}]", "")
+            plain = pc.replace_substring(plain, spelling.MINUS, "-")
+            return whole_if_possible(plain.cast(pa.float64()))
+
+    def _refuse_strays(self, number: pa.ChunkedArray) -> None:
+        numbers, others = self.cells.filter(number), self.cells.filter(pc.invert(number))
+        rare = len(others) <= max(1, len(numbers) // 50) < len(numbers)
+        marker_like = len(others.unique()) <= 3 and len(numbers.unique()) > 10
+        if rare or marker_like or _all(pc.or_(number, self._match(spelling.ACCOUNTING))):
+            raise InputError(
+                f"Column {self.name!r} holds numbers, but also {self._first(pc.invert(number))}. "
+                "Correct or delete that, add it to data.missing if it marks a missing cell, "
+                "or list the column in data.text."
+            )
+
+    def _match(self, pattern: str) -> pa.ChunkedArray:
+        return pc.match_substring_regex(self.cells, pattern)
+
+    def _first(self, mask: pa.ChunkedArray) -> str:
+        at = pc.index(mask, True).as_py()
+        cell = self.cells[at].as_py()[:60]
+        return f"{cell!r} in row {self.rows.numbers[at]} of {self.rows.origin}"
+
+
+def _all(mask: pa.ChunkedArray) -> bool:
+    return bool(pc.all(mask, min_count=0).as_py())
+
+
+def _any(mask: pa.ChunkedArray) -> bool:
+    return bool(pc.any(mask, min_count=0).as_py())

@@ -1,0 +1,98 @@
+"""A user's own function that reads a path."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from potluck.core.errors import InputError
+from potluck.core.usercode import load_reference
+from potluck.data.readers.arrays import column_of, table_of
+from potluck.data.readers.features import with_image_column
+from potluck.data.readers.header import refuse_duplicates
+from potluck.data.readers.source import Source
+from potluck.data.readers.tidy import numbered
+from potluck.data.readers.values import columns_of, rows_of
+from potluck.data.rows import Rows
+
+
+def read(source: Source) -> Rows:
+    reference = str(source.settings.opener)
+    function = load_reference(reference, source.root)
+    try:
+        result = function(source.path)
+        result = list(result) if isinstance(result, Iterator) else result
+    except Exception as error:
+        raise InputError(
+            f"The opener {reference} failed on {source.origin}: {type(error).__name__}: {error}"
+        ) from error
+    try:
+        return numbered(with_image_column(_table(result, source)), source)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"Cannot use what the opener {reference} returned for {source.origin}: {error}. "
+            "It should return a pyarrow Table, a DataFrame, a dict of columns, a list of dicts "
+            "or an (x, y) pair of arrays."
+        ) from error
+
+
+def names(source: Source) -> list[str]:
+    return list(read(source).table.column_names)
+
+
+def _table(result: Any, source: Source) -> pa.Table:
+    match result:
+        case pa.Table():
+            return result
+        case (x, y) if not isinstance(x, Mapping):
+            return table_of(np.asarray(x), None if y is None else np.asarray(y), source)
+        case [*records]:
+            columns = columns_of(records, np.arange(1, len(records) + 1), source.origin)
+            return _from_columns(columns, source)
+        case Mapping():
+            return _from_columns(result, source)
+        case _ if hasattr(result, "iloc") and hasattr(result, "columns"):
+            refuse_duplicates(list(map(str, result.columns)), source.origin)
+            return _from_columns({name: _from_series(result[name]) for name in result}, source)
+        case _ if hasattr(result, "__arrow_c_stream__"):
+            return pa.table(result)
+    raise TypeError(f"it is of type {type(result).__name__}")
+
+
+def _from_series(series: Any) -> Any:
+    try:
+        return pa.array(series)
+    except pa.ArrowException:  # Values of several types, or images.
+        return series.where(series.notna(), None).tolist()
+
+
+def _from_columns(columns: Mapping[Any, Any], source: Source) -> pa.Table:
+    lengths = {str(name): len(values) for name, values in columns.items()}
+    if len(set(lengths.values())) > 1:
+        raise ValueError(f"its columns differ in length ({lengths})")
+    arrays = {str(name): _as_array(values) for name, values in columns.items()}
+    loose = {name: values for name, values in arrays.items() if isinstance(values, list)}
+    if loose:
+        table = rows_of(loose, np.arange(1, max(lengths.values()) + 1), source).table
+        arrays.update(zip(table.column_names, table.columns, strict=True))
+    return pa.table(arrays)
+
+
+def _as_array(values: Any) -> Any:
+    """An Arrow array if the values have a type of their own, or else a list of them."""
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        is_text = values.type in (pa.string(), pa.large_string())
+        return values.to_pylist() if is_text else values
+    if isinstance(values, str | bytes):
+        raise TypeError(f"{values!r:.40} is not a column")
+    if hasattr(values, "iloc"):
+        return _as_array(_from_series(values))
+    if hasattr(values, "__array__") or (len(values) and _is_picture(values[0])):
+        array = np.asarray(values)
+        return array.tolist() if array.dtype == object else column_of(array)
+    return [value.tolist() if hasattr(value, "tolist") else value for value in values]
+
+
+def _is_picture(value: object) -> bool:
+    return getattr(value, "ndim", 0) > 1 or hasattr(value, "getpixel")

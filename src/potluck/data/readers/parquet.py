@@ -1,0 +1,34 @@
+"""Parquet files."""
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from potluck.data.readers import limits
+from potluck.data.readers.features import may_hold_images, with_class_names, with_image_column
+from potluck.data.readers.source import Source
+from potluck.data.readers.tidy import numbered
+from potluck.data.rows import Rows
+
+
+def read(source: Source) -> Rows:
+    with pq.ParquetFile(source.path) as file:
+        shape = file.metadata
+        limits.refuse_past(limits.MAX_COLUMNS, shape.num_columns, "columns", source.origin)
+        cells = shape.num_rows * shape.num_columns
+        limits.refuse_past(limits.MAX_CELLS, cells, "cells", source.origin)
+        table = _without_row_index(file.read())
+    return numbered(with_image_column(with_class_names(table)), source)
+
+
+def names(source: Source) -> list[str]:
+    with pq.ParquetFile(source.path) as file:
+        table = file.schema_arrow.empty_table()
+        if any(map(may_hold_images, table.schema.types)) and file.metadata.num_rows:
+            table = pa.Table.from_batches([next(file.iter_batches(batch_size=64))])
+    return list(with_image_column(_without_row_index(table)).column_names)
+
+
+def _without_row_index(table: pa.Table) -> pa.Table:
+    """pandas saves the row numbers of a shuffled or filtered frame as a column."""
+    names = table.column_names
+    return table.select([at for at, name in enumerate(names) if name != "__index_level_0__"])

@@ -1,0 +1,80 @@
+"""Give tables from every format the same names, types and missing cells."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from potluck.core.errors import InputError
+from potluck.data.readers import limits, spelling
+from potluck.data.readers.header import refuse_duplicates
+from potluck.data.readers.settings import ReadSettings
+from potluck.data.readers.source import Source
+from potluck.data.rows import Rows, fold
+
+
+def numbered(table: pa.Table, source: Source) -> Rows:
+    return Rows(table, source.origin, np.arange(1, len(table) + 1, dtype=np.int64))
+
+
+def tidy_names(names: list[str], origin: str) -> list[str]:
+    limits.refuse_past(limits.MAX_COLUMNS, len(names), "columns", origin)
+    names = [name.strip() or f"column {at}" for at, name in enumerate(names, 1)]
+    refuse_duplicates(names, origin)
+    return names
+
+
+def tidy(rows: Rows, settings: ReadSettings) -> Rows:
+    if not len(rows) or not rows.table.num_columns:
+        raise InputError(f"{rows.origin} has no rows of data.")
+    names = tidy_names(rows.table.column_names, rows.origin)
+    as_text = {fold(name) for name in settings.text}
+    missing = spelling.markers(settings.missing)
+    columns = []
+    for name, stored in zip(names, rows.table.columns, strict=True):
+        column = _without_missing(_standard_type(stored), missing)
+        if fold(name) in as_text and column.type in (pa.int64(), pa.float64(), pa.bool_()):
+            column = column.cast(pa.string())
+        if column.type == pa.float64() and (at := pc.index(pc.is_inf(column), True).as_py()) >= 0:
+            raise InputError(
+                f"Column {name!r} is infinite in row {rows.numbers[at]} of {rows.origin}. "
+                f'Correct it, or add "{column[at].as_py()}" to data.missing.'
+            )
+        columns.append(pa.nulls(len(rows)) if column.null_count == len(rows) else column)
+    return replace(rows, table=pa.table(columns, names))
+
+
+def _standard_type(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    kind = column.type
+    if pa.types.is_dictionary(kind):
+        return _standard_type(column.cast(kind.value_type))
+    if kind == pa.uint64() and (pc.max(column).as_py() or 0) >= 2**63:
+        return column.cast(pa.string())
+    if pa.types.is_integer(kind):
+        return column.cast(pa.int64())
+    if pa.types.is_decimal(kind):
+        digits = column.cast(pa.string())
+        is_id = pc.any(pc.match_substring_regex(digits, spelling.LONG_ID)).as_py()
+        return digits if is_id else digits.cast(pa.float64())
+    if pa.types.is_floating(kind):
+        return column.cast(pa.float64())
+    if kind in (pa.large_string(), pa.string_view()):
+        return column.cast(pa.string())
+    return column
+
+
+def _without_missing(column: pa.ChunkedArray, markers: list[str]) -> pa.ChunkedArray:
+    if column.type == pa.string():
+        cells = pc.utf8_trim_whitespace(column)
+        absent = pc.is_in(pc.utf8_lower(cells) if markers else cells, pa.array(["", *markers]))
+    elif column.type in (pa.int64(), pa.float64()):
+        numbers = column.cast(pa.float64(), safe=False)
+        absent = pc.is_nan(numbers)
+        for marker in markers:
+            with suppress(ValueError):
+                absent = pc.or_(absent, pc.equal(numbers, float(marker)))
+    else:
+        return column
+    return pc.if_else(absent, None, column) if pc.any(absent).as_py() else column
