@@ -1,0 +1,191 @@
+"""From a column of images, as arrays or as files' bytes, to one tensor of one shape."""
+
+import io
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from potluck.core.errors import InputError
+from potluck.data.rows import Rows
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_PIXELS = 80_000_000
+"""The largest image file that is decoded."""
+
+_GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
+_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
+_LUMA = (0.299, 0.587, 0.114)
+
+
+class Shape(NamedTuple):
+    channels: int
+    height: int
+    width: int
+
+
+def is_image(kind: pa.DataType) -> bool:
+    if isinstance(kind, pa.FixedShapeTensorType):
+        return len(kind.shape) in (2, 3)
+    if pa.types.is_struct(kind):
+        return bool(kind.get_field_index("bytes") >= 0)
+    return bool(pa.types.is_binary(kind) or pa.types.is_large_binary(kind))
+
+
+def holds_arrays(rows: Rows, name: str) -> bool:
+    return isinstance(rows.column(name).type, pa.FixedShapeTensorType)
+
+
+def count_shapes(rows: Rows, name: str) -> Counter[Shape]:
+    """How many images have each shape. Files are not decoded for this."""
+    column = _image_column(rows, name)
+    if holds_arrays(rows, name):
+        dimensions = column.type.shape
+        return Counter({_array_shape(dimensions): len(rows)})
+    shapes: Counter[Shape] = Counter()
+    for index, cell in enumerate(column):
+        with _opened(rows, index, cell.as_py()) as image:
+            width, height = image.size
+            if "exif" in image.info and image.getexif().get(_ORIENTATION) in _QUARTER_TURNS:
+                width, height = height, width
+            shapes[Shape(1 if image.mode in _GREY_MODES else 3, height, width)] += 1
+    return shapes
+
+
+def read_pixels(rows: Rows, name: str, shape: Shape) -> Tensor:
+    """The images as [rows, channels, height, width]: uint8, or float32 in [0, 1].
+
+    The tensor may share the table's memory, so it must not be changed.
+    """
+    column = _image_column(rows, name)
+    if holds_arrays(rows, name):
+        return _resized(_with_channels(_from_arrays(rows, column), shape.channels, rows), shape)
+    pixels = np.empty((len(rows), 1 if shape.channels == 1 else 3, *shape[1:]), np.uint8)
+    for index, cell in enumerate(column):
+        with _opened(rows, index, cell.as_py()) as image:
+            pixels[index] = np.atleast_3d(_decoded(image, shape)).transpose(2, 0, 1)
+    return _with_channels(torch.from_numpy(pixels), shape.channels, rows)
+
+
+def _image_column(rows: Rows, name: str) -> pa.ChunkedArray:
+    column = rows.column(name)
+    if not is_image(column.type):
+        raise InputError(f"Column {name!r} of {rows.origin} holds {column.type}, not images.")
+    if column.null_count:
+        empty = np.flatnonzero(column.is_null().to_numpy())
+        raise InputError(f"There is no image in {rows.locate(empty)}. Add it, or remove the row.")
+    return column
+
+
+def _channels_last(dimensions: list[int]) -> bool:
+    return len(dimensions) == 3 and (dimensions[2] in (1, 3) or dimensions[2] < dimensions[0])
+
+
+def _array_shape(dimensions: list[int]) -> Shape:
+    if _channels_last(dimensions):
+        return Shape(dimensions[2], *dimensions[:2])
+    return Shape(*[1, *dimensions][-3:])
+
+
+def _from_arrays(rows: Rows, column: pa.ChunkedArray) -> Tensor:
+    chunk = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    values = chunk.storage.flatten().to_numpy(zero_copy_only=False)
+    values = values.reshape(len(rows), *column.type.shape)
+    if values.dtype != np.uint8:
+        values = _rescaled(rows, values)
+    with warnings.catch_warnings(action="ignore"):  # that Arrow's memory is read-only
+        pixels = torch.from_numpy(values)
+    if _channels_last(column.type.shape):
+        return pixels.permute(0, 3, 1, 2)
+    return pixels.view(len(rows), *_array_shape(column.type.shape))
+
+
+def _rescaled(rows: Rows, values: NDArray[Any]) -> NDArray[Any]:
+    if values.dtype == np.uint16:
+        return values.astype(np.float32) / 65535
+    low, high = values.min(axis=None, initial=0), values.max(axis=None, initial=0)
+    if not 0 <= low <= high <= 255:
+        inside = ((values >= 0) & (values <= 255)).reshape(len(rows), -1).all(axis=1)
+        raise InputError(
+            f"Pixels are missing or outside 0 to 255 in {rows.locate(np.flatnonzero(~inside))}. "
+            "Save images as uint8, uint16, or floats from 0 to 1."
+        )
+    if values.dtype.kind in "iu":
+        return values.astype(np.uint8)
+    floats = values.astype(np.float32, copy=False)
+    if high <= 1:
+        return floats
+    return floats / 255 if high >= 2 else floats.clip(max=1)  # resampling overshoots a little
+
+
+def _with_channels(pixels: Tensor, channels: int, rows: Rows) -> Tensor:
+    found = pixels.shape[1]
+    if found == channels:
+        return pixels
+    if found == 1:
+        return pixels.expand(-1, channels, -1, -1)
+    if (found, channels) == (3, 1):
+        grey = torch.einsum("nchw,c->nhw", pixels.float(), torch.tensor(_LUMA)).unsqueeze(1)
+        return grey if pixels.is_floating_point() else grey.round().byte()
+    raise InputError(
+        f"The images in {rows.origin} have {found} channels, but the model takes {channels}. "
+        "Save all images with the same channels."
+    )
+
+
+def _resized(pixels: Tensor, shape: Shape) -> Tensor:
+    if pixels.shape[2:] == shape[1:]:
+        return pixels
+    resized: Tensor = torch.nn.functional.interpolate(
+        pixels, shape[1:], mode="bilinear", antialias=True
+    )
+    return resized.contiguous()
+
+
+@contextmanager
+def _opened(rows: Rows, index: int, cell: bytes | dict[str, Any]) -> Iterator["Image"]:
+    """An image file, any failure to read which becomes an error that names it."""
+    from PIL import Image
+
+    data, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
+    try:
+        if not data:
+            raise ValueError("it holds no bytes")
+        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data)) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            yield image
+    except Exception as error:  # Pillow's decoders raise many kinds
+        reason = {
+            Image.UnidentifiedImageError: "it is in no known format",
+            Image.DecompressionBombError: f"it is over the limit of {MAX_PIXELS:,} pixels",
+        }.get(type(error), str(error))
+        where = rows.locate(np.array([index]))
+        which = f"{path} ({where})" if path else f"in {where}"
+        raise InputError(
+            f"Cannot read the image {which}: {reason}. Replace or remove it."
+        ) from error
+
+
+def _decoded(image: "Image", shape: Shape) -> NDArray[np.uint8]:
+    from PIL import Image, ImageOps
+
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
+        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
+    elif image.mode == "F" and (floats := np.asarray(image)).max() <= 1:
+        image = Image.fromarray((floats.clip(min=0) * 255).round().astype(np.uint8))
+    elif image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    image = image.convert("L" if shape.channels == 1 else "RGB")
+    return np.asarray(image.resize((shape.width, shape.height), Image.Resampling.BILINEAR))

@@ -1,0 +1,136 @@
+"""From the `[model]` table to a class, its arguments and its source."""
+
+import ast
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from potluck.core.errors import InputError, suggest
+from potluck.core.usercode import is_reference, load_reference, reference_path
+from potluck.models.networks.lenet import LeNet
+from potluck.models.networks.linear import Linear
+from potluck.models.networks.mlp import MLP
+from potluck.models.networks.resnet import ResNet18
+from potluck.models.settings import ModelSettings
+
+NETWORKS: dict[str, type[nn.Module]] = {
+    "linear": Linear,
+    "mlp": MLP,
+    "lenet": LeNet,
+    "resnet18": ResNet18,
+}
+NETWORK_FILE = "network.py"
+DEFAULT_HIDDEN = [200, 200]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """How to make a network, with Potluck or without it."""
+
+    name: str
+    """What the source calls the class."""
+    make: Callable[..., object]
+    arguments: dict[str, Any]
+    sources: dict[str, bytes]
+    """By file name: `network.py`, and the neighbouring files that it imports."""
+
+    @property
+    def call(self) -> str:
+        """The Python expression that builds the network."""
+        arguments = ", ".join(f"{key}={value!r}" for key, value in self.arguments.items())
+        return f"{self.name}({arguments})"
+
+    def build(self) -> nn.Module:
+        try:
+            model = self.make(**self.arguments)
+        except Exception as error:
+            raise InputError(
+                f"{self.call} failed: {type(error).__name__}: {error}. Check the [model] table."
+            ) from error
+        if not isinstance(model, nn.Module):
+            raise InputError(f"{self.call} gave a {type(model).__name__}, not a torch.nn.Module.")
+        return model
+
+
+def draw(
+    settings: ModelSettings,
+    root: Path,
+    shape: tuple[int, ...],
+    outputs: int,
+    saved: Path | None = None,
+) -> Blueprint:
+    """The network for inputs of this shape. `saved` is a model folder to take its source from."""
+    _check(settings, shape)
+    own = is_reference(settings.name)
+    name = settings.name.rpartition(":")[2] if own else NETWORKS[settings.name].__name__
+    if saved:
+        path, make = saved / NETWORK_FILE, load_reference(f"{NETWORK_FILE}:{name}", saved)
+    elif own:
+        path, make = reference_path(settings.name, root), load_reference(settings.name, root)
+    else:
+        make = NETWORKS[settings.name]
+        path = Path(inspect.getfile(make))
+    if not callable(make):
+        raise InputError(f"{name} in {path} should be a subclass of torch.nn.Module.")
+
+    known: dict[str, Any] = {"inputs": math.prod(shape), "outputs": outputs}
+    if not own:
+        known["hidden"] = DEFAULT_HIDDEN if settings.hidden is None else settings.hidden
+        known |= dict(zip(("channels", "height", "width"), shape, strict=False))
+    arguments = {key: known[key] for key in _required(make) if key in known} | settings.args
+    return Blueprint(name, make, arguments, _sources(path))
+
+
+def _check(settings: ModelSettings, shape: tuple[int, ...]) -> None:
+    name = settings.name
+    if name not in NETWORKS and not is_reference(name):
+        raise InputError(
+            f"model.name: there is no model {name!r}. {suggest(name, NETWORKS)} "
+            'Name a model of your own as "file.py:Class".'
+        )
+    if settings.hidden is not None and name != "mlp":
+        raise InputError(
+            f'model.hidden is only for "mlp", and {name!r} would ignore it. Remove it.'
+        )
+    if settings.args and name in NETWORKS:
+        raise InputError(
+            f'model.args is only for your own "file.py:Class", and {name!r} would ignore it. '
+            "Remove it."
+        )
+    if name in ("lenet", "resnet18") and len(shape) != 3:
+        raise InputError(
+            f"The model {name!r} expects images of shape [channels, height, width], but the data "
+            f'is a table with {shape[0]} inputs. Set model.name to "mlp" or "linear".'
+        )
+
+
+def _required(make: Callable[..., object]) -> list[str]:
+    parameters = inspect.signature(make).parameters.values()
+    return [parameter.name for parameter in parameters if parameter.default is parameter.empty]
+
+
+def _sources(path: Path) -> dict[str, bytes]:
+    sources = {NETWORK_FILE: path.read_bytes()}
+    unread = [NETWORK_FILE]
+    while unread:
+        for module in _imports(sources[unread.pop()]):
+            neighbour = path.with_name(f"{module}.py")
+            if neighbour.name not in sources and neighbour != path and neighbour.is_file():
+                sources[neighbour.name] = neighbour.read_bytes()
+                unread.append(neighbour.name)
+    return sources
+
+
+def _imports(source: bytes) -> list[str]:
+    modules = []
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            modules += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.module:
+            modules.append(node.module)
+    return modules

@@ -1,0 +1,185 @@
+"""Read a column as numbers or as names, whichever type its file gave it."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from potluck.core.errors import InputError, abbreviate
+from potluck.data.rows import Indices, Rows, fold
+
+Floats = NDArray[np.float64]
+
+BLANKS = frozenset({"", "?"})
+NO_NUMBER = BLANKS | {"na", "n/a", "#n/a", "nan", "null"}
+"""Missing among numbers. Among words, only the blanks are."""
+LARGEST = 1e100
+"""Beyond this, squares would overflow."""
+
+_NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,2})?")
+_INFINITY = re.compile(r"[+-]?inf(inity)?")
+_COMMA_NUMBER = re.compile(r"[+-]?[0-9][0-9.]*,[0-9][0-9,.]*")
+
+
+class CellError(InputError):
+    """An error that quotes a site's cells. Only `redacted` may be sent to another party."""
+
+    def __init__(self, message: str, redacted: str = "") -> None:
+        super().__init__(message)
+        self.redacted = redacted
+
+
+@lru_cache(maxsize=2**16, typed=True)
+def spell(value: object) -> str:
+    """A cell as it is shown. A number has one spelling; a missing cell's is empty."""
+    if value is None or value != value:
+        return ""
+    if isinstance(value, bool):
+        return str(value).lower()
+    text = " ".join(str(value).split())
+    if isinstance(value, float) or _NUMBER.fullmatch(fold(text)):
+        number = Decimal(fold(text))
+        whole = number.is_finite() and number == number.to_integral_value()
+        return str(int(number) if whole else float(number))
+    return "" if text in BLANKS else text
+
+
+def key(value: object) -> str:
+    """A cell as it is compared: 1, 1.0 and " 1" are one key, and so are "Yes" and "yes"."""
+    return fold(spell(value))
+
+
+def is_number(name: str) -> bool:
+    """Whether a key is a number. A code with a leading zero is not."""
+    return _NUMBER.fullmatch(name) is not None
+
+
+def has_commas(name: str) -> bool:
+    """Whether a key is a number with commas, which only its file's reader could interpret."""
+    return _COMMA_NUMBER.fullmatch(name) is not None
+
+
+def to_float(name: str) -> float | None:
+    """A key's value: NaN when it is missing, and None when it is no number."""
+    if name in NO_NUMBER:
+        return math.nan
+    return float(name) if is_number(name) or _INFINITY.fullmatch(name) else None
+
+
+def natural_order(name: str) -> tuple[bool, float, str]:
+    """Sorts keys: numbers by value, and then words."""
+    return (False, float(name), name) if is_number(name) else (True, 0, name)
+
+
+def usual_spellings(counts: Mapping[str, float]) -> list[str]:
+    """Each name once, in natural order, in the spelling that has the most rows."""
+    usual: dict[str, str] = {}
+    for spelling in sorted(counts, key=lambda spelling: (-counts[spelling], spelling)):
+        usual.setdefault(fold(spelling), spelling)
+    return [usual[name] for name in sorted(usual, key=natural_order)]
+
+
+@lru_cache(maxsize=256)
+def is_numeric(kind: pa.DataType) -> bool:
+    types = pa.types
+    tests = (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean, types.is_null)
+    return any(test(kind) for test in tests)
+
+
+@dataclass(frozen=True)
+class Names:
+    """A column as its distinct values, so that work on text is done once for each."""
+
+    spellings: list[str]
+    codes: Indices
+    """Each row's place in `spellings`."""
+
+    @classmethod
+    def of(cls, cells: pa.Array | pa.ChunkedArray) -> Self:
+        if isinstance(cells, pa.ChunkedArray):
+            cells = cells.chunk(0) if cells.num_chunks == 1 else cells.combine_chunks()
+        if pa.types.is_dictionary(cells.type):
+            cells = cells.dictionary_decode()
+        if pa.types.is_null(cells.type):
+            return cls([""], np.zeros(len(cells), np.int64))
+        if pa.types.is_temporal(cells.type) or cells.type == pa.float32():
+            cells = cells.cast(pa.string())
+        encoded = cells.dictionary_encode(null_encoding="encode")
+        spellings = [spell(value) for value in encoded.dictionary.to_pylist()]
+        return cls(spellings, encoded.indices.to_numpy())
+
+    def map(self, function: Callable[[str], Any], dtype: type) -> NDArray[Any]:
+        """A function of each row's key."""
+        values = [function(fold(spelling)) for spelling in self.spellings]
+        return np.array(values, dtype)[self.codes]
+
+    def places(self, known: Mapping[str, int]) -> Indices:
+        """Each row's number in a mapping from keys, or -1."""
+        return self.map(lambda name: known.get(name, -1), np.int64)
+
+    def counts(self) -> Counter[str]:
+        """The rows of each spelling, missing cells aside."""
+        counts: Counter[str] = Counter()
+        for spelling, count in zip(self.spellings, np.bincount(self.codes).tolist(), strict=False):
+            if spelling:
+                counts[spelling] += count
+        return counts
+
+    def quote(self, indices: Indices) -> str:
+        """The distinct values of some rows, for a message."""
+        spellings = dict.fromkeys(self.spellings[code] for code in self.codes[indices])
+        return abbreviate([repr(spelling[:40]) for spelling in spellings], 4)
+
+
+def names(rows: Rows, column: str) -> Names:
+    cells = rows.column(column)
+    if pa.types.is_nested(getattr(cells.type, "storage_type", cells.type)):
+        raise InputError(
+            f"Column {column!r} of {rows.origin} holds {cells.type}, but it must have one number "
+            "or text in each row. Choose other columns with task.features and task.label."
+        )
+    return Names.of(cells)
+
+
+def numbers(rows: Rows, columns: Sequence[str], otherwise: str) -> Floats:
+    """The columns as [columns, rows], with NaN where a cell is missing.
+
+    `otherwise` is the advice for a column that was not meant to hold numbers.
+    """
+    values = np.empty((len(columns), len(rows)))
+    for place, column in enumerate(columns):
+        cells = rows.column(column)
+        if is_numeric(cells.type):
+            values[place] = cells.to_numpy()
+        else:
+            values[place] = _parsed(rows, column, otherwise)
+    if (infinite := np.abs(values) > LARGEST).any():
+        place = int(infinite.any(axis=1).argmax())
+        raise InputError(
+            f"Column {columns[place]!r} is infinite, or beyond {LARGEST:g}, in "
+            f"{rows.locate(np.flatnonzero(infinite[place]))}. Correct or empty those cells."
+        )
+    return values
+
+
+def _parsed(rows: Rows, column: str, otherwise: str) -> Floats:
+    cells = names(rows, column)
+    strays = cells.map(lambda name: to_float(name) is None, bool)
+    if not strays.any():
+        return cells.map(to_float, np.float64)
+    words = strays & ~cells.map(has_commas, bool)
+    indices = np.flatnonzero(words if words.any() else strays)
+    start = f"Column {column!r} should hold numbers, but has"
+    end = (
+        f"in {rows.locate(indices)}. Correct those cells, or list the text in data.missing "
+        f"if it means that there is no value. {otherwise}"
+    )
+    raise CellError(f"{start} {cells.quote(indices)} {end}", f"{start} text {end}")

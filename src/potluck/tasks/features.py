@@ -1,0 +1,175 @@
+"""How sites agree on a table's features, in two exchanges of sums and counts.
+
+The first (`census`) settles what kind each column is. The second (`measure`) finds the spread of
+the numbers and the names of the categories.
+"""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from potluck.core.errors import InputError, abbreviate
+from potluck.data.rows import Rows, fold
+from potluck.tasks import cells, identifiers, scaling
+from potluck.tasks.contract import Agreement, DataSite
+
+MIN_CATEGORY_ROWS = 5
+"""A site never names a category that has fewer training rows there."""
+MAX_CATEGORIES = 1000
+NEAR_UNIQUE = 0.9
+"""The share of distinct values at which a column names its rows instead of describing them."""
+STRAY_SHARE = 0.1
+"""Up to this share of text among numbers is a mistake. More makes the column categories."""
+MIN_ID_ROWS = 10
+"""Fewer rows may all differ by chance."""
+
+AS_CATEGORIES = "If the column holds categories, list it in task.categorical."
+
+
+def census(site: DataSite, columns: Sequence[str]) -> dict[str, dict[str, float]]:
+    """At a site: counts and sums by folded column name. No cell is named."""
+    found = {column: _kinds(site, column) for column in columns}
+    if train := site.rows.get("train"):
+        plain = [column for column in columns if not found[column].get("text")]
+        values = cells.numbers(train, plain, AS_CATEGORIES)
+        for column, sums in zip(plain, scaling.sums(values), strict=True):
+            found[column] |= sums
+        for place in identifiers.may_be_ids(values):
+            if identifiers.are_ids(train, plain[place], values[place]):
+                found[plain[place]]["ids"] = found[plain[place]]["count"]
+    return {fold(column): counts for column, counts in found.items()}
+
+
+def _kinds(site: DataSite, column: str) -> dict[str, float]:
+    """How many cells are numbers and how many are text, over all splits."""
+    numbers = 0
+    text: Counter[str] = Counter()
+    for rows in site.rows.values():
+        found = rows.column(column)
+        if cells.is_numeric(found.type):
+            numbers += len(found) - found.null_count
+            continue
+        for spelling, count in cells.names(rows, column).counts().items():
+            if cells.to_float(name := fold(spelling)) is None:
+                text[name] += count
+            elif name not in cells.NO_NUMBER:
+                numbers += count
+    if not text:
+        return {"numbers": numbers}
+    commas = sum(count for name, count in text.items() if cells.has_commas(name))
+    if commas < text.total():  # a few words kept the reader from converting the others
+        numbers += commas
+    words = text.total() - commas or commas
+    codes = any(name.isdigit() for name in text)
+    return {"numbers": numbers, "text": words, "text_sites": int(codes or words > numbers)}
+
+
+def measure(
+    site: DataSite, centres: Mapping[str, float], categorical: Sequence[str]
+) -> dict[str, Any]:
+    """At a site: sums about the centres of number columns, and the common categories."""
+    found: dict[str, Any] = {}
+    if train := site.rows.get("train"):
+        values = cells.numbers(train, list(centres), AS_CATEGORIES)
+        found |= zip(centres, scaling.sums(values, list(centres.values())), strict=True)
+        found |= {column: _categories(train, column) for column in categorical}
+    return found
+
+
+def _categories(rows: Rows, column: str) -> dict[str, Any]:
+    spellings = cells.names(rows, column).counts()
+    totals: Counter[str] = Counter()
+    for spelling, count in spellings.items():
+        totals[fold(spelling)] += count
+    common = {
+        spelling: count
+        for spelling, count in spellings.items()
+        if totals[fold(spelling)] >= MIN_CATEGORY_ROWS
+    }
+    return {"count": totals.total(), "distinct": len(totals), "common": common}
+
+
+def shared_columns(headers: Mapping[str, Sequence[str]], training: Collection[str]) -> list[str]:
+    """The training sites' columns in the first one's order, which every site must have."""
+    owners: dict[str, tuple[str, str]] = {}
+    for site, header in headers.items():
+        if site in training:
+            for column in header:
+                owners.setdefault(fold(column), (column, site))
+    for site, header in headers.items():
+        present = set(map(fold, header))
+        if lacking := [owner for name, owner in owners.items() if name not in present]:
+            raise InputError(
+                f"Site {site!r} has no column {abbreviate([repr(name) for name, _ in lacking])}, "
+                f"unlike site {lacking[0][1]!r}. Add or rename it there, or set task.features to "
+                "the columns that all sites have."
+            )
+    return [column for column, _ in owners.values()]
+
+
+@dataclass
+class Plan:
+    """At the coordinator: what becomes of each column."""
+
+    columns: list[str]
+    centres: dict[str, float] = field(default_factory=dict)
+    categorical: list[str] = field(default_factory=list)
+    left_out: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def place(self, column: str, total: Mapping[str, float], listed: bool, forced: bool) -> None:
+        """Decide from the census. The user `listed` it as a feature or `forced` categories."""
+        numbers, text, count = total["numbers"], total.get("text", 0), total.get("count", 0)
+        if forced or total.get("text_sites") or text > max(STRAY_SHARE * (numbers + text), 1):
+            self.categorical.append(column)
+            if numbers and not forced:
+                self.notes.append(
+                    f"Column {column!r} holds both numbers and text, so it is read as categories. "
+                    "If the text means that there is no value, list it in data.missing."
+                )
+        elif text:  # the sites that hold the strays will name them
+            self.centres[column] = 0.0
+        elif count == 0:
+            self.left_out[column] = "it is empty in all training rows"
+        elif not listed and count >= MIN_ID_ROWS and total.get("ids", 0) >= NEAR_UNIQUE * count:
+            self.left_out[column] = "it looks like an id. To use it, list it in task.features"
+        else:
+            self.centres[column] = scaling.centre(total)
+
+    def settle(self, measured: Mapping[str, Any]) -> Agreement:
+        features = []
+        for column in self.columns:
+            if column in self.centres:
+                scale = scaling.standardisation(self.centres[column], measured[column])
+                features.append({"name": column, **scale})
+            elif column in self.categorical and (kept := self._kept(column, measured[column])):
+                features.append({"name": column, "categories": kept})
+        if not features:
+            reasons = "".join(f" {name!r}: {why}." for name, why in self.left_out.items())
+            raise InputError(
+                f"No column is left to learn from.{reasons} Check the data and task.features."
+            )
+        return {
+            "kind": "table",
+            "features": features,
+            "left_out": self.left_out,
+            "notes": self.notes,
+        }
+
+    def _kept(self, column: str, total: Mapping[str, Any]) -> list[str]:
+        common = total["common"]
+        if total["distinct"] >= NEAR_UNIQUE * total["count"] > 0:
+            self.left_out[column] = "nearly every row has a value of its own, like a name or an id"
+            return []
+        if not common:
+            self.left_out[column] = f"no value has {MIN_CATEGORY_ROWS} training rows at any site"
+        categories = cells.usual_spellings(common)
+        if len(categories) > MAX_CATEGORIES:
+            self.notes.append(f"Column {column!r} keeps its {MAX_CATEGORIES:,} commonest values.")
+            totals: Counter[str] = Counter()
+            for spelling, count in common.items():
+                totals[fold(spelling)] += count
+            commonest = set(sorted(categories, key=lambda c: -totals[fold(c)])[:MAX_CATEGORIES])
+            categories = [category for category in categories if category in commonest]
+        return categories

@@ -1,0 +1,131 @@
+"""The input side of an agreement: from rows to what a model takes."""
+
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from potluck.core.errors import abbreviate
+from potluck.data import images
+from potluck.data.rows import Rows, fold
+from potluck.tasks import cells
+from potluck.tasks.contract import Agreement
+from potluck.tasks.features import AS_CATEGORIES
+
+
+class Inputs(ABC):
+    shape: tuple[int, ...]
+    """Of one row."""
+
+    @abstractmethod
+    def encode(self, rows: Rows) -> Tensor:
+        """float32, or uint8 pixels."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def instructions(self) -> str:
+        """How to prepare inputs without Potluck, in Markdown."""
+
+    def warnings(self) -> list[str]:
+        return []
+
+    def verbatim_columns(self) -> list[str]:
+        return []
+
+
+class TableInputs(Inputs):
+    """A standardised input for each number column, and a 0/1 input for each category."""
+
+    def __init__(self, agreed: Agreement) -> None:
+        self._agreed = agreed
+        self._numbers: dict[str, int] = {}
+        self._categories: dict[str, dict[str, int]] = {}
+        width = 0
+        for feature in agreed["features"]:
+            if categories := feature.get("categories"):
+                places = {fold(name): place for place, name in enumerate(categories, width)}
+                self._categories[feature["name"]] = places
+                width += len(categories)
+            else:
+                self._numbers[feature["name"]] = width
+                width += 1
+        self.shape = (width,)
+        numbers = [feature for feature in agreed["features"] if "mean" in feature]
+        self._means = np.array([feature["mean"] for feature in numbers])
+        self._scales = np.array([feature["scale"] for feature in numbers])
+
+    def encode(self, rows: Rows) -> Tensor:
+        encoded = np.zeros((len(rows), *self.shape), np.float32)
+        values = cells.numbers(rows, list(self._numbers), AS_CATEGORIES).T
+        values = (values - self._means) / self._scales
+        encoded[:, list(self._numbers.values())] = np.where(np.isnan(values), 0, values)
+        for column, known in self._categories.items():
+            places = cells.names(rows, column).places(known)
+            encoded[places >= 0, places[places >= 0]] = 1
+        return torch.from_numpy(encoded)
+
+    def describe(self) -> dict[str, str]:
+        categories = [f"{name} ({len(known)})" for name, known in self._categories.items()]
+        lists = {
+            "Numbers": list(self._numbers),
+            "Categories": categories,
+            "Left out": list(self._agreed["left_out"]),
+        }
+        return {heading: abbreviate(items, 40) for heading, items in lists.items() if items}
+
+    def instructions(self) -> str:
+        lines = [
+            "Each row is these columns, in this order. A missing number is 0. Categories are "
+            "compared without regard to case or spacing, and any other value is all zeros.\n"
+        ]
+        for feature in self._agreed["features"]:
+            if categories := feature.get("categories"):
+                how = f"one input for each of `{categories}`, 1 where it matches and otherwise 0"
+            else:
+                how = f"`(x - {feature['mean']!r}) / {feature['scale']!r}`"
+            lines.append(f"- `{feature['name']}`: {how}")
+        return "\n".join(lines)
+
+    def warnings(self) -> list[str]:
+        left_out = self._agreed["left_out"]
+        reasons = [f"Column {name!r} is left out: {why}." for name, why in left_out.items()]
+        return [*reasons, *self._agreed["notes"]]
+
+    def verbatim_columns(self) -> list[str]:
+        return [
+            column
+            for column, known in self._categories.items()
+            if not all(map(cells.is_number, known))
+        ]
+
+
+class ImageInputs(Inputs):
+    def __init__(self, agreed: Agreement) -> None:
+        self._column: str = agreed["column"]
+        self.shape = self._shape = images.Shape(*(agreed[side] for side in images.Shape._fields))
+
+    def encode(self, rows: Rows) -> Tensor:
+        found = [item.name for item in rows.table.schema if images.is_image(item.type)]
+        renamed = len(found) == 1 and not rows.has(self._column)
+        return images.read_pixels(rows, found[0] if renamed else self._column, self._shape)
+
+    def describe(self) -> dict[str, str]:
+        return {"Images": f"{self._size()}, from column {self._column!r}"}
+
+    def instructions(self) -> str:
+        return (
+            f"Each image is upright, resized (bilinear) to {self._size()}, with channels first "
+            "and pixels divided by 255, so that they lie from 0 to 1. Transparent parts are white."
+        )
+
+    def _size(self) -> str:
+        channels, height, width = self._shape
+        colours = {1: "grey", 3: "RGB"}.get(channels, f"{channels} channels")
+        return f"{height} high by {width} wide, {colours}"
+
+
+def agreed_inputs(agreed: Agreement) -> Inputs:
+    return ImageInputs(agreed) if agreed["kind"] == "image" else TableInputs(agreed)

@@ -1,0 +1,51 @@
+"""Read label columns: one class for each row, a list of labels, or a yes/no column for each."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from potluck.data.rows import Indices, Rows
+from potluck.tasks import cells
+from potluck.tasks.metrics import Flags
+
+_FLAGS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
+
+
+def holds_lists(rows: Rows, column: str) -> bool:
+    kind = rows.column(column).type
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+
+
+def present(rows: Rows, column: str) -> Flags:
+    """Which rows have a label. An empty list is one."""
+    found = rows.column(column)
+    if holds_lists(rows, column):
+        return np.asarray(found.is_valid().to_numpy())
+    if cells.is_numeric(found.type):
+        return ~np.isnan(found.to_numpy().astype(np.float64))
+    return cells.names(rows, column).map(bool, bool)
+
+
+def flags(rows: Rows, columns: Sequence[str]) -> Flags:
+    """Yes/no columns as [rows, columns]."""
+    found = []
+    for column in columns:
+        names = cells.names(rows, column)
+        values = names.places(_FLAGS)
+        if len(wrong := np.flatnonzero(values < 0)):
+            start = f"Label column {column!r} has"
+            end = (
+                f"in {rows.locate(wrong)}. When task.label names several columns, each must hold "
+                '0/1, true/false or yes/no. To predict numbers, set task.kind = "regression".'
+            )
+            raise cells.CellError(f"{start} {names.quote(wrong)} {end}", f"{start} more {end}")
+        found.append(values == 1)
+    return np.stack(found, axis=1)
+
+
+def listed(rows: Rows, column: str) -> tuple[cells.Names, Indices]:
+    """The items of a column of lists, and the row that each is in."""
+    lists = rows.column(column).combine_chunks()
+    lengths = np.nan_to_num(lists.value_lengths().to_numpy(zero_copy_only=False))
+    return cells.Names.of(lists.flatten()), np.repeat(np.arange(len(rows)), lengths.astype(int))

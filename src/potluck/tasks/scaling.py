@@ -1,0 +1,39 @@
+"""Means and standard deviations over all sites, from sums.
+
+The sites sum twice: first the values, and then their distances from the resulting mean. Squares
+about zero would lose a small spread around a large mean to rounding.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from potluck.tasks.cells import Floats
+
+Sums = dict[str, float]
+
+
+def sums(values: Floats, centres: Sequence[float] | None = None) -> list[Sums]:
+    """For each of [columns, rows]: the count, sum and, given centres, squares about them."""
+    present = ~np.isnan(values)
+    if centres is not None:
+        values = values - np.array(centres)[:, None]
+    values = np.where(present, values, 0)
+    totals = {"count": present.sum(axis=1), "sum": values.sum(axis=1)}
+    if centres is not None:
+        totals["squares"] = np.square(values).sum(axis=1)
+    by_column = zip(*(total.tolist() for total in totals.values()), strict=True)
+    return [dict(zip(totals, column, strict=True)) for column in by_column]
+
+
+def centre(total: Mapping[str, float]) -> float:
+    return total["sum"] / total["count"]
+
+
+def standardisation(around: float, total: Mapping[str, float]) -> dict[str, float]:
+    """The mean and the scale, from sums about a centre. A constant's scale is 1."""
+    shift = centre(total)
+    mean = around + shift
+    deviation = math.sqrt(max(total["squares"] / total["count"] - shift**2, 0))
+    return {"mean": mean, "scale": deviation if deviation > 4 * math.ulp(mean) else 1.0}

@@ -1,0 +1,104 @@
+"""What classification and regression share: their inputs, a table's columns or images."""
+
+from abc import abstractmethod
+from pathlib import Path
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from potluck.aggregation.reducers import Gather, Sum
+from potluck.core.errors import InputError
+from potluck.core.settings import Count, OneOrMore
+from potluck.core.steps import Federation, Reply, step
+from potluck.data.rows import fold
+from potluck.models.settings import ModelSettings
+from potluck.tasks import features, pictures
+from potluck.tasks.contract import Agreement, DataSite, Objective, Task
+from potluck.tasks.inputs import agreed_inputs
+from potluck.tasks.objective import SupervisedObjective
+from potluck.tasks.targets import agreed_target
+
+Columns = Annotated[OneOrMore[str], Field(min_length=1)]
+Side = Annotated[Count, Field(le=4096)]
+
+
+class SupervisedTask(Task):
+    label: Columns = Field(default_factory=lambda: ["label"])
+    """The column to predict, or several."""
+    features: Columns | None = None
+    """The columns to predict from. The default is every other column."""
+    categorical: OneOrMore[str] = Field(default_factory=list)
+    """Columns whose numbers are categories, not quantities."""
+    image_size: Annotated[OneOrMore[Side], Field(min_length=1, max_length=2)] | None = None
+    """The side, or [height, width], that images are resized to. The default is their median."""
+
+    @model_validator(mode="after")
+    def _check_columns(self) -> Self:
+        labels, inputs = list(map(fold, self.label)), list(map(fold, self.features or []))
+        for setting, columns in (("label", labels), ("features", inputs)):
+            if len(set(columns)) < len(columns):
+                raise ValueError(f"task.{setting} names a column twice. Remove one.")
+        for column in [*(self.features or []), *self.categorical]:
+            if fold(column) in labels:
+                raise ValueError(
+                    f"{column!r} is the label. Remove it from task.features and task.categorical."
+                )
+            if inputs and fold(column) not in inputs:
+                raise ValueError(f"{column!r} is in task.categorical. Add it to task.features.")
+        return self
+
+    def named_columns(self) -> list[str]:
+        return [*self.label, *(self.features or self.categorical)]
+
+    def agree(self, fed: Federation) -> Agreement:
+        return {"target": self.agree_on_target(fed), "inputs": self._agree_on_inputs(fed)}
+
+    @abstractmethod
+    def agree_on_target(self, fed: Federation) -> Agreement:
+        """What `targets.agreed_target` reads."""
+
+    def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
+        inputs, target = agreed_inputs(agreed["inputs"]), agreed_target(agreed["target"])
+        return SupervisedObjective(inputs, target, model, root)
+
+    @step(header=Gather(), columns=Sum(), images=Sum())
+    def survey(self, site: DataSite) -> Reply:
+        """The names of the input columns, and counts of what they hold."""
+        train = site.rows.get("train")
+        rows = train or next(iter(site.rows.values()))
+        for column in self.named_columns():
+            rows.column(column)
+        labels = set(map(fold, self.label))
+        columns = self.features or [c for c in rows.table.column_names if fold(c) not in labels]
+        if image := pictures.image_column(rows, columns):
+            shapes = pictures.census(train, image) if train else {}
+            return Reply(header={"image": image}, columns={}, images=shapes)
+        return Reply(header={"table": columns}, columns=features.census(site, columns), images={})
+
+    @step(columns=Sum())
+    def measure(self, site: DataSite, centres: dict[str, float], categorical: list[str]) -> Reply:
+        """The spread of each number column, and the common categories of the others."""
+        return Reply(columns=features.measure(site, centres, categorical))
+
+    def _agree_on_inputs(self, fed: Federation) -> Agreement:
+        survey = fed.call(self.survey, fed.sites)
+        headers = {site: survey["header"][site] for site in fed.sites if site in survey["header"]}
+        images = {site: found["image"] for site, found in headers.items() if "image" in found}
+        tables = {site: found["table"] for site, found in headers.items() if "table" in found}
+        if images and tables:
+            raise InputError(
+                f"Site {next(iter(images))!r} has images, but site {next(iter(tables))!r} has "
+                "none. Give all sites the same kind of data, or set task.features."
+            )
+        if images:
+            return pictures.settle(next(iter(images.values())), survey["images"], self.image_size)
+        if self.image_size:
+            raise InputError("task.image_size is set, but the data has no images. Remove it.")
+
+        plan = features.Plan(features.shared_columns(tables, fed.sizes))
+        forced = set(map(fold, self.categorical))
+        for column in plan.columns:
+            total = survey["columns"][fold(column)]
+            plan.place(column, total, listed=bool(self.features), forced=fold(column) in forced)
+        send = {"centres": plan.centres, "categorical": plan.categorical}
+        return plan.settle(fed.call(self.measure, fed.sites, send=send)["columns"])

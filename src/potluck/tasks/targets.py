@@ -1,0 +1,220 @@
+"""The target side of an agreement: from labels to tensors, and from outputs to answers.
+
+Nothing here knows what the inputs are. Outputs are float32 of shape [rows, width].
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from potluck.core.errors import InputError, abbreviate
+from potluck.data.rows import Indices, Rows
+from potluck.tasks import cells, labels, metrics
+from potluck.tasks.contract import Agreement, Tally
+
+Array = NDArray[Any]
+
+AS_CLASSES = 'If the label holds classes, set task.kind = "classification".'
+
+
+class Target(ABC):
+    widths: tuple[int, ...]
+    """The numbers of outputs that a model may give. Built-in networks give the first."""
+
+    @abstractmethod
+    def encode(self, rows: Rows) -> Tensor: ...
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def tally(self, outputs: Tensor, targets: Tensor) -> Tally: ...
+
+    @abstractmethod
+    def decode(self, outputs: Tensor) -> Array:
+        """Probabilities, or values in the user's units."""
+
+    def truth(self, targets: Tensor) -> Array:
+        """The targets, as the user's own metrics see them."""
+        return targets.numpy()
+
+    @abstractmethod
+    def predictions(self, outputs: Tensor) -> dict[str, Any]:
+        """The columns of a table of predictions."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]: ...
+
+    @abstractmethod
+    def instructions(self) -> str:
+        """How to read the outputs without Potluck, in Markdown."""
+
+    def warnings(self) -> list[str]:
+        return []
+
+
+def two_sided(logits: Tensor) -> Tensor:
+    """A binary model's single logit as two. Any others stay as they are."""
+    return functional.pad(logits, (1, 0)) if logits.shape[1] == 1 else logits
+
+
+class Classes(Target):
+    """One class for each row."""
+
+    def __init__(self, agreed: Agreement) -> None:
+        self._column: str = agreed["column"]
+        self._labels: list[str | int] = agreed["labels"]
+        self._places = {cells.key(label): place for place, label in enumerate(self._labels)}
+        self._positive: list[str] = agreed.get("positive", [])
+        self._notes: list[str] = agreed.get("notes", [])
+        self.widths = (2, 1) if len(self._labels) == 2 else (len(self._labels),)
+
+    def encode(self, rows: Rows) -> Tensor:
+        names = cells.names(rows, self._column)
+        if self._positive:
+            positive = set(map(cells.key, self._positive))
+            return torch.from_numpy(names.map(positive.__contains__, np.int64))
+        places = names.places(self._places)
+        _refuse_unknown(rows, np.flatnonzero(places < 0), self._column, self._labels)
+        return torch.from_numpy(places)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.cross_entropy(two_sided(outputs), targets)
+
+    def tally(self, outputs: Tensor, targets: Tensor) -> Tally:
+        return metrics.tally_classes(two_sided(outputs).double().numpy(), targets.numpy())
+
+    def decode(self, outputs: Tensor) -> Array:
+        return two_sided(outputs).double().softmax(dim=1).numpy()
+
+    def predictions(self, outputs: Tensor) -> dict[str, Any]:
+        probabilities = self.decode(outputs)
+        guesses = [self._labels[place] for place in probabilities.argmax(axis=1)]
+        return {"prediction": guesses} | _by_name("probability", self._labels, probabilities)
+
+    def describe(self) -> dict[str, str]:
+        if self._positive:
+            return {"Label": f"{self._column}: 1 for {abbreviate(self._positive)}, otherwise 0"}
+        classes = f"{len(self._labels)} classes ({abbreviate(self._labels, 20)})"
+        return {"Label": f"{self._column}: {classes}"}
+
+    def instructions(self) -> str:
+        text = f"Logits of the classes `{self._labels}`; `softmax` gives their probabilities."
+        if self._positive:
+            text += f" Class 1 means that `{self._column}` is one of `{self._positive}`."
+        if len(self._labels) == 2:
+            text += " A single output is the second class's logit; use `sigmoid` on it."
+        return text
+
+    def warnings(self) -> list[str]:
+        return self._notes
+
+
+class Labels(Target):
+    """Any number of labels for each row: from a column of lists, or from a column each."""
+
+    def __init__(self, agreed: Agreement) -> None:
+        self._column: str | None = agreed.get("column")
+        self._labels: list[str] = agreed["labels"]
+        self._places = {cells.key(label): place for place, label in enumerate(self._labels)}
+        self.widths = (len(self._labels),)
+
+    def encode(self, rows: Rows) -> Tensor:
+        if self._column is None:
+            return torch.from_numpy(labels.flags(rows, self._labels)).float()
+        items, owners = labels.listed(rows, self._column)
+        named, places = items.map(bool, bool), items.places(self._places)
+        _refuse_unknown(rows, np.unique(owners[named & (places < 0)]), self._column, self._labels)
+        flags = np.zeros((len(rows), len(self._labels)), np.float32)
+        flags[owners[named], places[named]] = 1
+        return torch.from_numpy(flags)
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.binary_cross_entropy_with_logits(outputs, targets)
+
+    def tally(self, outputs: Tensor, targets: Tensor) -> Tally:
+        return metrics.tally_labels(outputs.double().numpy(), targets.numpy() == 1)
+
+    def decode(self, outputs: Tensor) -> Array:
+        return outputs.double().sigmoid().numpy()
+
+    def truth(self, targets: Tensor) -> Array:
+        return targets.long().numpy()
+
+    def predictions(self, outputs: Tensor) -> dict[str, Any]:
+        probabilities, names = self.decode(outputs), np.array(self._labels)
+        guesses = ["; ".join(names[chosen]) for chosen in probabilities > 0.5]
+        return {"prediction": guesses} | _by_name("probability", self._labels, probabilities)
+
+    def describe(self) -> dict[str, str]:
+        return {"Labels": f"any of {abbreviate(self._labels, 20)} (accuracy is per label)"}
+
+    def instructions(self) -> str:
+        return f"Logits of the labels `{self._labels}`; `sigmoid` gives each one's probability."
+
+
+class Values(Target):
+    """Numbers, which the model sees standardised."""
+
+    def __init__(self, agreed: Agreement) -> None:
+        self._columns: list[str] = [column["name"] for column in agreed["columns"]]
+        self._means = np.array([column["mean"] for column in agreed["columns"]])
+        self._scales = np.array([column["scale"] for column in agreed["columns"]])
+        self.widths = (len(self._columns),)
+
+    def encode(self, rows: Rows) -> Tensor:
+        values = cells.numbers(rows, self._columns, AS_CLASSES).T
+        return torch.from_numpy(((values - self._means) / self._scales).astype(np.float32, "C"))
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.mse_loss(outputs, targets)
+
+    def tally(self, outputs: Tensor, targets: Tensor) -> Tally:
+        return metrics.tally_errors((outputs.double() - targets).numpy() * self._scales)
+
+    def decode(self, outputs: Tensor) -> Array:
+        values: Array = outputs.double().numpy() * self._scales + self._means
+        return values[:, 0] if len(self._columns) == 1 else values
+
+    def truth(self, targets: Tensor) -> Array:
+        return self.decode(targets)
+
+    def predictions(self, outputs: Tensor) -> dict[str, Any]:
+        values = self.decode(outputs)
+        if values.ndim == 1:
+            return {"prediction": values}
+        return _by_name("prediction", self._columns, values)
+
+    def describe(self) -> dict[str, str]:
+        columns = zip(self._columns, self._means, self._scales, strict=True)
+        described = [f"{name} (mean {mean:g}, scale {scale:g})" for name, mean, scale in columns]
+        return {"Label": abbreviate(described)}
+
+    def instructions(self) -> str:
+        return (
+            f"Standardised values of `{self._columns}`. For their own units, multiply by "
+            f"`{self._scales.tolist()}` and add `{self._means.tolist()}`."
+        )
+
+
+def agreed_target(agreed: Agreement) -> Target:
+    kinds: dict[str, Any] = {"classes": Classes, "multi-label": Labels, "values": Values}
+    target: Target = kinds[agreed["kind"]](agreed)
+    return target
+
+
+def _by_name(prefix: str, names: list[Any], values: Array) -> dict[str, Any]:
+    return {f"{prefix}_{name}": column for name, column in zip(names, values.T, strict=True)}
+
+
+def _refuse_unknown(rows: Rows, unknown: Indices, column: str, known: list[Any]) -> None:
+    if len(unknown):
+        raise InputError(
+            f"Column {column!r} has a label that the model does not know in "
+            f"{rows.locate(unknown)}. It knows: {abbreviate(known, 20)}."
+        )
