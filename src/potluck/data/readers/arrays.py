@@ -4,6 +4,7 @@ import math
 import re
 import zipfile
 from collections.abc import Mapping
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -73,6 +74,9 @@ def column_of(array: Array) -> pa.Array:
 
 
 def _load(source: Source, *, whole: bool) -> pa.Table:
+    with source.path.open("rb") as file:
+        if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
+            raise InputError(f"{source.origin} was not written by numpy.save or numpy.savez.")
     try:
         loaded = np.load(source.path, mmap_mode="r", allow_pickle=False)
         if isinstance(loaded, np.ndarray):
@@ -85,7 +89,7 @@ def _load(source: Source, *, whole: bool) -> pa.Table:
             if whole:
                 return _from_archive({key: loaded[key] for key in keys}, source)
             return _from_archive({key: _stand_in(loaded.zip, key) for key in keys}, source)
-    except ValueError as error:
+    except (ValueError, SyntaxError, TokenError) as error:
         pickled = "pickle" in str(error) or "Python objects" in str(error)
         reason = "it holds pickled objects, which could run code" if pickled else error
         raise InputError(
@@ -122,6 +126,6 @@ def _from_archive(arrays: Mapping[str, Array], source: Source) -> pa.Table:
             f"{source.origin} should hold arrays named x and y, but has: "
             f"{', '.join(arrays) or 'none'}. Rename them, or read it with data.opener."
         )
-    default = [split for split in ("", "train") if split in usable][:1]
+    default = sorted({"", "train"}.intersection(usable))[:1]
     chosen = splits[source.pick("split", usable, default or usable)]
     return table_of(chosen["x"], chosen.get("y"), source)

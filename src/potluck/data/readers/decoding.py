@@ -16,8 +16,8 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
-# Western text has neither long runs of accented letters nor what UTF-8 makes of one.
-_NOT_WESTERN = re.compile(rb"[\xa1-\xff]{4}|[\x80-\x9f][^\n]?[\x81-\x8f]|\xc3[\xa1-\xbf]|\xe2\x80")
+# Western text has no long runs of accented letters, no Shift JIS kana and no pieces of UTF-8.
+_NOT_WESTERN = re.compile(rb"[\xa1-\xff]{4}|(?:[\x82\x83].){3}|\xc3[\xa1-\xbf]|\xe2\x80")
 
 
 def read_text(source: Source) -> str:
@@ -48,7 +48,7 @@ def _decode(data: bytes, source: Source, *, whole: bool) -> str:
     except UnicodeDecodeError as error:
         raise _unknown_encoding(data, error.start, source) from None
     if len(_CONTROL.findall(text[:4096])) > max(2, len(text[:4096]) // 20):
-        raise InputError(f"{source.origin} is not text. Read it with data.opener.")
+        raise _not_text(source)
     return text
 
 
@@ -63,10 +63,14 @@ def _evident_encoding(data: bytes) -> str | None:
     return None
 
 
+def _not_text(source: Source) -> InputError:
+    return InputError(f"{source.origin} is not text. Read it with data.opener.")
+
+
 def _unknown_encoding(data: bytes, at: int, source: Source) -> InputError:
-    line = data.count(b"\n", 0, at) + 1
     if b"\0" in data[:4096] and not _evident_encoding(data):
-        return InputError(f"{source.origin} is not text. Read it with data.opener.")
+        return _not_text(source)
+    line = data.count(b"\n", 0, at) + 1
     return InputError(
         f"Cannot tell how the text in line {line} of {source.origin} is encoded "
         f"({data[at : at + 8]!r}). Save the file as UTF-8, or set data.encoding, "

@@ -18,7 +18,7 @@ from potluck.data.readers.totals import refuse_totals
 from potluck.data.rows import Rows
 
 _BLOCK_BYTES = 2**24
-_BATCH_CELLS = 2**19
+_BATCH_ROWS = 256
 
 
 def read(source: Source) -> Rows:
@@ -93,9 +93,9 @@ def _parse_row_by_row(text: str, dialect: Dialect, header: Header, origin: str) 
     numbered = islice(enumerate(dialect.split(text), 1), header.row, None)
     rows = (row if len(row) == width else fit(number, row) for number, row in numbered)
     batches = []
-    while batch := list(islice(rows, max(1, _BATCH_CELLS // width))):
+    while batch := list(islice(rows, _BATCH_ROWS)):
         batches.append(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
-    return pa.Table.from_batches(batches, schema)
+    return pa.Table.from_batches(batches, schema).combine_chunks()
 
 
 def _named_rows(cells: pa.Table, header: Header, origin: str) -> Rows:

@@ -88,13 +88,15 @@ def _usual_width(dialect: Dialect, sample: str) -> tuple[int, float]:
 
 
 def _with_padding(delimiter: str, sample: str) -> Dialect:
-    spaced = sample.count(delimiter + " ") > 0.9 * sample.count(delimiter)
+    unquoted = re.sub(r'"[^"]*"', "x", sample)
+    spaced = unquoted.count(delimiter + " ") > 0.9 * unquoted.count(delimiter)
     return Dialect(delimiter, padded=delimiter == " " or spaced)
 
 
 def _check_quotes(dialect: Dialect, text: str, source: Source, *, whole: bool) -> Dialect:
     """Make sure that no stray quote swallows rows. Tab-separated files often have no quoting."""
-    undecided = dialect.delimiter == "\t" and source.settings.quoting is None
+    starts_quoted = re.match(r'"[^"\t]*"\t', text)
+    undecided = dialect.delimiter == "\t" and not source.settings.quoting and not starts_quoted
     plain = replace(dialect, quoting=False)
     if rest := _from_first_bad_quote(dialect, text):
         if undecided and _is_even(plain, text):

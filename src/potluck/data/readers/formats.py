@@ -117,6 +117,7 @@ def _explaining_failure(source: str) -> Iterator[None]:
         UnicodeError,
         zlib.error,
         zipfile.BadZipFile,
+        RuntimeError,  # zipfile's error for an encrypted or unknown kind of archive.
         pa.ArrowException,
     ) as error:
         reason = getattr(error, "strerror", None) or (

@@ -1,5 +1,6 @@
 """Find the column names among the first rows of a text file or a sheet."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 
@@ -80,20 +81,11 @@ def _given_header(names: list[str], filled: _Filled, source: Source) -> Header:
 
 
 def _guess_row(filled: _Filled, source: Source) -> int:
-    """The first row with a cell over each well-filled column. Rows above it must be titles."""
-    wide = {n: cells for n, cells in filled.items() if len(cells) > 1 or min(cells) > 0}
-    if len(wide) < 2 and len(filled) > 2 and min(wide, default=0) != min(filled):
-        wide = filled
-    wide = wide or filled
-    use = Counter(position for cells in wide.values() for position in cells)
-    needed = {at for at, count in use.items() if count > len(wide) / 2} - {min(use)}
-    row = next((n for n, cells in wide.items() if needed <= cells.keys()), min(wide))
-    if _heads_numbers(row, filled, source):
-        return row
-    above = [n for n in wide if n < row and len(wide[n]) > 1]
-    if above and all(n in filled for n in range(above[-1], row)):
-        row = above[-1]
-    if _looks_like_data(row, filled) and not _heads_numbers(row, filled, source):
+    row = _first_full_row(filled)
+    # What lies right above a full row may be a title, or a header that lacks a name.
+    if not _heads_numbers(row, filled, source) and len(filled.get(row - 1, {})) > 1:
+        row -= 1
+    if not _heads_numbers(row, filled, source) and _looks_like_data(row, filled):
         raise InputError(
             f"{source.origin} seems to have no header: {_show(row, filled, source)} looks like "
             f"data. Name the columns in data.columns, or set data.header_row = {row} if that "
@@ -102,19 +94,36 @@ def _guess_row(filled: _Filled, source: Source) -> int:
     return row
 
 
+def _first_full_row(filled: _Filled) -> int:
+    """The first row with a cell in each well-filled column, the leftmost aside."""
+    wide = {n: cells for n, cells in filled.items() if cells.keys() != {0}}
+    if not wide or (len(wide) < len(filled) / 3 and min(wide) > 10):
+        return min(filled)
+    use = Counter(position for cells in wide.values() for position in cells)
+    needed = {position for position, count in use.items() if count > len(wide) / 2} - {min(use)}
+    return next((n for n, cells in wide.items() if needed <= cells.keys()), min(wide))
+
+
 def _heads_numbers(row: int, filled: _Filled, source: Source) -> bool:
-    """Whether the row is mostly words, one of which stands over a column of numbers."""
+    """Whether the row reads as names, one of which is a word over a column of numbers."""
     missing = {*spelling.MISSING, *spelling.markers(source.settings.missing)}
-    words = [
-        position
-        for position, cell in filled[row].items()
-        if not spelling.is_number(cell) and cell.lower() not in missing
-    ]
-    for position in words if 2 * len(words) > len(filled[row]) else []:
-        cells = [cell for cell in _below(row, position, filled) if cell.lower() not in missing]
-        if cells and all(map(spelling.is_number, cells)):
-            return True
-    return False
+    cells = {at: cell for at, cell in filled[row].items() if cell.lower() not in missing}
+    words = [at for at, cell in cells.items() if not spelling.is_number(cell)]
+    numbers = [cell for cell in cells.values() if spelling.is_number(cell)]
+    if len(words) <= len(numbers) and not _count_upwards(numbers):
+        return False
+    columns = (
+        [cell for cell in _below(row, position, filled) if cell.lower() not in missing]
+        for position in words
+    )
+    return any(column and all(map(spelling.is_number, column)) for column in columns)
+
+
+def _count_upwards(cells: list[str]) -> bool:
+    """Whether the cells could number columns: 0, 1, 2 or 2019, 2020."""
+    if len(cells) < 2 or not re.fullmatch("[0-9]{1,4}", cells[0]):
+        return False
+    return cells == [str(int(cells[0]) + step) for step in range(len(cells))]
 
 
 def _looks_like_data(row: int, filled: _Filled) -> bool:

@@ -1,7 +1,9 @@
 """Decide which columns of written cells are numbers, and read them."""
 
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -10,6 +12,8 @@ from potluck.core.errors import InputError
 from potluck.data.readers import spelling
 from potluck.data.readers.settings import ReadSettings
 from potluck.data.rows import Rows, fold
+
+_ROWS_FOR_THREADS = 10_000
 
 Stored = dict[str, pa.Array]
 """For some columns, which cells the file stores as numbers; those always have a decimal point."""
@@ -22,30 +26,34 @@ def infer_types(
 
     `usual_mark` is the decimal mark that goes without saying in this kind of file, if one does.
     """
+    columns = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
     keep = {fold(name) for name in settings.text}
+    names = [
+        n for n, column in columns.items() if column.type == pa.string() and fold(n) not in keep
+    ]
     missing = pa.array(["", *spelling.MISSING, *spelling.markers(settings.missing)])
-    typed = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
-    numeric = []
-    for name, column in typed.items():
-        if column.type != pa.string() or fold(name) in keep:
-            continue
-        cells = pc.utf8_trim_whitespace(column)
+
+    def examine(name: str) -> pa.ChunkedArray | _Column:
+        cells = pc.utf8_trim_whitespace(columns[name])
         lower = pc.ascii_lower(cells)
         absent = pc.or_(pc.is_in(lower, missing), pc.is_null(cells))
         if _all(absent):
-            typed[name] = pa.nulls(len(rows))
-        elif _all(pc.or_(absent, pc.is_in(lower, pa.array(["true", "false"])))):
-            typed[name] = pc.if_else(absent, None, pc.equal(lower, "true"))
-        else:
-            written = _Column(rows, name, pc.if_else(absent, None, cells), (stored or {}).get(name))
-            if written.holds_numbers():
-                numeric.append(written)
-    shown = {column.mark for column in numeric if column.mark}
-    file_mark = shown.pop() if len(shown) == 1 else settings.decimal
-    for written in numeric:
-        mark = written.mark or file_mark or written.assume_mark(usual_mark)
-        typed[written.name] = written.numbers(mark)
-    return replace(rows, table=pa.table(typed))
+            return pa.nulls(len(rows))
+        if _all(pc.or_(absent, pc.is_in(lower, pa.array(["true", "false"])))):
+            return pc.if_else(absent, None, pc.equal(lower, "true"))
+        column = _Column(rows, name, pc.if_else(absent, None, cells), (stored or {}).get(name))
+        return column if column.holds_numbers() else columns[name]
+
+    def convert(column: _Column) -> pa.ChunkedArray:
+        return column.numbers(column.mark or file_mark or column.assume_mark(usual_mark))
+
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        each: Callable[..., Iterable[Any]] = pool.map if len(rows) > _ROWS_FOR_THREADS else map
+        found = dict(zip(names, each(examine, names), strict=True))
+        numeric = {name: column for name, column in found.items() if isinstance(column, _Column)}
+        file_mark = _file_mark(numeric.values(), settings.decimal, usual_mark)
+        numbers = dict(zip(numeric, each(convert, numeric.values()), strict=True))
+    return replace(rows, table=pa.table(columns | found | numbers))
 
 
 def whole_if_possible(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -54,27 +62,20 @@ def whole_if_possible(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
     return numbers.cast(pa.int64()) if _all(whole) else numbers
 
 
-@dataclass
 class _Column:
-    rows: Rows
-    name: str
-    cells: pa.ChunkedArray
-    """Trimmed, and null where missing."""
-    stored: pa.Array | None
+    """Cells that may be numbers: trimmed, and null where missing."""
 
-    @cached_property
-    def _fits(self) -> dict[str, pa.ChunkedArray]:
-        """For each decimal mark, the cells that are numbers with it."""
-        fits = {mark: self._match(pattern) for mark, pattern in spelling.NUMBER.items()}
-        if self.stored is not None:
-            fits = {mark: pc.or_(fit, self.stored) for mark, fit in fits.items()}
-        return fits
+    def __init__(self, rows: Rows, name: str, cells: pa.ChunkedArray, stored: pa.Array | None):
+        self.rows, self.name, self.cells, self.stored = rows, name, cells, stored
+        self._fits = {mark: self._match(pattern) for mark, pattern in spelling.NUMBER.items()}
+        if stored is not None:
+            self._fits = {mark: pc.or_(fit, stored) for mark, fit in self._fits.items()}
+        self._marks = [mark for mark, fit in self._fits.items() if _all(fit)]
 
-    @cached_property
+    @property
     def mark(self) -> str | None:
         """The decimal mark, if only one fits all the cells."""
-        marks = [mark for mark, fit in self._fits.items() if _all(fit)]
-        return marks[0] if len(marks) == 1 else None
+        return self._marks[0] if len(self._marks) == 1 else None
 
     def holds_numbers(self) -> bool:
         """Tell numbers from text, and refuse numbers with something else among them."""
@@ -86,7 +87,7 @@ class _Column:
         if not _all(number):
             self._refuse_strays(number)
             return False
-        if not any(_all(fit) for fit in self._fits.values()):
+        if not self._marks:
             comma, point = (self._first(pc.invert(fit)) for fit in self._fits.values())
             raise InputError(
                 f"Column {self.name!r} mixes decimal marks: {point} and {comma}. "
@@ -121,6 +122,9 @@ class _Column:
             plain = pc.replace_substring(plain, spelling.MINUS, "-")
             return whole_if_possible(plain.cast(pa.float64()))
 
+    def first_comma(self) -> str:
+        return self._first(pc.invert(self._fits["."]))
+
     def _refuse_strays(self, number: pa.ChunkedArray) -> None:
         numbers, others = self.cells.filter(number), self.cells.filter(pc.invert(number))
         rare = len(others) <= max(1, len(numbers) // 50) < len(numbers)
@@ -139,6 +143,18 @@ class _Column:
         at = pc.index(mask, True).as_py()
         cell = self.cells[at].as_py()[:60]
         return f"{cell!r} in row {self.rows.numbers[at]} of {self.rows.origin}"
+
+
+def _file_mark(columns: Iterable[_Column], stated: str | None, usual: str | None) -> str | None:
+    """The mark that the columns show, or else the one that the user states."""
+    shown = {column.mark: column for column in columns if column.mark}
+    if len(shown) == 2 and usual == "." and not stated:
+        raise InputError(
+            f"Column {shown[','].name!r} has {shown[','].first_comma()}, but column "
+            f'{shown["."].name!r} has decimal points. Set data.decimal = "," if that is a '
+            "number, or list the column in data.text."
+        )
+    return next(iter(shown)) if len(shown) == 1 else stated
 
 
 def _all(mask: pa.ChunkedArray) -> bool:

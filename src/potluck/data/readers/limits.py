@@ -7,8 +7,8 @@ MAX_EXPANSION = 200
 """How many times its own size a compressed file may unpack to, once past `ANY_EXPANSION_BYTES`."""
 ANY_EXPANSION_BYTES = 256 * 2**20
 MAX_COLUMNS = 100_000
-MAX_CELLS = 2_000_000_000
-MAX_LOOSE_CELLS = 100_000_000
+MAX_CELLS = 1_000_000_000
+MAX_LOOSE_CELLS = 50_000_000
 """For workbooks and JSON, where every cell, even an empty one, becomes a Python object."""
 MAX_DEPTH = 32
 

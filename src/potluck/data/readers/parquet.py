@@ -16,6 +16,8 @@ def read(source: Source) -> Rows:
         limits.refuse_past(limits.MAX_COLUMNS, shape.num_columns, "columns", source.origin)
         cells = shape.num_rows * shape.num_columns
         limits.refuse_past(limits.MAX_CELLS, cells, "cells", source.origin)
+        size = sum(shape.row_group(at).total_byte_size for at in range(shape.num_row_groups))
+        limits.refuse_past(limits.MAX_BYTES, size, "unpacked bytes", source.origin)
         table = _without_row_index(file.read())
     return numbered(with_image_column(with_class_names(table)), source)
 
