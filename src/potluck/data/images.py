@@ -49,8 +49,7 @@ def count_shapes(rows: Rows, name: str) -> Counter[Shape]:
     """How many images have each shape. Files are not decoded for this."""
     column = _image_column(rows, name)
     if holds_arrays(rows, name):
-        dimensions = column.type.shape
-        return Counter({_array_shape(dimensions): len(rows)})
+        return Counter({_array_shape(column.type.shape): len(rows)})
     shapes: Counter[Shape] = Counter()
     for index, cell in enumerate(column):
         with _opened(rows, index, cell.as_py()) as image:
@@ -87,7 +86,7 @@ def _image_column(rows: Rows, name: str) -> pa.ChunkedArray:
 
 
 def _channels_last(dimensions: list[int]) -> bool:
-    return len(dimensions) == 3 and (dimensions[2] in (1, 3) or dimensions[2] < dimensions[0])
+    return len(dimensions) == 3 and (dimensions[2] in (1, 3) or dimensions[2] < min(dimensions[:2]))
 
 
 def _array_shape(dimensions: list[int]) -> Shape:
@@ -154,7 +153,7 @@ def _resized(pixels: Tensor, shape: Shape) -> Tensor:
 @contextmanager
 def _opened(rows: Rows, index: int, cell: bytes | dict[str, Any]) -> Iterator["Image"]:
     """An image file, any failure to read which becomes an error that names it."""
-    from PIL import Image
+    from PIL import Image, UnidentifiedImageError
 
     data, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
     try:
@@ -166,7 +165,7 @@ def _opened(rows: Rows, index: int, cell: bytes | dict[str, Any]) -> Iterator["I
             yield image
     except Exception as error:  # Pillow's decoders raise many kinds
         reason = {
-            Image.UnidentifiedImageError: "it is in no known format",
+            UnidentifiedImageError: "it is in no known format",
             Image.DecompressionBombError: f"it is over the limit of {MAX_PIXELS:,} pixels",
         }.get(type(error), str(error))
         where = rows.locate(np.array([index]))

@@ -14,18 +14,19 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from potluck.core.errors import InputError, abbreviate
+from potluck.data.readers.spelling import MISSING
 from potluck.data.rows import Indices, Rows, fold
 
 Floats = NDArray[np.float64]
 
 BLANKS = frozenset({"", "?"})
-NO_NUMBER = BLANKS | {"na", "n/a", "#n/a", "nan", "null"}
+NO_NUMBER = BLANKS.union(MISSING)
 """Missing among numbers. Among words, only the blanks are."""
 LARGEST = 1e100
 """Beyond this, squares would overflow."""
 
-_NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]{1,2})?")
-_INFINITY = re.compile(r"[+-]?inf(inity)?")
+_NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*|,([0-9]{1,2}|[0-9]{4,}))?|\.[0-9]+)")
+_SCIENTIFIC = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)e[+-]?[0-9]+|inf|infinity)")
 _COMMA_NUMBER = re.compile(r"[+-]?[0-9][0-9.]*,[0-9][0-9,.]*")
 
 
@@ -37,33 +38,37 @@ class CellError(InputError):
         self.redacted = redacted
 
 
-@lru_cache(maxsize=2**16, typed=True)
 def spell(value: object) -> str:
-    """A cell as it is shown. A number has one spelling; a missing cell's is empty."""
+    """A cell as it is shown: text as written, but for spacing. A missing cell is empty."""
     if value is None or value != value:
         return ""
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, float):
+        return _shortest(repr(value))
     text = " ".join(str(value).split())
-    if isinstance(value, float) or _NUMBER.fullmatch(fold(text)):
-        number = Decimal(fold(text))
-        whole = number.is_finite() and number == number.to_integral_value()
-        return str(int(number) if whole else float(number))
     return "" if text in BLANKS else text
 
 
+@lru_cache(maxsize=2**16, typed=True)
 def key(value: object) -> str:
-    """A cell as it is compared: 1, 1.0 and " 1" are one key, and so are "Yes" and "yes"."""
-    return fold(spell(value))
+    """A cell as it is compared: 1, 1.0 and "1,0" are one key, and so are "Yes" and " yes"."""
+    name = fold(spell(value))
+    return _shortest(name.replace(",", ".")) if is_number(name) else name
+
+
+def _shortest(number: str) -> str:
+    digits = f"{Decimal(number):zf}"
+    return digits.rstrip("0").rstrip(".") if "." in digits else digits
 
 
 def is_number(name: str) -> bool:
-    """Whether a key is a number. A code with a leading zero is not."""
+    """Whether a key is a number. Codes such as "007" and "2e1" are not."""
     return _NUMBER.fullmatch(name) is not None
 
 
 def has_commas(name: str) -> bool:
-    """Whether a key is a number with commas, which only its file's reader could interpret."""
+    """Whether a key is a number such as "1,250", which only its file's reader could interpret."""
     return _COMMA_NUMBER.fullmatch(name) is not None
 
 
@@ -71,7 +76,7 @@ def to_float(name: str) -> float | None:
     """A key's value: NaN when it is missing, and None when it is no number."""
     if name in NO_NUMBER:
         return math.nan
-    return float(name) if is_number(name) or _INFINITY.fullmatch(name) else None
+    return float(name) if is_number(name) or _SCIENTIFIC.fullmatch(name) else None
 
 
 def natural_order(name: str) -> tuple[bool, float, str]:
@@ -79,19 +84,27 @@ def natural_order(name: str) -> tuple[bool, float, str]:
     return (False, float(name), name) if is_number(name) else (True, 0, name)
 
 
-def usual_spellings(counts: Mapping[str, float]) -> list[str]:
+def by_key(counts: Mapping[str, int]) -> Counter[str]:
+    """Counts of spellings, as counts of keys."""
+    totals: Counter[str] = Counter()
+    for spelling, count in counts.items():
+        totals[key(spelling)] += count
+    return totals
+
+
+def usual_spellings(counts: Mapping[str, int]) -> list[str]:
     """Each name once, in natural order, in the spelling that has the most rows."""
     usual: dict[str, str] = {}
     for spelling in sorted(counts, key=lambda spelling: (-counts[spelling], spelling)):
-        usual.setdefault(fold(spelling), spelling)
-    return [usual[name] for name in sorted(usual, key=natural_order)]
+        usual.setdefault(key(spelling), spelling)
+    keys = sorted(usual, key=natural_order)
+    return keys if all(map(is_number, keys)) else [usual[name] for name in keys]
 
 
-@lru_cache(maxsize=256)
 def is_numeric(kind: pa.DataType) -> bool:
     types = pa.types
-    tests = (types.is_integer, types.is_floating, types.is_decimal, types.is_boolean, types.is_null)
-    return any(test(kind) for test in tests)
+    plain = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
+    return bool(plain or types.is_null(kind) or types.is_decimal(kind))
 
 
 @dataclass(frozen=True)
@@ -118,7 +131,7 @@ class Names:
 
     def map(self, function: Callable[[str], Any], dtype: type) -> NDArray[Any]:
         """A function of each row's key."""
-        values = [function(fold(spelling)) for spelling in self.spellings]
+        values = [function(key(spelling)) for spelling in self.spellings]
         return np.array(values, dtype)[self.codes]
 
     def places(self, known: Mapping[str, int]) -> Indices:

@@ -1,8 +1,9 @@
 """Classification: binary, multi-class or multi-label."""
 
+import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -11,7 +12,7 @@ from potluck.aggregation.reducers import Sum
 from potluck.core.errors import InputError, abbreviate
 from potluck.core.settings import OneOrMore
 from potluck.core.steps import Federation, Reply, step
-from potluck.data.rows import Indices, Rows, fold
+from potluck.data.rows import Indices, Rows
 from potluck.tasks import cells, labels
 from potluck.tasks.contract import Agreement, DataSite
 from potluck.tasks.metrics import Flags
@@ -22,6 +23,7 @@ FEW_CLASSES = 30
 """Beyond this many, classes need MIN_ROWS_PER_CLASS on average to be believed."""
 MIN_ROWS_PER_CLASS = 3
 
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,14}")
 _AS_VALUES = 'To predict a quantity, set task.kind = "regression"; otherwise check task.label.'
 
 
@@ -37,62 +39,74 @@ class Classification(SupervisedTask):
         return self
 
     def labelled(self, rows: Rows) -> Flags:
-        return np.all([labels.present(rows, column) for column in self.label], axis=0)
+        return np.asarray(np.all([labels.present(rows, name) for name in self.label], axis=0))
 
     def classes(self, rows: Rows) -> Indices:
-        if len(self.label) > 1:
-            return _ranks([row.tobytes() for row in labels.flags(rows, self.label)])
-        if labels.holds_lists(rows, self.label[0]):
+        if len(self.label) > 1 or self._form(rows) == "indicators":
+            found = labels.unpacked(rows, self.label)
+            return _ranks(list(map(tuple, labels.flags(found, found.table.column_names).tolist())))
+        if self._form(rows) == "lists":
             lists = rows.column(self.label[0]).to_pylist()
             return _ranks([tuple(sorted(set(map(cells.key, row or [])) - {""})) for row in lists])
         names = cells.names(rows, self.label[0])
         if self.positive:
             return names.map(set(map(cells.key, self.positive)).__contains__, np.int64)
         self._check_classes(rows, names)
-        keys = sorted(set(map(fold, names.spellings)), key=cells.natural_order)
+        keys = sorted(set(map(cells.key, names.spellings)), key=cells.natural_order)
         return names.places({name: place for place, name in enumerate(keys)})
 
-    @step(labels=Sum(), splits=Sum())
+    @step(labels=Sum(), forms=Sum(), widths=Sum())
     def count_labels(self, site: DataSite) -> Reply:
-        """The rows of each label, over all splits."""
+        """The rows of each label over all splits, and the form in which the splits hold them."""
         counts: Counter[str] = Counter()
-        splits = {"lists": 0, "single": 0}
+        forms, widths = {}, {}
         for rows in site.rows.values():
-            if lists := labels.holds_lists(rows, self.label[0]):
-                names, _ = labels.listed(rows, self.label[0])
-            else:
+            forms[form := self._form(rows)] = 1
+            if form == "single":
                 names = cells.names(rows, self.label[0])
+            else:
+                names, owners = labels.listed(rows, self.label[0])
+                if form == "indicators":
+                    widths[str(len(owners) // len(rows))] = 1
             self._check_classes(rows, names)
             counts.update(names.counts())
-            splits["lists" if lists else "single"] += 1
-        return Reply(labels=dict(counts), splits=splits)
+        return Reply(labels=dict(counts), forms=forms, widths=widths)
 
     def agree_on_target(self, fed: Federation) -> Agreement:
         if len(self.label) > 1:
-            return {"kind": "multi-label", "labels": self.label}
+            return {"kind": "multi-label", "flags_from": self.label, "labels": self.label}
         column = self.label[0]
         outcome = fed.call(self.count_labels, fed.sites)
-        found, splits = cells.usual_spellings(outcome["labels"]), outcome["splits"]
-        if splits["lists"]:
-            if splits["single"] or self.positive or not found:
-                raise InputError(
-                    f"Label {column!r} holds lists. It must do so at every site, they cannot all "
-                    "be empty, and task.positive cannot be set."
-                )
+        found, forms = cells.usual_spellings(outcome["labels"]), set(outcome["forms"])
+        if forms != {"single"} and ("single" in forms or self.positive or not found):
+            raise InputError(
+                f"Label {column!r} holds lists. It must do so at every site, they cannot all "
+                "be empty, and task.positive cannot be set."
+            )
+        if forms == {"indicators"}:
+            places = [f"{column}_{at}" for at in range(max(map(int, outcome["widths"])))]
+            return {"kind": "multi-label", "flags_from": self.label, "labels": places}
+        if "lists" in forms:
             return {"kind": "multi-label", "column": column, "labels": found}
         if self.positive:
             return {"kind": "classes", "column": column, "labels": [0, 1], **self._split(found)}
         self._check_number_of_classes(found, outcome["labels"])
-        whole = all(cells.is_number(name) and abs(int(name)) < 2**53 for name in found)
+        whole = all(_WHOLE.fullmatch(name) for name in found)
         names = list(map(int, found)) if whole else found
         return {"kind": "classes", "column": column, "labels": names}
+
+    def _form(self, rows: Rows) -> str:
+        if not labels.holds_lists(rows, self.label[0]):
+            return "single"
+        return "indicators" if labels.holds_indicators(rows, self.label[0]) else "lists"
 
     def _check_classes(self, rows: Rows, names: cells.Names) -> None:
         """Refuse a quantity at its site, before its values could leave as the names of classes."""
         start = f"Label {self.label[0]!r} of {rows.origin} has"
         if len(names.spellings) > MAX_CLASSES:
             raise InputError(f"{start} over {MAX_CLASSES:,} different values. {_AS_VALUES}")
-        fractions = any(cells.is_number(n) and not float(n).is_integer() for n in names.spellings)
+        keys = set(map(cells.key, names.spellings)) - {""}
+        fractions = all(map(cells.is_number, keys)) and any("." in name for name in keys)
         if fractions and not (self.positive and len(names.spellings) <= FEW_CLASSES):
             raise InputError(f"{start} fractional values, which are not classes. {_AS_VALUES}")
 
@@ -112,17 +126,17 @@ class Classification(SupervisedTask):
     def _split(self, found: list[str]) -> Agreement:
         """Check `positive` against the labels that the sites have."""
         positive = [cells.spell(value) for value in self.positive or []]
-        known, column = set(map(fold, found)), self.label[0]
-        absent = [value for value in positive if fold(value) not in known]
+        known, column = set(map(cells.key, found)), self.label[0]
+        absent = [value for value in positive if cells.key(value) not in known]
         values = f"Label {column!r} has: {abbreviate(found, 20)}."
         if absent == positive:
             raise InputError(f"task.positive ({abbreviate(positive)}) matches no row. {values}")
-        if known <= set(map(fold, positive)):
+        if known <= set(map(cells.key, positive)):
             raise InputError(f"task.positive matches every row, which leaves one class. {values}")
         notes = [f"No site has {abbreviate(absent)} from task.positive. {values}"] if absent else []
         return {"positive": positive, "notes": notes}
 
 
-def _ranks(combinations: list[bytes] | list[tuple[str, ...]]) -> Indices:
+def _ranks(combinations: list[tuple[Any, ...]]) -> Indices:
     places = {found: place for place, found in enumerate(sorted(set(combinations)))}
     return np.array([places[found] for found in combinations], np.int64)

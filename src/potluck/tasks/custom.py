@@ -44,7 +44,8 @@ def _collate(dataset: Any, indices: Tensor) -> Any:
         return [tensor.index_select(0, indices) for tensor in dataset.tensors]
     if type(dataset) is Subset:
         chosen = [int(dataset.indices[index]) for index in indices.tolist()]
-        return _collate(dataset.dataset, torch.tensor(chosen) % len(dataset.dataset))
+        whole: Any = dataset.dataset
+        return _collate(whole, torch.tensor(chosen) % len(whole))
     return default_collate([dataset[index] for index in indices.tolist()])
 
 

@@ -50,8 +50,8 @@ def _kinds(site: DataSite, column: str) -> dict[str, float]:
         if cells.is_numeric(found.type):
             numbers += len(found) - found.null_count
             continue
-        for spelling, count in cells.names(rows, column).counts().items():
-            if cells.to_float(name := fold(spelling)) is None:
+        for name, count in cells.by_key(cells.names(rows, column).counts()).items():
+            if cells.to_float(name) is None:
                 text[name] += count
             elif name not in cells.NO_NUMBER:
                 numbers += count
@@ -70,22 +70,26 @@ def measure(
 ) -> dict[str, Any]:
     """At a site: sums about the centres of number columns, and the common categories."""
     found: dict[str, Any] = {}
-    if train := site.rows.get("train"):
-        values = cells.numbers(train, list(centres), AS_CATEGORIES)
-        found |= zip(centres, scaling.sums(values, list(centres.values())), strict=True)
-        found |= {column: _categories(train, column) for column in categorical}
+    for split, rows in site.rows.items():
+        if split == "train":
+            values = cells.numbers(rows, list(centres), AS_CATEGORIES)
+            found |= zip(centres, scaling.sums(values, list(centres.values())), strict=True)
+            found |= {column: _categories(rows, column) for column in categorical}
+        elif written := [c for c in centres if not cells.is_numeric(rows.column(c).type)]:
+            cells.numbers(rows, written, AS_CATEGORIES)  # only to refuse strays
     return found
 
 
 def _categories(rows: Rows, column: str) -> dict[str, Any]:
     spellings = cells.names(rows, column).counts()
-    totals: Counter[str] = Counter()
-    for spelling, count in spellings.items():
-        totals[fold(spelling)] += count
+    totals = cells.by_key(spellings)
+    values = Counter({name: n for name, n in totals.items() if name not in cells.NO_NUMBER})
+    if values and all(map(cells.is_number, values)):
+        totals = values
     common = {
         spelling: count
         for spelling, count in spellings.items()
-        if totals[fold(spelling)] >= MIN_CATEGORY_ROWS
+        if totals[cells.key(spelling)] >= MIN_CATEGORY_ROWS
     }
     return {"count": totals.total(), "distinct": len(totals), "common": common}
 
@@ -167,9 +171,7 @@ class Plan:
         categories = cells.usual_spellings(common)
         if len(categories) > MAX_CATEGORIES:
             self.notes.append(f"Column {column!r} keeps its {MAX_CATEGORIES:,} commonest values.")
-            totals: Counter[str] = Counter()
-            for spelling, count in common.items():
-                totals[fold(spelling)] += count
-            commonest = set(sorted(categories, key=lambda c: -totals[fold(c)])[:MAX_CATEGORIES])
-            categories = [category for category in categories if category in commonest]
+            totals = cells.by_key(common)
+            commonest = set(sorted(sorted(totals), key=lambda n: -totals[n])[:MAX_CATEGORIES])
+            categories = [name for name in categories if cells.key(name) in commonest]
         return categories

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from potluck.core.errors import abbreviate
 from potluck.data import images
-from potluck.data.rows import Rows, fold
+from potluck.data.rows import Rows
 from potluck.tasks import cells
 from potluck.tasks.contract import Agreement
 from potluck.tasks.features import AS_CATEGORIES
@@ -46,7 +46,7 @@ class TableInputs(Inputs):
         width = 0
         for feature in agreed["features"]:
             if categories := feature.get("categories"):
-                places = {fold(name): place for place, name in enumerate(categories, width)}
+                places = {cells.key(name): place for place, name in enumerate(categories, width)}
                 self._categories[feature["name"]] = places
                 width += len(categories)
             else:
@@ -95,11 +95,7 @@ class TableInputs(Inputs):
         return [*reasons, *self._agreed["notes"]]
 
     def verbatim_columns(self) -> list[str]:
-        return [
-            column
-            for column, known in self._categories.items()
-            if not all(map(cells.is_number, known))
-        ]
+        return list(self._categories)
 
 
 class ImageInputs(Inputs):

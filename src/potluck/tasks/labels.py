@@ -1,10 +1,13 @@
 """Read label columns: one class for each row, a list of labels, or a yes/no column for each."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from potluck.core.errors import InputError
 from potluck.data.rows import Indices, Rows
 from potluck.tasks import cells
 from potluck.tasks.metrics import Flags
@@ -23,7 +26,7 @@ def present(rows: Rows, column: str) -> Flags:
     if holds_lists(rows, column):
         return np.asarray(found.is_valid().to_numpy())
     if cells.is_numeric(found.type):
-        return ~np.isnan(found.to_numpy().astype(np.float64))
+        return np.asarray(~np.isnan(found.to_numpy().astype(np.float64)))
     return cells.names(rows, column).map(bool, bool)
 
 
@@ -39,9 +42,36 @@ def flags(rows: Rows, columns: Sequence[str]) -> Flags:
                 f"in {rows.locate(wrong)}. When task.label names several columns, each must hold "
                 '0/1, true/false or yes/no. To predict numbers, set task.kind = "regression".'
             )
-            raise cells.CellError(f"{start} {names.quote(wrong)} {end}", f"{start} more {end}")
+            raise cells.CellError(
+                f"{start} {names.quote(wrong)} {end}", f"{start} other values {end}"
+            )
         found.append(values == 1)
     return np.stack(found, axis=1)
+
+
+def holds_indicators(rows: Rows, column: str) -> bool:
+    """Whether lists are rows of a 0/1 matrix, as NumPy files keep labels, and not sets of names."""
+    items, owners = listed(rows, column)
+    lengths = np.bincount(owners, minlength=len(rows))
+    return bool(lengths.min() == lengths.max() > 1 and items.places(_FLAGS).min() >= 0)
+
+
+def unpacked(rows: Rows, columns: Sequence[str]) -> Rows:
+    """Only the label columns. Lists of one length become columns: `label_0`, `label_1`, ..."""
+    found = {}
+    for column in columns:
+        if not holds_lists(rows, column):
+            found[column] = rows.column(column)
+            continue
+        lists = rows.column(column)
+        lengths = pc.unique(pc.list_value_length(lists)).drop_null().to_pylist()
+        if len(lengths) != 1 or not lengths[0]:
+            raise InputError(
+                f"The lists in column {column!r} of {rows.origin} must all have one length, "
+                "with an item for each target."
+            )
+        found |= {f"{column}_{at}": pc.list_element(lists, at) for at in range(lengths[0])}
+    return replace(rows, table=pa.table(found))
 
 
 def listed(rows: Rows, column: str) -> tuple[cells.Names, Indices]:

@@ -1,6 +1,6 @@
 """A network between agreed inputs and an agreed target."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from potluck.models.blueprint import NETWORK_FILE, NETWORKS, Blueprint, draw
 from potluck.models.probe import probe
 from potluck.models.settings import ModelSettings
 from potluck.tasks import metrics
-from potluck.tasks.contract import MODEL_FILE, Batch, Objective, Observer, Tally
+from potluck.tasks.contract import MODEL_FILE, Batch, Examples, Objective, Observer, Tally
 from potluck.tasks.inputs import Inputs
 from potluck.tasks.targets import Target
 
@@ -86,6 +86,13 @@ class SupervisedObjective(Objective):
 
     def encode(self, rows: Rows) -> TensorExamples:
         return TensorExamples(self.inputs.encode(rows), self.target.encode(rows))
+
+    def pool(self, parts: Sequence[Examples]) -> Examples:
+        tensors = [part for part in parts if isinstance(part, TensorExamples)]
+        if len(tensors) < len(parts) or len({part.inputs.dtype for part in tensors}) > 1:
+            return super().pool(parts)
+        inputs = torch.cat([part.inputs for part in tensors])
+        return TensorExamples(inputs, torch.cat([part.targets for part in tensors]))
 
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return self.target.loss(_forward(model, batch.inputs), batch.targets)

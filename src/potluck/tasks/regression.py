@@ -7,7 +7,7 @@ import numpy as np
 from potluck.aggregation.reducers import Sum
 from potluck.core.steps import Federation, Reply, step
 from potluck.data.rows import Indices, Rows
-from potluck.tasks import cells, scaling
+from potluck.tasks import cells, labels, scaling
 from potluck.tasks.contract import Agreement, DataSite
 from potluck.tasks.metrics import Flags
 from potluck.tasks.supervised import SupervisedTask
@@ -24,28 +24,35 @@ class Regression(SupervisedTask):
         return {"local": {"clip": 1.0}}  # a squared error's gradient has no bound
 
     def labelled(self, rows: Rows) -> Flags:
-        return np.asarray(~np.isnan(cells.numbers(rows, self.label, AS_CLASSES)).any(axis=0))
+        _, values = self._values(rows)
+        return np.asarray(~np.isnan(values).any(axis=0))
 
     def classes(self, rows: Rows) -> Indices:
         """Quantile bins of the first label."""
-        (values,) = cells.numbers(rows, self.label[:1], AS_CLASSES)
+        _, (values, *_) = self._values(rows)
         edges = np.nanquantile(values, np.arange(1, QUANTILES) / QUANTILES)
         return np.unique(np.searchsorted(edges, values), return_inverse=True)[1].astype(np.int64)
 
     @step(labels=Sum())
-    def sum_labels(self, site: DataSite, centres: list[float] | None) -> Reply:
+    def sum_labels(self, site: DataSite, centres: dict[str, float] | None) -> Reply:
         """The count and sum of each label's training values, and their squares about a centre."""
         if "train" not in site.rows:
             return Reply(labels={})
-        values = cells.numbers(site.rows["train"], self.label, AS_CLASSES)
-        return Reply(labels=dict(zip(self.label, scaling.sums(values, centres), strict=True)))
+        names, values = self._values(site.rows["train"])
+        around = [centres[name] for name in names] if centres else None
+        return Reply(labels=dict(zip(names, scaling.sums(values, around), strict=True)))
 
     def agree_on_target(self, fed: Federation) -> Agreement:
         totals = fed.call(self.sum_labels, fed.sites, send={"centres": None})["labels"]
-        centres = [scaling.centre(totals[name]) for name in self.label]
+        centres = {name: scaling.centre(total) for name, total in totals.items()}
         totals = fed.call(self.sum_labels, fed.sites, send={"centres": centres})["labels"]
         columns = [
             {"name": name, **scaling.standardisation(centre, totals[name])}
-            for name, centre in zip(self.label, centres, strict=True)
+            for name, centre in centres.items()
         ]
-        return {"kind": "values", "columns": columns}
+        return {"kind": "values", "values_from": self.label, "columns": columns}
+
+    def _values(self, rows: Rows) -> tuple[list[str], cells.Floats]:
+        found = labels.unpacked(rows, self.label)
+        names = found.table.column_names
+        return names, cells.numbers(found, names, AS_CLASSES)

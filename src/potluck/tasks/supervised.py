@@ -50,6 +50,9 @@ class SupervisedTask(Task):
     def named_columns(self) -> list[str]:
         return [*self.label, *(self.features or self.categorical)]
 
+    def verbatim_columns(self) -> list[str]:
+        return list(self.categorical)
+
     def agree(self, fed: Federation) -> Agreement:
         return {"target": self.agree_on_target(fed), "inputs": self._agree_on_inputs(fed)}
 

@@ -119,14 +119,16 @@ class Labels(Target):
     """Any number of labels for each row: from a column of lists, or from a column each."""
 
     def __init__(self, agreed: Agreement) -> None:
-        self._column: str | None = agreed.get("column")
+        self._column: str = agreed.get("column", "")
         self._labels: list[str] = agreed["labels"]
+        self._flag_columns: list[str] = agreed.get("flags_from", [])
         self._places = {cells.key(label): place for place, label in enumerate(self._labels)}
         self.widths = (len(self._labels),)
 
     def encode(self, rows: Rows) -> Tensor:
-        if self._column is None:
-            return torch.from_numpy(labels.flags(rows, self._labels)).float()
+        if self._flag_columns:
+            found = labels.unpacked(rows, self._flag_columns)
+            return torch.from_numpy(labels.flags(found, self._labels)).float()
         items, owners = labels.listed(rows, self._column)
         named, places = items.map(bool, bool), items.places(self._places)
         _refuse_unknown(rows, np.unique(owners[named & (places < 0)]), self._column, self._labels)
@@ -162,13 +164,14 @@ class Values(Target):
     """Numbers, which the model sees standardised."""
 
     def __init__(self, agreed: Agreement) -> None:
+        self._sources: list[str] = agreed["values_from"]
         self._columns: list[str] = [column["name"] for column in agreed["columns"]]
         self._means = np.array([column["mean"] for column in agreed["columns"]])
         self._scales = np.array([column["scale"] for column in agreed["columns"]])
         self.widths = (len(self._columns),)
 
     def encode(self, rows: Rows) -> Tensor:
-        values = cells.numbers(rows, self._columns, AS_CLASSES).T
+        values = cells.numbers(labels.unpacked(rows, self._sources), self._columns, AS_CLASSES).T
         return torch.from_numpy(((values - self._means) / self._scales).astype(np.float32, "C"))
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
