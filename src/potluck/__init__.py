@@ -1,1 +1,62 @@
-"""Train one model on data that stays with its owners."""
+"""Train one model on data that stays with its owners.
+
+The names in `__all__` are the public interface. Every other module and name is internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from potluck.aggregation.reducers import Gather, Mean, Sum
+    from potluck.api.reading import predict, read_table
+    from potluck.api.running import Result, run
+    from potluck.core.errors import InputError, RunError
+    from potluck.core.steps import Federation, Reply, step
+    from potluck.core.strategy import Site, State, Strategy
+    from potluck.core.weights import Weights
+    from potluck.tasks.contract import Batch, Objective, Task
+
+__all__ = [
+    "Batch",
+    "Federation",
+    "Gather",
+    "InputError",
+    "Mean",
+    "Objective",
+    "Reply",
+    "Result",
+    "RunError",
+    "Site",
+    "State",
+    "Strategy",
+    "Sum",
+    "Task",
+    "Weights",
+    "predict",
+    "read_table",
+    "run",
+    "step",
+]
+
+# Names load on first use, so that `potluck --help` does not wait for PyTorch.
+_HOMES = {
+    "aggregation.reducers": ("Gather", "Mean", "Sum"),
+    "api.reading": ("predict", "read_table"),
+    "api.running": ("Result", "run"),
+    "core.errors": ("InputError", "RunError"),
+    "core.steps": ("Federation", "Reply", "step"),
+    "core.strategy": ("Site", "State", "Strategy"),
+    "core.weights": ("Weights",),
+    "tasks.contract": ("Batch", "Objective", "Task"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"potluck.{home}"), name)
+    raise AttributeError(f"module 'potluck' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

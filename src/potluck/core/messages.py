@@ -70,6 +70,11 @@ def map_tensors(message: Message, function: Callable[[Tensor], Tensor]) -> Messa
     return unpack(outline, [function(tensor) for tensor in tensors])
 
 
+def plain(message: Message) -> Message:
+    """The message as it would arrive, or a TypeError if it is none. Tensors are not copied."""
+    return unpack(*pack(message))
+
+
 def copy(message: Message) -> Message:
     return map_tensors(message, torch.clone)
 

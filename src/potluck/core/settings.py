@@ -38,6 +38,7 @@ class Settings(BaseModel):
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
+        coerce_numbers_to_str=True,
         use_attribute_docstrings=True,
         defer_build=True,
     )

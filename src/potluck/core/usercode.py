@@ -51,3 +51,12 @@ def _run_file(path: Path) -> ModuleType:
         sys.path.remove(str(path.parent))
         sys.dont_write_bytecode = writes_no_bytecode
     return module
+
+
+def describe_callable(function: object) -> str:
+    """What stands in a saved recipe for something that was passed from Python."""
+    return f"<{getattr(function, '__qualname__', type(function).__qualname__)}>"
+
+
+def digest_reference(reference: str, root: Path) -> str:
+    return hashlib.sha256(reference_path(reference, root).read_bytes()).hexdigest()

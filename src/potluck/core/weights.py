@@ -52,8 +52,11 @@ class Weights(Mapping[str, Tensor]):
         }
         return Weights(tensors, self.buffer_names)
 
-    def to(self, device: torch.device) -> "Weights":
+    def to(self, device: torch.device | str) -> "Weights":
         return self.map(lambda tensor: tensor.to(device))
+
+    def typed_like(self, other: "Weights") -> "Weights":
+        return other.map(_like, self)
 
     def zeros(self) -> "Weights":
         """Zeros of the same shapes, in a type precise enough to accumulate in."""

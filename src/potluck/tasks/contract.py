@@ -1,7 +1,7 @@
 """What a task is: the settings that sites start from, and the objective that they agree on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeAlias
@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 from numpy.typing import NDArray
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from potluck.core import messages
@@ -54,6 +55,30 @@ class Examples(Protocol):
     def batch(self, indices: Tensor) -> Batch: ...
 
 
+class Joined:
+    """Examples one after another, for batches that can be concatenated."""
+
+    def __init__(self, parts: Sequence[Examples]) -> None:
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts)])
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def batch(self, indices: Tensor) -> Batch:
+        owners = np.searchsorted(self._starts, indices.numpy(), side="right") - 1
+        batches = [
+            self._parts[owner].batch(indices[owners == owner] - self._starts[owner])
+            for owner in np.unique(owners)
+        ]
+        outlines, tensors = zip(
+            *(messages.pack([b.inputs, b.targets]) for b in batches), strict=True
+        )
+        joined = [torch.cat(pieces) for pieces in zip(*tensors, strict=True)]
+        inputs, targets = messages.unpack(outlines[0], joined)
+        return Batch(inputs, targets, sum(batch.weight for batch in batches))
+
+
 class DataSite(Protocol):
     """One site, as a task's steps see it while the sites agree."""
 
@@ -74,6 +99,10 @@ class Objective(ABC):
 
     @abstractmethod
     def encode(self, rows: Rows) -> Examples: ...
+
+    def pool(self, parts: Sequence[Examples]) -> Examples:
+        """Several sites' examples as one site's, for the pooled baseline."""
+        return Joined(parts)
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
@@ -113,8 +142,6 @@ class Objective(ABC):
 
     def load(self, folder: Path) -> nn.Module:
         """Read what `save` wrote."""
-        from safetensors.torch import load_file
-
         model = self.build()
         model.load_state_dict(load_file(folder / MODEL_FILE))
         return model

@@ -1,0 +1,106 @@
+"""A user's own module and datasets, in the terms of the engine."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+import torch
+from pydantic import ConfigDict, Field, field_serializer
+from torch import Tensor, nn
+from torch.utils.data import Dataset, IterableDataset, Subset
+
+from potluck.core import messages
+from potluck.core.errors import InputError
+from potluck.core.usercode import describe_callable
+from potluck.engine.devices import CPU, seed_globals
+from potluck.engine.recipe import Recipe
+from potluck.engine.sitedata import COMMON_TEST, SiteData, split_indices
+from potluck.models.settings import ModelSettings
+from potluck.simulation.population import Population
+from potluck.tasks.contract import Agreement, Objective, Task
+from potluck.tasks.custom import DatasetExamples, DatasetObjective, Loss
+
+Datasets: TypeAlias = Mapping[str, Dataset[Any]] | Sequence[Dataset[Any]]
+
+FINGERPRINT_ITEMS = 16
+"""A dataset may be slow to read, so it is known again by its length and a few of its items."""
+
+_DATA_KEYS = {"root", "validation", "sample", "test_only"}
+
+
+class OwnModule(Task):
+    model_config = ConfigDict(arbitrary_types_allowed=True)
+
+    module: nn.Module = Field(exclude=True)
+    loss: Loss | None = None
+
+    @classmethod
+    def of(cls, module: nn.Module, loss: Loss | None) -> Self:
+        if loss is not None and not callable(loss):
+            raise InputError(f"loss should be a function of outputs and targets, not {loss!r}.")
+        return cls(module=module, loss=loss)
+
+    @field_serializer("loss")
+    def _describe_loss(self, loss: Loss | None) -> str | None:
+        return None if loss is None else describe_callable(loss)
+
+    def defaults(self) -> dict[str, dict[str, Any]]:
+        return {"model": {"name": describe_callable(self.module)}}
+
+    def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
+        return DatasetObjective(self.module, self.loss)
+
+
+def own_population(
+    recipe: Recipe, module: nn.Module, datasets: Datasets | None, test: Any
+) -> Population:
+    if ignored := recipe.data.model_fields_set - _DATA_KEYS:
+        raise InputError(f"data.{min(ignored)} is for files. Your datasets take its place.")
+    if isinstance(datasets, list | tuple):
+        datasets = {f"site-{number}": dataset for number, dataset in enumerate(datasets, 1)}
+    if not isinstance(datasets, Mapping) or not datasets:
+        raise InputError("A module needs sites: a dict or a list with a dataset for each.")
+    population = Population()
+    # A module's first weights are random, so only its shapes say whether it is the same one.
+    shapes = [(name, tensor.shape) for name, tensor in module.state_dict().items()]
+    population.fingerprints["the module"] = _digest([shapes])
+    for name, dataset in datasets.items():
+        site = str(name)
+        population.fingerprints[site] = _fingerprint(dataset, f"Site {site!r}")
+        sides = split_indices(len(dataset), recipe.data, recipe.seed, site)  # type: ignore[arg-type]
+        population.sites[site] = SiteData(
+            {
+                split: DatasetExamples(Subset(dataset, rows.tolist()))
+                for split, rows in sides.items()
+            }
+        )
+    if test is not None:
+        population.fingerprints[COMMON_TEST] = _fingerprint(test, "test")
+        population.sites[COMMON_TEST] = SiteData({"test": DatasetExamples(test)})
+    return population
+
+
+def _fingerprint(dataset: Any, owner: str) -> str:
+    indexed = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
+    if not (indexed and hasattr(dataset, "__len__")):
+        raise InputError(
+            f"{owner} is a {type(dataset).__name__}. Give a dataset with a length and indexing."
+        )
+    if len(dataset) == 0:
+        raise InputError(f"{owner} has an empty dataset.")
+    seed_globals(0, CPU)  # items may be augmented at random
+    indices = np.unique(np.linspace(0, len(dataset) - 1, FINGERPRINT_ITEMS).astype(np.int64))
+    batch = DatasetExamples(dataset).batch(torch.from_numpy(indices))
+    return _digest([len(dataset), *messages.leaves([batch.inputs, batch.targets])])
+
+
+def _digest(values: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        if isinstance(value, Tensor):
+            digest.update(value.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
+        else:
+            digest.update(repr(value).encode())
+    return digest.hexdigest()

@@ -1,0 +1,83 @@
+"""`potluck.run`."""
+
+import os
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from potluck.api.modules import Datasets, OwnModule, own_population
+from potluck.core.errors import InputError
+from potluck.engine.devices import borrowed_process
+from potluck.engine.local import OptimizerFactory
+from potluck.engine.recipe import parse_recipe
+from potluck.engine.recipefile import load_recipe, overlay
+from potluck.simulation.population import read_population
+from potluck.simulation.simulate import simulate
+from potluck.tasks.custom import Loss
+from potluck.tracking.progress import progress_bar
+
+
+@dataclass(frozen=True)
+class Result:
+    summary: dict[str, Any] = field(repr=False)
+    """What `summary.json` holds."""
+    metrics: dict[str, float]
+    """The last model's, on the test rows or else on all sites' validation rows."""
+    model: nn.Module = field(repr=False)
+    """The last model, on the CPU and in evaluation mode. A module passed in is left as it was."""
+
+
+def run(
+    recipe: str | os.PathLike[str] | Mapping[str, Any] | nn.Module,
+    sites: Datasets | None = None,
+    *,
+    test: Any = None,
+    loss: Loss | None = None,
+    optimizer: OptimizerFactory | None = None,
+    out: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    baselines: bool = False,
+    **settings: Any,
+) -> Result:
+    """Simulate a federation on this machine.
+
+    Args:
+        recipe: A recipe's path, its settings as a dict, or your own module.
+        sites: With a module: a dataset of (inputs, target) pairs for each site, by name or listed.
+        test: With a module: a dataset for the headline metrics.
+        loss: With a module: from outputs and targets to the mean loss. The default is
+            cross-entropy for integer targets, and otherwise the mean squared error.
+        optimizer: From parameters to a torch optimiser, in place of `local.optimizer`.
+        out: The run folder. The same call again resumes the run. Without one, nothing is kept.
+        workers: How many processes train. The default is one a core, if the job is big enough.
+        baselines: Also train each site alone, and all data pooled.
+        settings: Any of a recipe's, as `rounds=10` or `local={"lr": 0.1}`.
+    """
+    if isinstance(settings.get("strategy"), str):
+        settings["strategy"] = {"name": settings["strategy"]}
+    if optimizer is not None:
+        settings = overlay(settings, {"local": {"optimizer": optimizer}})
+    with borrowed_process(), tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
+        if isinstance(recipe, nn.Module):
+            if taken := settings.keys() & {"task", "model"}:
+                raise InputError(f"Your module and its loss take the place of {min(taken)}.")
+            parsed = parse_recipe(settings | {"task": OwnModule.of(recipe, loss)}, Path())
+            population = own_population(parsed, recipe, sites, test)
+        else:
+            if not (sites is None and test is None and loss is None):
+                raise InputError("sites, test and loss go with a module. A recipe names its own.")
+            if isinstance(recipe, Mapping):
+                parsed = parse_recipe(overlay(recipe, settings), Path())
+            else:
+                parsed = load_recipe(Path(recipe), settings)
+            population = read_population(parsed)
+        folder = Path(scratch, "run") if out is None else Path(out)
+        summary = simulate(
+            parsed, population, folder, workers=workers, baselines=baselines, progress=progress_bar
+        )
+        model = summary.plan.objective.load(folder / "model").eval()
+    return Result(summary.values, summary.values["metrics"], model)

@@ -1,0 +1,190 @@
+"""`potluck init`: guess a recipe from data files, and write it with comments."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import tomlkit
+
+from potluck.core.errors import InputError
+from potluck.core.validation import validate
+from potluck.data.images import is_image
+from potluck.data.readers import ReadSettings, read_rows, source_path
+from potluck.data.rows import Rows, fold
+from potluck.engine.recipe import parse_recipe
+from potluck.engine.recipefile import overlay
+from potluck.tracking.terminal import notify, say
+
+MOST_NUMBERED_CLASSES = 20
+_LABEL_NAMES = ("label", "target", "class", "outcome", "diagnosis", "y")
+_SITE_NAMES = ("site", "hospital", "clinic", "centre", "center", "bank", "lab", "client")
+_TEST_NAME = re.compile(r"(^|[^a-z])(test|t10k)([^a-z]|$)", re.IGNORECASE)
+
+_COMMENTS = {
+    "seed": "all randomness derives from it",
+    "rounds": "raise it later to continue a finished run",
+    "data.sites": "a source for each site, relative to this file",
+    "data.partition": "by: iid, dirichlet, labels, quantity or column",
+    "data.test": "the headline metrics are measured on it",
+    "data.validation": "the share of each site's rows held out",
+    "task.kind": "classification or regression",
+    "task.label": "every other column is a feature, unless you list features = [...]",
+    "model.name": 'linear, mlp, lenet, resnet18, or your own "net.py:Net"',
+    "local.optimizer": "sgd, adam or adamw",
+    "local.epochs": "in each round; or steps = 100",
+    "strategy.name": "fedavg, fedprox, fedavgm, fedadam, fedyogi or scaffold",
+    "evaluate.every": "rounds; the last is always evaluated",
+}
+
+
+def write_recipe(files: Sequence[str], given: Mapping[str, Any], out: Path) -> None:
+    """`given` are settings that the user chose, and that are not guessed."""
+    if out.exists():
+        raise InputError(f"{out} exists. Give another --out, or delete it.")
+    tables = overlay(_guess(files, given, out.parent), given)
+    filled = parse_recipe(tables, out.parent).tables()
+    shown = {
+        "seed": 0,
+        "rounds": 0,
+        "data": {"validation": 0},
+        "task": {},
+        "model": {},
+        "local": dict.fromkeys(["optimizer", "lr", "batch_size", "epochs", "steps"]),
+        "strategy": {"name": ""},
+        "evaluate": {"every": 0},
+    }
+    try:
+        with out.open("x", encoding="utf-8") as file:
+            file.write(_render(_filled_in(shown, tables, filled)))
+    except OSError as error:
+        raise InputError(f"Cannot write {out}: {error.strerror}.") from error
+    say(out)
+    name = shlex.quote(str(out))
+    notify(f"Next: potluck check {name}, then potluck run {name} --baselines")
+
+
+def _guess(files: Sequence[str], given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    chosen = {name: given.get(name, {}) for name in ("data", "task")}
+    if not all(isinstance(table, dict) for table in chosen.values()):
+        raise InputError("data and task are tables. Set their keys, as in --set task.kind=...")
+    reading = {k: v for k, v in chosen["data"].items() if k in ReadSettings.model_fields}
+    try:
+        read = [read_rows(file, Path(), validate(ReadSettings, reading, "data")) for file in files]
+    except InputError as error:
+        how = " Here, give such a key as --set KEY=VALUE, or column names as --columns A,B,C."
+        raise InputError(f"{error}{how * (' data.' in str(error))}") from error
+
+    label = chosen["task"].get("label") or _guess_label(read[0])
+    labels = [rows.column(label[0] if isinstance(label, list) else str(label)) for rows in read]
+    images = any(is_image(column.type) for column in read[0].table.schema)
+    kind = "regression" if all(map(_is_quantity, labels)) and not images else "classification"
+    return {
+        "data": _guess_sources(files, read[0], label, folder, images),
+        "task": {"kind": kind, "label": label},
+        "model": {"name": "lenet" if images else "mlp"},
+        "local": {"optimizer": "adam"} if images else {},
+    }
+
+
+def _guess_label(rows: Rows) -> str:
+    names = rows.table.column_names
+    by_fold = {fold(name): name for name in names}
+    if len(names) < 2:
+        raise InputError(f"{rows.origin} has one column only, so there is no label to learn.")
+    label: str = next((by_fold[name] for name in _LABEL_NAMES if name in by_fold), names[-1])
+    notify(f"The label is taken to be {label!r}. Choose another with --label.")
+    return label
+
+
+def _is_quantity(column: pa.ChunkedArray) -> bool:
+    if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+        return False
+    values = pc.unique(column.drop_null()).to_pylist()
+    return len(values) > MOST_NUMBERED_CLASSES or any(value % 1 for value in values)
+
+
+def _guess_sources(
+    files: Sequence[str], first: Rows, label: object, folder: Path, images: bool
+) -> dict[str, Any]:
+    tests = [file for file in files if _TEST_NAME.search(Path(file).name)]
+    if len(tests) != 1 or len(files) == 1:
+        tests = []
+    training = [file for file in files if file not in tests]
+    data: dict[str, Any] = {}
+    if len(training) > 1:
+        sources = [_relative(file, folder) for file in training]
+        data["sites"] = dict(zip(_site_names(training), sources, strict=True))
+    else:
+        data["path"] = _relative(training[0], folder)
+        named = (name for name in _SITE_NAMES if first.has(name) and name != fold(str(label)))
+        if column := next(named, None):
+            data["partition"] = {"by": "column", "column": column}
+        else:
+            data["partition"] = {
+                "by": "iid",
+                "sites": max(1, min(10 if images else 4, len(first) // 10)),
+            }
+    if tests:
+        notify(f"{tests[0]} is taken to be the test data.")
+        data["test"] = _relative(tests[0], folder)
+    return data
+
+
+def _relative(source: str, folder: Path) -> str:
+    if source_path(source, Path()) is None or Path(source).expanduser().is_absolute():
+        return source
+    return Path(os.path.relpath(Path.cwd().resolve() / source, folder.resolve())).as_posix()
+
+
+def _site_names(files: Sequence[str]) -> list[str]:
+    """The words that set the files apart: a.north.csv and a.south.csv are north and south."""
+    paths = [re.sub(r"(\.[A-Za-z]\w*)?(\.gz)?(?=#|$)", "", file) for file in files]
+    words = [re.findall(r"[^\W_]+", path) for path in paths]
+    common = set.intersection(*map(set, words))
+    names = ["-".join(word for word in own if word not in common) for own in words]
+    if all(names) and len(set(names)) == len(names):
+        return [f"site-{name}" if name.isdecimal() else name for name in names]
+    return [f"site-{number}" for number in range(1, len(files) + 1)]
+
+
+def _filled_in(
+    shown: Mapping[str, Any], chosen: Mapping[str, Any], filled: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What was chosen, and the defaults that are worth showing."""
+    tables = {}
+    for name in {**shown, **chosen}:
+        if isinstance(filled[name], dict):
+            defaults = {key: filled[name][key] for key in shown[name] if key in filled[name]}
+            tables[name] = chosen.get(name, {}) | defaults
+        else:
+            tables[name] = filled[name]
+    return tables
+
+
+def _render(tables: Mapping[str, Any]) -> str:
+    document = tomlkit.document()
+    document.add(tomlkit.comment("A Potluck recipe. Settings that are left out have defaults."))
+    for name, value in sorted(tables.items(), key=lambda item: isinstance(item[1], dict)):
+        if isinstance(value, dict):
+            document[name] = table = tomlkit.table()
+            for key, inner in value.items():
+                table[key] = _commented(f"{name}.{key}", inner)
+        else:
+            document[name] = _commented(name, value)
+    return tomlkit.dumps(document)
+
+
+def _commented(key: str, value: Any) -> Any:
+    if isinstance(value, dict) and key != "data.sites":
+        item: Any = tomlkit.inline_table()
+        item.update(value)
+    else:
+        item = tomlkit.item(os.fspath(value) if isinstance(value, Path) else value)
+    if key in _COMMENTS:
+        item.comment(_COMMENTS[key])
+    return item

@@ -1,0 +1,59 @@
+"""A digest of a table's values, by which a run knows its data again."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+
+def fingerprint(table: pa.Table) -> str:
+    digest = hashlib.sha256()
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        digest.update(f"{name}:{len(column)}".encode())
+        for piece in _pieces(column.chunk(0) if column.num_chunks == 1 else _joined(column)):
+            digest.update(piece)
+    return digest.hexdigest()
+
+
+def _joined(column: pa.ChunkedArray) -> pa.Array:
+    return (
+        column.cast(pa.large_binary()).combine_chunks()
+        if _is_bytes(column.type)
+        else column.combine_chunks()
+    )
+
+
+def _is_bytes(kind: pa.DataType) -> bool:
+    return kind in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def _pieces(array: pa.Array) -> Iterator[bytes | memoryview]:
+    """The array's values as bytes. Arrow's own buffers also hold padding and dead slots."""
+    if isinstance(array, pa.ExtensionArray):
+        array = array.storage
+    if array.null_count:
+        yield from _pieces(pc.indices_nonzero(array.is_null()))
+        array = array.drop_null()
+    kind = array.type
+    if len(array) == 0:
+        return
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        yield np.from_dlpack(array).data
+    elif _is_bytes(kind):
+        array = array.cast(pa.large_binary())
+        ends = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
+        yield np.diff(ends).data
+        yield memoryview(array.buffers()[2] or b"")[ends[0] : ends[-1]]
+    elif pa.types.is_struct(kind) and kind.names == ["bytes", "path"]:
+        yield from _pieces(array.field("bytes"))
+        for path in array.filter(array.field("bytes").is_null()).field("path").to_pylist():
+            file = Path(path or "")
+            yield f"{file.name}:{file.is_file() and file.stat().st_size}".encode(errors="replace")
+    elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
+        yield from _pieces(pc.list_value_length(array))
+        yield from _pieces(array.flatten())
+    else:
+        yield repr(array.to_pylist()).encode()

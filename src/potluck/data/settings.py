@@ -1,0 +1,56 @@
+"""The `[data]` table of a recipe."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+
+from potluck.core.settings import Count, OneOrMore, Positive, Share
+from potluck.data.partitions import Partition
+from potluck.data.readers import ReadSettings
+
+Source = Annotated[
+    str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)
+]
+
+
+class DataSettings(ReadSettings):
+    root: Path = Path()
+    """What the recipe's paths are relative to. The default is the recipe's folder."""
+    sites: dict[str, Source] | None = None
+    """A source for each site."""
+    path: Source | None = None
+    """One source, for `partition` to divide. Without a partition it is one site."""
+    partition: Partition | None = None
+    """How `path` is divided."""
+    dataset: str | None = None
+    """The name under which real sites registered their data."""
+    test: Source | dict[str, Source] | None = None
+    """A source for the headline metrics, or one for each of some sites, which need not train."""
+    test_only: OneOrMore[str] = Field(default_factory=list)
+    """Sites that never train: all their rows are test rows."""
+    validation: Share = 0.2
+    """The share of each site's rows that is held out."""
+    limit: Count | None = None
+    """Use at most this many rows of each training source, drawn at random."""
+    sample: Annotated[Positive, Field(le=1)] = 1.0
+    """The share of each site's training and validation rows to use."""
+    unlabelled: Literal["drop", "error"] = "drop"
+    """What a row without a label causes."""
+
+    @field_validator("sites", "test", mode="before")
+    @classmethod
+    def _check_names(cls, sources: Any) -> Any:
+        if sources == {}:
+            raise ValueError('names no site. Write it as { north = "north.csv" }.')
+        if isinstance(sources, dict) and not all(str(name).strip() for name in sources):
+            raise ValueError("a site needs a name.")
+        return sources
+
+    @model_validator(mode="after")
+    def _check_sources(self) -> Self:
+        if self.sites and self.path:
+            raise ValueError("give sites (a source for each) or path (one to divide), not both.")
+        if self.partition and not self.path:
+            raise ValueError("partition divides path. Set path, or remove partition.")
+        return self

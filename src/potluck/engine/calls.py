@@ -1,0 +1,124 @@
+"""What a back end carries: calls out to sites, and answers back, folded in a fixed order."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, Protocol, TypedDict
+
+from potluck.core.messages import Message
+from potluck.core.steps import Reducer
+from potluck.core.strategy import Strategy
+from potluck.tasks.contract import Agreement, Task
+
+MIN_BLOCKS = 32
+SITES_PER_BLOCK = 8
+
+
+@dataclass(frozen=True)
+class Call:
+    """What every site of a call is told."""
+
+    step: str
+    round: int
+    number: int
+    """Its place among the round's calls."""
+    send: Mapping[str, Message]
+
+    @property
+    def stamp(self) -> str:
+        """The name of any state that a site saves while it answers."""
+        return f"{self.round}-{self.number}"
+
+
+@dataclass(frozen=True)
+class Errand:
+    """What one site of a call is told besides."""
+
+    site: str
+    base: str | None
+    """The stamp of the state to start from: that of the site's last reply that was used."""
+    committed: str | None
+    """The stamp of the state that it returns to if this round has to be run again."""
+    send: Mapping[str, Message]
+
+
+class Note(TypedDict):
+    """What the engine learns of each site's answer, whatever the step."""
+
+    weight: float
+    bytes: int
+    saved: bool
+    """Whether the site saved new state."""
+    examples: int
+    loss: float
+    """Summed over the examples that it trained on."""
+
+
+@dataclass
+class Answers:
+    """One site's reply as it stands, or the totals of several sites' replies."""
+
+    notes: dict[str, Note] = field(default_factory=dict)
+    fields: dict[str, Message] = field(default_factory=dict)
+
+
+class Backend(Protocol):
+    """Reaches the sites. It decides nothing."""
+
+    @property
+    def sites(self) -> Sequence[str]: ...
+
+    def adopt(self, agreed: Agreement) -> None:
+        """Have the sites build their models and examples from what they agreed."""
+
+    def deliver(
+        self,
+        call: Call,
+        reducers: Mapping[str, Reducer],
+        blocks: list[list[str]],
+        errand: Callable[[str], Errand],
+    ) -> Iterator[Answers]:
+        """Run the call, and yield the answers of each block in order, as `fold_block` would."""
+
+
+def into_blocks(sites: Sequence[str]) -> list[list[str]]:
+    """Units of work, and of summing. They depend on the cohort alone, and so the sum does too."""
+    count = min(len(sites), max(MIN_BLOCKS, len(sites) // SITES_PER_BLOCK))
+    ends = [len(sites) * block // count for block in range(count + 1)]
+    return [list(sites[start:end]) for start, end in pairwise(ends)]
+
+
+def fold(reducers: Mapping[str, Reducer], parts: Iterable[Answers]) -> Answers:
+    """Totals of the parts, of which only one is held at a time."""
+    total = Answers(fields=dict.fromkeys(reducers))
+    for part in parts:
+        (site, note), *others = part.notes.items()
+        for name, reducer in reducers.items():
+            if others:
+                total.fields[name] = reducer.merge(total.fields[name], part.fields[name])
+            else:
+                value = part.fields[name]
+                total.fields[name] = reducer.add(total.fields[name], value, site, note["weight"])
+        total.notes |= part.notes
+    return total
+
+
+def fold_block(
+    reducers: Mapping[str, Reducer], sites: Sequence[str], answer: Callable[[str], Answers]
+) -> Answers:
+    return answer(sites[0]) if len(sites) == 1 else fold(reducers, map(answer, sites))
+
+
+def step_name(step: Callable[..., Any]) -> str:
+    """How a step is named in a call. Its code never travels."""
+    owner = getattr(step, "__self__", None)
+    if owner is None or not hasattr(step, "reducers"):
+        raise TypeError(f"{step!r} is not a method marked with @step(...).")
+    if isinstance(owner, Strategy | Task):
+        return f"{'strategy' if isinstance(owner, Strategy) else 'task'}.{step.__name__}"
+    return f"{type(owner).__name__.lower()}.{step.__name__}"
+
+
+def reducers_of(step: Any) -> Mapping[str, Reducer]:
+    reducers: Mapping[str, Reducer] = step.reducers
+    return reducers

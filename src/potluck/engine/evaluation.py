@@ -1,0 +1,184 @@
+"""Measure a model at each site, and over all of them exactly."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Protocol, Self, TypedDict
+
+import numpy as np
+import torch
+from pydantic import Field, field_serializer, field_validator, model_validator
+
+from potluck.aggregation.reducers import Gather, Sum
+from potluck.core.errors import InputError, RunError
+from potluck.core.settings import Count, OneOrMore, Settings, Whole
+from potluck.core.steps import Federation, Reply, step
+from potluck.core.usercode import describe_callable, load_reference
+from potluck.core.weights import Weights
+from potluck.engine.local import Trainer
+from potluck.engine.sitedata import SiteData
+from potluck.tasks.contract import Batch, Objective, Tally
+
+Metric = Callable[[Any, Any], Any]
+Form = Literal["raw", "avg", "weighted_avg", "group_avg", "fairness"]
+
+LOWER_IS_BETTER = frozenset({"loss", "mse", "mae", "perplexity"})
+
+
+class EvaluateSettings(Settings):
+    every: Count | None = None
+    """Evaluate round 0, every so many rounds, and the last. The default is 5."""
+    rounds: OneOrMore[Whole] | None = None
+    """Or evaluate these rounds and the last. Round 0 is the untrained model."""
+    batch_size: Count = 256
+    """Rows in a batch."""
+    metrics: dict[str, str | Metric] = Field(default_factory=dict)
+    """Your own metrics by name: "file.py:function", which takes targets and predictions."""
+    best: str = "loss"
+    """The validation metric that picks the best round. Your own count as better when higher."""
+    report: OneOrMore[Form] = Field(default=["avg", "weighted_avg", "fairness"])
+    """The forms in which the summary sums up the sites' metrics."""
+    groups: dict[str, OneOrMore[str]] = Field(default_factory=dict)
+    """Each group's sites, for the form "group_avg"."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_defaults(cls, given: Any) -> Any:
+        return {"every": 5} | given if isinstance(given, dict) and "rounds" not in given else given
+
+    @field_validator("metrics", mode="before")
+    @classmethod
+    def _name_metrics(cls, given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return given
+        listed = given if isinstance(given, list | tuple) else [given]
+        named = {getattr(m, "__name__", str(m).rpartition(":")[2]): m for m in listed}
+        if len(named) < len(listed):
+            raise ValueError("two have one name. Give them as a table from name to function.")
+        return named
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.every and self.rounds is not None:
+            raise ValueError("give every or rounds, not both.")
+        if ("group_avg" in self.report) != bool(self.groups):
+            raise ValueError('groups and the report form "group_avg" need each other. Give both.')
+        return self
+
+    @field_serializer("metrics")
+    def _describe_metrics(self, metrics: dict[str, str | Metric]) -> dict[str, str]:
+        return {k: m if isinstance(m, str) else describe_callable(m) for k, m in metrics.items()}
+
+    def due(self, round: int, last: int) -> bool:
+        scheduled = round % self.every == 0 if self.every else round in (self.rounds or ())
+        return scheduled or round == last
+
+
+class Scores(TypedDict):
+    """One model's metrics on one split."""
+
+    pooled: dict[str, float]
+    sites: dict[str, dict[str, float]]
+    site_means: list[str]
+    """The pooled metrics that are only means over sites, since they come as one number a site."""
+
+
+class TestedSite(Protocol):
+    @property
+    def name(self) -> str: ...
+    @property
+    def round(self) -> int: ...
+    @property
+    def data(self) -> SiteData: ...
+    @property
+    def trainer(self) -> Trainer: ...
+
+
+class Evaluation:
+    def __init__(self, settings: EvaluateSettings, root: Path) -> None:
+        self._batch_size = settings.batch_size
+        self._own: dict[str, Metric] = {
+            name: load_reference(metric, root) if isinstance(metric, str) else metric
+            for name, metric in settings.metrics.items()
+        }
+
+    def run(
+        self,
+        fed: Federation,
+        objective: Objective,
+        weights: Weights,
+        split: str,
+        sites: Sequence[str],
+    ) -> Scores:
+        """At the coordinator."""
+        out = fed.call(self.measure, sites, send={"weights": weights, "split": split})
+        return Scores(
+            pooled=_metrics(objective, out["tally"], out["own"]),
+            sites=dict(out["metrics"]),
+            site_means=[name for name, sums in out["own"].items() if sums["wholes"] > 1],
+        )
+
+    @step(tally=Sum(), own=Sum(), metrics=Gather())
+    def measure(self, site: TestedSite, weights: Weights, split: str) -> Reply:
+        trainer = site.trainer
+        trainer.replica.write(weights)
+        model = trainer.replica.model
+        if model.training:
+            model.eval()
+        seen: list[tuple[Any, Any]] = []
+        observe = (lambda *pair: seen.append(pair)) if self._own else None
+        with torch.no_grad(), trainer.compute.autocast():
+            tally = trainer.objective.tally(model, self._batches(site, split), observe)
+        own = self._apply_own_metrics(seen)
+        metrics = _metrics(trainer.objective, tally, own)
+        if not math.isfinite(metrics["loss"]):
+            raise RunError(
+                f"The {split} loss is {metrics['loss']} at site {site.name!r} in round "
+                f"{site.round}. Lower local.lr, or look for extreme values in its data."
+            )
+        return Reply(tally=tally, own=own, metrics=metrics)
+
+    def _batches(self, site: TestedSite, split: str) -> Iterator[Batch]:
+        examples = site.data.examples[split]
+        for indices in torch.arange(len(examples)).split(self._batch_size):
+            yield examples.batch(indices).to(site.trainer.compute.device)
+
+    def _apply_own_metrics(self, seen: list[tuple[Any, Any]]) -> Tally:
+        """A metric that gives a value for each row pools exactly; one number a site cannot."""
+        if not self._own:
+            return {}
+        if not seen:
+            raise InputError("This task gives no predictions for evaluate.metrics to measure.")
+        targets, predictions = (_concatenate(side) for side in zip(*seen, strict=True))
+        sums = {}
+        for name, metric in self._own.items():
+            values = np.asarray(metric(targets, predictions), dtype=np.float64)
+            if values.shape not in ((), (len(targets),)):
+                raise InputError(
+                    f"The metric {name!r} should give one number, or one for each of the "
+                    f"{len(targets)} rows, not shape {list(values.shape)}."
+                )
+            defined = np.broadcast_to(values, len(targets))
+            defined = defined[~np.isnan(defined)]
+            sums[name] = {
+                "sum": float(defined.sum()),
+                "rows": len(defined),
+                "wholes": int(values.ndim == 0),
+            }
+        return sums
+
+
+def _concatenate(pieces: Sequence[Any]) -> Any:
+    if isinstance(pieces[0], list):
+        return [item for piece in pieces for item in piece]
+    return np.concatenate(pieces)
+
+
+def _metrics(objective: Objective, tally: Tally, own: Tally) -> dict[str, float]:
+    metrics = objective.metrics(tally)
+    if taken := metrics.keys() & own.keys():
+        raise InputError(f"evaluate.metrics: {min(taken)!r} is built in. Give yours another name.")
+    means = {name: sums["sum"] / sums["rows"] for name, sums in own.items() if sums["rows"]}
+    if infinite := [name for name, mean in means.items() if not math.isfinite(mean)]:
+        raise RunError(f"The metric {infinite[0]!r} is infinite. Have it give NaN for undefined.")
+    return metrics | means

@@ -1,0 +1,84 @@
+"""The Federation that coordinator code is given: it samples sites, and makes calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from potluck.core import messages
+from potluck.core.messages import Message
+from potluck.core.seeds import generator
+from potluck.core.steps import Outcome, Reply
+from potluck.engine.calls import (
+    Backend,
+    Call,
+    Errand,
+    Note,
+    fold,
+    into_blocks,
+    reducers_of,
+    step_name,
+)
+
+
+class Round:
+    """One attempt at one round. What it gathers counts only once the round is committed."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        seed: int,
+        round: int = 0,
+        sizes: Mapping[str, int] | None = None,
+        cohort_size: int | None = None,
+        committed: Mapping[str, str] | None = None,
+    ) -> None:
+        self.round = round
+        self.sites = backend.sites
+        self.sizes = sizes or {}
+        self.stamps: dict[str, str] = {}
+        """The state that each site saved last in this round."""
+        self.notes: list[tuple[str, Note]] = []
+        self.bytes_down = 0
+        self._backend = backend
+        self._seed = seed
+        self._cohort_size = cohort_size
+        self._committed = committed or {}
+        self._calls = 0
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        return generator(self._seed, self.round, purpose)
+
+    def sample(self) -> list[str]:
+        sites = list(self.sizes)
+        if self._cohort_size is None or self._cohort_size >= len(sites):
+            return sites
+        drawn = self.rng("cohort").choice(len(sites), self._cohort_size, replace=False)
+        return [sites[index] for index in sorted(drawn)]
+
+    def call(
+        self,
+        step: Callable[..., Reply],
+        sites: Sequence[str],
+        *,
+        send: Mapping[str, Message] | None = None,
+        each: Callable[[str], Mapping[str, Message]] | None = None,
+    ) -> Outcome:
+        if isinstance(sites, str) or not sites or len(set(sites)) < len(sites):
+            raise ValueError(f"A call needs a list of different sites, not {sites!r:.80}.")
+        self._calls += 1
+        call = Call(step_name(step), self.round, self._calls, messages.plain(send or {}))
+        reducers = reducers_of(step)
+        shared_bytes = messages.size(call.send)
+
+        def errand(site: str) -> Errand:
+            own = messages.plain(each(site)) if each else {}
+            self.bytes_down += shared_bytes + messages.size(own)
+            committed = self._committed.get(site)
+            return Errand(site, self.stamps.get(site, committed), committed, own)
+
+        total = fold(reducers, self._backend.deliver(call, reducers, into_blocks(sites), errand))
+        self.notes += total.notes.items()
+        self.stamps |= {site: call.stamp for site, note in total.notes.items() if note["saved"]}
+        weight = sum(note["weight"] for note in total.notes.values())
+        fields = {name: r.finish(total.fields[name], weight) for name, r in reducers.items()}
+        return Outcome(fields, list(total.notes), weight)

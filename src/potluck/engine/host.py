@@ -1,0 +1,207 @@
+"""The site side of the engine: it holds sites' data and one model, and answers calls."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from potluck.core import messages
+from potluck.core.errors import PotluckError, RunError, abbreviate
+from potluck.core.messages import Message
+from potluck.core.seeds import derive_seed, generator
+from potluck.core.steps import Reply
+from potluck.core.strategy import Fit, Iteration
+from potluck.core.weights import Weights
+from potluck.data.rows import Rows
+from potluck.engine.batches import BatchOrder
+from potluck.engine.calls import Answers, Call, Errand, Note, reducers_of
+from potluck.engine.devices import CPU, Compute, seed_globals
+from potluck.engine.evaluation import Evaluation
+from potluck.engine.local import Hooks, Trainer
+from potluck.engine.recipe import Recipe
+from potluck.engine.replica import Replica
+from potluck.engine.sitedata import Census, SiteData
+from potluck.engine.sitestates import SiteStates
+from potluck.tasks.contract import Agreement, Examples
+
+log = logging.getLogger(__name__)
+
+_POSITION = "potluck.position"
+
+
+class Host:
+    """Serves one real site, or any number of simulated ones."""
+
+    agreed: Agreement
+    trainer: Trainer
+    """These two exist once the host has adopted an agreement."""
+
+    def __init__(self, recipe: Recipe, sites: Mapping[str, SiteData], states: SiteStates) -> None:
+        self.recipe = recipe
+        self.sites = sites
+        self.states = states
+        self._owners = {
+            "strategy": recipe.strategy,
+            "task": recipe.task,
+            "census": Census(),
+            "evaluation": Evaluation(recipe.evaluate, recipe.data.root),
+        }
+
+    def adopt(self, agreed: Agreement) -> None:
+        """Build the model, and turn every site's rows into examples."""
+        recipe, self.agreed = self.recipe, agreed
+        objective = recipe.task.objective(agreed, recipe.model, recipe.data.root)
+        compute = Compute.choose(recipe.device, recipe.precision)
+        replica = Replica(objective, recipe.seed, compute.device)
+        self.trainer = Trainer(objective, replica, compute, recipe.local, recipe.rounds)
+        self.sites = {name: data.encoded(objective) for name, data in self.sites.items()}
+        examples = max(next(iter(self.sites.values())).examples.values(), key=len)
+        probe = examples.batch(torch.arange(min(2, len(examples))))
+        replica.try_channels_last(objective, probe.to(compute.device))
+
+    def warn_of_small_sites(self) -> None:
+        local = self.recipe.local
+        sizes = {name: len(data.splits.get("train", ())) for name, data in self.sites.items()}
+        small = [name for name, size in sizes.items() if 0 < size < local.batch_size]
+        if local.drop_last and small:
+            log.warning(
+                "local.drop_last is ignored where a site has fewer rows than one batch of %d: %s.",
+                local.batch_size,
+                abbreviate(small),
+            )
+
+    def find_step(self, name: str) -> Callable[..., Reply]:
+        owner, _, method = name.partition(".")
+        step: Callable[..., Reply] = getattr(self._owners.get(owner), method, None)  # type: ignore[assignment]
+        if not hasattr(step, "reducers"):
+            raise RunError(f"This recipe has no step {name!r}.")
+        return step
+
+    def answer(self, call: Call, errand: Errand) -> Answers:
+        step = self.find_step(call.step)
+        visit = Visit(self, call, errand)
+        arguments = {**call.send, **errand.send}
+        try:
+            reply = _run_step(step, visit, arguments)
+        except PotluckError:
+            raise
+        except Exception as error:
+            raise RunError(
+                f"Site {errand.site!r} failed in round {call.round}: "
+                f"{type(error).__name__}: {error}{_hint(error)}"
+            ) from error
+        note = Note(
+            weight=float(reply.weight),
+            bytes=messages.size(reply.fields),
+            saved=visit.save_state(),
+            examples=sum(fit.examples for fit in visit.fits),
+            loss=sum(fit.loss * fit.examples for fit in visit.fits),
+        )
+        return Answers({errand.site: note}, reply.fields)
+
+
+def _run_step(step: Callable[..., Reply], visit: "Visit", arguments: dict[str, Any]) -> Reply:
+    # Simulated sites share what they are sent, so a change in place would reach the others.
+    arguments = messages.plain(arguments)
+    tensors = [leaf for leaf in messages.leaves(arguments) if isinstance(leaf, Tensor)]
+    versions = [tensor._version for tensor in tensors]
+    reply = step(visit, **arguments)
+    if versions != [tensor._version for tensor in tensors]:
+        raise ValueError("The step changed a tensor that it was sent. Change a copy instead.")
+    if not isinstance(reply, Reply) or reply.fields.keys() != reducers_of(step).keys():
+        raise TypeError(f"The step must return a Reply with: {', '.join(reducers_of(step))}.")
+    if not 0 <= reply.weight < math.inf:
+        raise ValueError(f"A reply's weight cannot be {reply.weight}.")
+    return Reply(weight=reply.weight, **messages.plain(reply.fields))
+
+
+def _hint(error: Exception) -> str:
+    if "more than 1 value per channel" in str(error):
+        return ". Batch norm needs two rows in a batch: set local.drop_last = true."
+    if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        return ". Lower local.batch_size, and raise local.accumulate to match."
+    return ""
+
+
+class Visit:
+    """One site during one step: the `Site` that the step is given."""
+
+    def __init__(self, host: Host, call: Call, errand: Errand) -> None:
+        self.name = errand.site
+        self.round = call.round
+        self.data = host.sites[errand.site]
+        self.fits: list[Fit] = []
+        self._host = host
+        self._call = call
+        self._errand = errand
+        device = self.device if hasattr(host, "trainer") else CPU
+        seed_globals(self._seed("globals", call.number), device)
+
+    @property
+    def size(self) -> int:
+        return len(self.data.splits.get("train", ()))
+
+    @property
+    def device(self) -> torch.device:
+        return self.trainer.compute.device
+
+    @property
+    def trainer(self) -> Trainer:
+        return self._host.trainer
+
+    @property
+    def rows(self) -> Mapping[str, Rows]:
+        return self.data.rows
+
+    @cached_property
+    def state(self) -> dict[str, Message]:
+        return self._host.states.load(self._errand)
+
+    def save_state(self) -> bool:
+        """Save the state if the step has touched it, and say whether it has."""
+        if "state" not in vars(self) or not (self.state or self._errand.base):
+            return False
+        self._host.states.save(self._errand, self._call.stamp, self.state)
+        return True
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        return generator(self._seed(purpose))
+
+    def fit(
+        self,
+        weights: Weights,
+        *,
+        extra_loss: Callable[[Iteration], Tensor] | None = None,
+        edit_gradients: Callable[[Iteration], None] | None = None,
+        after_step: Callable[[Iteration], None] | None = None,
+    ) -> Fit:
+        examples = self.data.examples["train"]
+        hooks = Hooks(extra_loss, edit_gradients, after_step)
+        fit = self.trainer.fit(weights, examples, self._next_batches(examples), self.round, hooks)
+        if not math.isfinite(fit.loss):
+            raise RunError(
+                f"The loss became {fit.loss} at site {self.name!r} in round {self.round}. "
+                "Lower local.lr, or set local.clip."
+            )
+        self.fits.append(fit)
+        return fit
+
+    def _next_batches(self, examples: Examples) -> list[Tensor]:
+        local = self._host.recipe.local
+        if local.steps is None:
+            seed = self._seed("batches", self._call.number, len(self.fits))
+            order = BatchOrder(len(examples), local.batch_size, local.drop_last, seed)
+            return list(order.stretch(0, (local.epochs or 1) * order.batches_per_pass))
+        seed = derive_seed(self._host.recipe.seed, self.name, "batches")
+        order = BatchOrder(len(examples), local.batch_size, local.drop_last, seed)
+        position = self.state.get(_POSITION, 0)
+        self.state[_POSITION] = position + local.steps
+        return list(order.stretch(position, local.steps))
+
+    def _seed(self, *purpose: str | int) -> int:
+        return derive_seed(self._host.recipe.seed, self.round, self.name, *purpose)

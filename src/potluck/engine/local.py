@@ -1,0 +1,187 @@
+"""Local training: its settings, and the one training loop."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Literal, Self
+
+import torch
+from pydantic import field_serializer, model_validator
+from torch import Tensor, nn
+
+from potluck.core.settings import Count, NonNegative, Positive, Settings, Share
+from potluck.core.strategy import Fit, Iteration
+from potluck.core.usercode import describe_callable
+from potluck.core.weights import Weights
+from potluck.engine.devices import Compute
+from potluck.engine.replica import Replica
+from potluck.tasks.contract import Batch, Examples, Objective
+
+OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
+
+
+class LocalSettings(Settings):
+    optimizer: Literal["sgd", "adam", "adamw"] | OptimizerFactory = "sgd"
+    """It starts afresh each round. From Python, also a function from parameters to an optimiser."""
+    lr: Positive = 0.05
+    """The learning rate. The default is 0.05 for SGD and 0.001 for Adam and AdamW."""
+    momentum: Share = 0.0
+    """For SGD."""
+    weight_decay: NonNegative = 0.0
+    """An L2 penalty; decoupled under AdamW."""
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """How the learning rate falls to 0 over the whole run."""
+    warmup: Share = 0.0
+    """The share of the run over which the learning rate first rises from 0."""
+    clip: NonNegative = 0.0
+    """The largest gradient norm; 0 for no limit."""
+    batch_size: Count = 32
+    """Rows in a batch."""
+    accumulate: Count = 1
+    """Batches for each optimiser step."""
+    epochs: Count | None = None
+    """Passes over a site's rows in each round. The default is 1."""
+    steps: Count | None = None
+    """Or exactly this many batches in each round, going on where the last round stopped."""
+    drop_last: bool = False
+    """Skip the short batch that ends a pass."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        defaults: dict[str, float] = {} if "steps" in given else {"epochs": 1}
+        if given.get("optimizer") in ("adam", "adamw"):
+            defaults["lr"] = 0.001
+        return defaults | given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("give epochs or steps, not both.")
+        if callable(self.optimizer):
+            if ignored := self.model_fields_set & {"lr", "momentum", "weight_decay"}:
+                raise ValueError(f"your own optimiser sets its {min(ignored)}. Remove the key.")
+        elif self.momentum and self.optimizer != "sgd":
+            raise ValueError(f"momentum is for sgd, not {self.optimizer}. Remove it.")
+        return self
+
+    @field_serializer("optimizer")
+    def _name_optimizer(self, optimizer: str | OptimizerFactory) -> str:
+        return optimizer if isinstance(optimizer, str) else describe_callable(optimizer)
+
+    def make_optimizer(self, parameters: list[Any]) -> torch.optim.Optimizer:
+        if callable(self.optimizer):
+            return self.optimizer(parameters)
+        if self.optimizer == "sgd":
+            return torch.optim.SGD(
+                parameters, self.lr, self.momentum, weight_decay=self.weight_decay
+            )
+        kind = torch.optim.AdamW if self.optimizer == "adamw" else torch.optim.Adam
+        return kind(parameters, self.lr, weight_decay=self.weight_decay)
+
+    def rate(self, step: int, steps: int) -> float:
+        """The share of the learning rate in force at a step of the whole run, counting from 0."""
+        rising = int(self.warmup * steps)
+        if step < rising:
+            return (step + 1) / rising
+        gone = (step - rising) / (steps - rising)
+        if self.schedule == "cosine":
+            return (1 + math.cos(math.pi * gone)) / 2
+        return 1 - gone if self.schedule == "linear" else 1.0
+
+
+@dataclass(frozen=True)
+class Hooks:
+    extra_loss: Callable[[Iteration], Tensor] | None = None
+    edit_gradients: Callable[[Iteration], None] | None = None
+    after_step: Callable[[Iteration], None] | None = None
+
+
+class Trainer:
+    """Trains one replica for one site after another."""
+
+    def __init__(
+        self,
+        objective: Objective,
+        replica: Replica,
+        compute: Compute,
+        settings: LocalSettings,
+        rounds: int,
+    ) -> None:
+        self.objective = objective
+        self.replica = replica
+        self.compute = compute
+        self.settings = settings
+        self.rounds = rounds
+
+    def fit(
+        self, weights: Weights, examples: Examples, order: list[Tensor], round: int, hooks: Hooks
+    ) -> Fit:
+        """Train on the batches whose row indices `order` lists."""
+        settings, model = self.settings, self.replica.model
+        self.replica.write(weights)
+        if not model.training:
+            model.train()
+        parameters = list(self.replica.parameters.values())
+        optimizer = settings.make_optimizer(parameters)
+        peak_rates = [group["lr"] for group in optimizer.param_groups]
+        scaler = None
+        if self.compute.half == torch.float16:  # whose small gradients would round to 0
+            scaler = torch.amp.GradScaler(self.compute.device.type, init_scale=2.0**10)
+
+        steps = math.ceil(len(order) / settings.accumulate)
+        now = Iteration(model, self.replica.parameters)
+        losses: list[Tensor] = []
+        loss_weights: list[float] = []
+        for now.number, batches in enumerate(self._groups(examples, order)):
+            for parameter in parameters:
+                parameter.grad = None
+            for now.batch in batches:
+                share = now.batch.weight / sum(batch.weight for batch in batches)
+                losses.append(self._backward(now, share, hooks, scaler))
+                loss_weights.append(now.batch.weight)
+            if scaler:
+                scaler.unscale_(optimizer)
+            self._edit_gradients(now, hooks)
+            rate = settings.rate((round - 1) * steps + now.number, self.rounds * steps)
+            for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
+                group["lr"] = peak * rate
+            if scaler:
+                scaler.step(optimizer)
+                scaler.update()
+            else:
+                optimizer.step()
+            if hooks.after_step:
+                with torch.no_grad():
+                    hooks.after_step(now)
+
+        values = torch.stack(losses).tolist()  # the only wait for a GPU
+        loss = sum(v * w for v, w in zip(values, loss_weights, strict=True)) / sum(loss_weights)
+        return Fit(self.replica.read(), steps, sum(map(len, order)), loss)
+
+    def _groups(self, examples: Examples, order: list[Tensor]) -> Iterator[list[Batch]]:
+        """The batches of each optimiser step."""
+        batches = (examples.batch(indices).to(self.compute.device) for indices in order)
+        while group := list(islice(batches, self.settings.accumulate)):
+            yield group
+
+    def _backward(
+        self, now: Iteration, share: float, hooks: Hooks, scaler: torch.amp.GradScaler | None
+    ) -> Tensor:
+        with self.compute.autocast():
+            loss = self.objective.loss(now.model, now.batch)
+            total = loss + hooks.extra_loss(now) if hooks.extra_loss else loss
+        if share != 1:
+            total = total * share
+        (scaler.scale(total) if scaler else total).backward()
+        return loss.detach()
+
+    def _edit_gradients(self, now: Iteration, hooks: Hooks) -> None:
+        if hooks.edit_gradients:
+            with torch.no_grad():
+                hooks.edit_gradients(now)
+        if self.settings.clip:
+            nn.utils.clip_grad_norm_(list(now.parameters.values()), self.settings.clip)

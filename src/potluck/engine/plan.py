@@ -1,0 +1,72 @@
+"""Before training: count the sites' rows, have them agree, and check the recipe against both."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from potluck.core.errors import InputError, suggest
+from potluck.engine.calls import Backend
+from potluck.engine.federation import Round
+from potluck.engine.recipe import Recipe
+from potluck.engine.sitedata import COMMON_TEST, Census, Counts, Split
+from potluck.tasks.contract import Agreement, Objective
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that the coordinator knows of the sites."""
+
+    recipe: Recipe
+    counts: Mapping[str, Counts]
+    agreed: Agreement
+
+    @cached_property
+    def objective(self) -> Objective:
+        return self.recipe.task.objective(self.agreed, self.recipe.model, self.recipe.data.root)
+
+    def sizes(self, split: Split) -> dict[str, int]:
+        """The number of rows at each site that has any in a split."""
+        key = f"{split}_rows"
+        return {site: n for site, counts in self.counts.items() if (n := counts[key])}  # type: ignore[literal-required]
+
+    @property
+    def cohort_size(self) -> int:
+        return self.recipe.strategy.sites_per_round or len(self.sizes("train"))
+
+    @property
+    def headline_split(self) -> Split:
+        return "test" if self.sizes("test") else "validation"
+
+    def describe_sites(self) -> dict[str, dict[str, object]]:
+        """The `sites` of a summary, before metrics."""
+        return {
+            site: {key: n for key, n in counts.items() if n or key != "test_rows"}
+            for site, counts in self.counts.items()
+            if site != COMMON_TEST
+        }
+
+
+def make_plan(recipe: Recipe, backend: Backend) -> Plan:
+    fed = Round(backend, recipe.seed)
+    counts: dict[str, Counts] = dict(fed.call(Census().count, fed.sites)["counts"])
+    fed.sizes = {site: n["train_rows"] for site, n in counts.items() if n["train_rows"]}
+    _check_sites(recipe, list(counts), len(fed.sizes))
+    # Through JSON, so that a resumed run and a real site see what this one does.
+    return Plan(recipe, counts, json.loads(json.dumps(recipe.task.agree(fed))))
+
+
+def _check_sites(recipe: Recipe, sites: list[str], training: int) -> None:
+    named = {"data.test_only": recipe.data.test_only}
+    named |= {f"evaluate.groups.{group}": names for group, names in recipe.evaluate.groups.items()}
+    for key, names in named.items():
+        if unknown := set(names) - set(sites):
+            raise InputError(
+                f"{key}: there is no site {min(unknown)!r}. {suggest(min(unknown), sites)}"
+            )
+    if not training:
+        raise InputError("No site trains. Take one out of data.test_only.")
+    if (wanted := recipe.strategy.sites_per_round or 0) > training:
+        raise InputError(
+            f"strategy.sites_per_round is {wanted}, but only {training} sites train. Lower it."
+        )

@@ -1,0 +1,114 @@
+"""The recipe: every setting of a run, each table owned by the part that uses it."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import tomlkit
+from pydantic import Field, SerializeAsAny, model_validator
+
+from potluck.core.errors import InputError, suggest
+from potluck.core.settings import Count, Settings, Whole
+from potluck.core.strategy import Strategy
+from potluck.core.usercode import is_reference, load_reference
+from potluck.core.validation import S, check_keys, validate
+from potluck.data.settings import DataSettings
+from potluck.engine.devices import DeviceName, Precision
+from potluck.engine.evaluation import EvaluateSettings
+from potluck.engine.local import LocalSettings
+from potluck.models.settings import ModelSettings
+from potluck.strategies import STRATEGIES
+from potluck.tasks import TASKS
+from potluck.tasks.contract import Task
+
+
+class Recipe(Settings):
+    seed: Whole = 0
+    """All randomness derives from it."""
+    rounds: Count = 30
+    """Raise it to continue a finished run."""
+    device: DeviceName = "auto"
+    """"cpu", "cuda", "cuda:N" or "mps". "auto" takes a GPU if there is one."""
+    precision: Precision = "auto"
+    """The type that the forward pass runs in. "auto" is mixed on a GPU and fp32 on a CPU."""
+    threads: Count | None = None
+    """CPU threads for each worker. The default is 1, or a share of the cores for a large model."""
+    data: DataSettings = Field(default_factory=DataSettings)
+    task: SerializeAsAny[Task]
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    local: LocalSettings = Field(default_factory=LocalSettings)
+    strategy: SerializeAsAny[Strategy]
+    evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if (last := max(self.evaluate.rounds or [0])) > self.rounds:
+            raise ValueError(f"evaluate.rounds has {last}, but there are {self.rounds} rounds.")
+        return self
+
+    def tables(self) -> dict[str, Any]:
+        """Every setting as plain values, defaults filled in."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def toml(self) -> str:
+        return tomlkit.dumps(self.tables())
+
+
+def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
+    """Check a recipe's settings. `folder` is what `data.root` is relative to."""
+    tables = dict(given)
+    data = _table(tables, "data")
+    root = data.get("root", "")
+    if isinstance(root, str | Path):
+        root = (folder / Path(root).expanduser()).resolve()
+        tables["data"] = data | {"root": root}
+    else:
+        raise InputError(f"data.root should be a folder's path, not {root!r}.")
+    check_keys(Recipe, tables, "", Recipe)
+    task = tables["task"] = parse_task(tables.get("task", {}), root)
+    for name, defaults in task.defaults().items():
+        tables[name] = defaults | _table(tables, name)
+    tables["strategy"] = _choose(tables, "strategy", "name", Strategy, STRATEGIES, root, "fedavg")
+    return validate(Recipe, tables)
+
+
+def parse_task(table: object, root: Path) -> Task:
+    return _choose({"task": table}, "task", "kind", Task, TASKS, root, None)
+
+
+def _table(tables: Mapping[str, Any], name: str) -> dict[str, Any]:
+    table = tables.get(name, {})
+    if not isinstance(table, Mapping):
+        raise InputError(f"{name} should be a table, with its keys under [{name}], not {table!r}.")
+    return dict(table)
+
+
+def _choose(
+    tables: Mapping[str, Any],
+    name: str,
+    key: str,
+    base: type[S],
+    built_in: Mapping[str, type[S]],
+    root: Path,
+    default: str | None,
+) -> S:
+    """The table as an instance of the class that its `key` names, built in or the user's own."""
+    if isinstance(ready := tables.get(name), base):
+        if built_in.get(getattr(ready, key)) is type(ready) or is_reference(getattr(ready, key)):
+            return ready
+        return ready.model_copy(update={key: type(ready).__name__})
+    table = _table(tables, name)
+    choice = table.get(key, default)
+    if not isinstance(choice, str):
+        wrong = next((typo for typo in table if typo.casefold() == key), None)
+        hint = f"It has {wrong!r}, but keys are lower case." if wrong else suggest("", built_in)
+        raise InputError(f"The recipe needs {name}.{key}. {hint}")
+    if is_reference(choice):
+        kind = load_reference(choice, root)
+        if not (isinstance(kind, type) and issubclass(kind, base)):
+            raise InputError(f"{name}.{key}: {choice} is no subclass of potluck.{base.__name__}.")
+        if kind.__abstractmethods__:
+            raise InputError(f"{choice} needs a {min(kind.__abstractmethods__)} method.")
+    elif (kind := built_in.get(choice)) is None:
+        raise InputError(f"{name}.{key} cannot be {choice!r}. {suggest(choice, built_in)}")
+    return validate(kind, table | {key: choice}, name, Recipe)

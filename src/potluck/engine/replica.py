@@ -1,0 +1,66 @@
+"""One model in memory, into and out of which weights are copied."""
+
+import torch
+from torch import Tensor, nn
+
+from potluck.core.errors import InputError
+from potluck.core.seeds import derive_seed
+from potluck.core.weights import Weights
+from potluck.engine.devices import CPU, seed_globals
+from potluck.tasks.contract import Batch, Objective
+
+
+class Replica:
+    """Every party builds the same model from the seed, so frozen parameters never travel.
+
+    The shared tensors are the trainable parameters and the saved buffers, a tied one once.
+    """
+
+    def __init__(self, objective: Objective, seed: int, device: torch.device = CPU) -> None:
+        seed_globals(derive_seed(seed, "model"), CPU)
+        self.model = objective.build().to(device).eval()
+        saved = self.model.state_dict().keys()
+        if any(nn.parameter.is_lazy(parameter) for parameter in self.model.parameters()):
+            raise InputError("The model has lazy layers. Give them sizes, or call it once first.")
+        self.parameters = Weights(
+            {name: p for name, p in self.model.named_parameters() if p.requires_grad}
+        )
+        self._buffer_names = [name for name, _ in self.model.named_buffers() if name in saved]
+        if not self.parameters:
+            raise InputError("The model has no parameter to train.")
+
+    def _shared(self) -> dict[str, Tensor]:
+        # Buffers are looked up each time, since a module may replace one instead of changing it.
+        buffers = {name: self.model.get_buffer(name) for name in self._buffer_names}
+        return {**self.parameters, **buffers}
+
+    def read(self) -> Weights:
+        tensors = {
+            name: tensor.detach().to(CPU, copy=True, memory_format=torch.contiguous_format)
+            for name, tensor in self._shared().items()
+        }
+        return Weights(tensors, self._buffer_names)
+
+    @torch.no_grad()
+    def write(self, weights: Weights) -> None:
+        shared = self._shared()
+        if unmatched := shared.keys() ^ weights.keys():
+            raise ValueError(f"The weights do not fit the model at: {', '.join(sorted(unmatched))}")
+        for name, tensor in shared.items():
+            tensor.copy_(weights[name])
+
+    def try_channels_last(self, objective: Objective, batch: Batch) -> None:
+        """Lay convolutions out channels-last, which is faster, if the model's code allows it."""
+        if not any(isinstance(module, nn.Conv2d) for module in self.model.modules()):
+            return
+        try:
+            self._lay_out(torch.channels_last)
+            with torch.no_grad():
+                objective.loss(self.model.eval(), batch)
+        except RuntimeError:  # `view` refuses that layout; a real fault shows again in training
+            self._lay_out(torch.contiguous_format)
+
+    def _lay_out(self, layout: torch.memory_format) -> None:
+        for module in self.model.modules():
+            if isinstance(module, nn.Conv2d):
+                module.weight.data = module.weight.data.to(memory_format=layout)

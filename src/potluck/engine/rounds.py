@@ -1,0 +1,140 @@
+"""The one round loop."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, TypeAlias
+
+from potluck.core.errors import InputError, RunError, suggest
+from potluck.core.seeds import derive_seed
+from potluck.core.strategy import State
+from potluck.core.weights import Weights
+from potluck.engine.calls import Backend
+from potluck.engine.checkpoints import Best, Checkpoints, Record
+from potluck.engine.devices import CPU, seed_globals
+from potluck.engine.evaluation import LOWER_IS_BETTER, Evaluation, Scores
+from potluck.engine.federation import Round
+from potluck.engine.plan import Plan
+from potluck.engine.replica import Replica
+from potluck.engine.sitedata import COMMON_TEST
+
+Progress: TypeAlias = Callable[[str, int, int], AbstractContextManager[Callable[[Record], None]]]
+"""Takes a title, the rounds done and the rounds in all. Its context is told of each commit."""
+
+
+def silent(title: str, done: int, total: int) -> AbstractContextManager[Callable[[Record], None]]:
+    return nullcontext(lambda record: None)
+
+
+class Coordinator:
+    """Runs a plan's rounds over a back end, from wherever its checkpoints stand."""
+
+    def __init__(self, plan: Plan, backend: Backend, checkpoints: Checkpoints) -> None:
+        self.plan = plan
+        self.backend = backend
+        self.checkpoints = checkpoints
+        self.evaluation = Evaluation(plan.recipe.evaluate, plan.recipe.data.root)
+        self._sizes = plan.sizes("train")
+
+    def run(self, progress: Progress = silent, title: str = "federated") -> dict[str, Scores]:
+        """Run the rounds that remain, and return the last model's scores by split."""
+        recipe, checkpoints = self.plan.recipe, self.checkpoints
+        with progress(title, checkpoints.rounds_done, recipe.rounds) as advance:
+            self._clock = time.perf_counter()
+            if checkpoints.records:
+                state, scores = checkpoints.load(checkpoints.rounds_done)
+            else:
+                state = recipe.strategy.start(Replica(self.plan.objective, recipe.seed).read())
+                scores = self._finish_round(self.federation(0), state)
+            for number in range(checkpoints.rounds_done + 1, recipe.rounds + 1):
+                fed = self.federation(number)
+                state = self._play(fed, state)
+                scores = self._finish_round(fed, state)
+                advance(checkpoints.records[-1])
+            # `rounds` may have been lowered to a round that was not due for evaluation.
+            return scores or self.evaluate(self.federation(recipe.rounds), state.weights)
+
+    def federation(self, round: int) -> Round:
+        recipe = self.plan.recipe
+        cohort_size = recipe.strategy.sites_per_round
+        stamps = self.checkpoints.stamps
+        return Round(self.backend, recipe.seed, round, self._sizes, cohort_size, stamps)
+
+    def evaluate(self, fed: Round, weights: Weights) -> dict[str, Scores]:
+        return {
+            split: self.evaluation.run(fed, self.plan.objective, weights, split, list(sites))
+            for split in ("validation", "test")
+            if (sites := self.plan.sizes(split))
+        }
+
+    def _play(self, fed: Round, state: State) -> State:
+        seed_globals(derive_seed(self.plan.recipe.seed, fed.round, "coordinator"), CPU)
+        state = self.plan.recipe.strategy.round(state, fed)
+        if not isinstance(state, State):
+            raise RunError("A strategy's round must return the new State.")
+        tensors = state.weights.parameters.values()
+        if not all(tensor.sum().isfinite() or tensor.isfinite().all() for tensor in tensors):
+            raise RunError(
+                f"The model's weights stopped being finite in round {fed.round}. "
+                "Lower local.lr or strategy.lr, or set local.clip."
+            )
+        return state
+
+    def _finish_round(self, fed: Round, state: State) -> dict[str, Scores]:
+        """Evaluate if that is due, and commit."""
+        recipe = self.plan.recipe
+        notes, bytes_down = list(fed.notes), fed.bytes_down
+        examples, losses = Counter[str](), dict[str, float]()
+        for site, note in notes:
+            if note["examples"]:
+                examples[site] += note["examples"]
+                losses[site] = losses.get(site, 0) + note["loss"]
+        loss = sum(losses.values()) / examples.total() if losses else None
+        due = recipe.evaluate.due(fed.round, recipe.rounds)
+        scores = self.evaluate(fed, state.weights) if due else {}
+        training = Scores(
+            pooled={} if loss is None else {"loss": loss},
+            sites={site: {"loss": losses[site] / examples[site]} for site in losses},
+            site_means=[],
+        )
+        started, self._clock = self._clock, time.perf_counter()
+        record = Record(
+            round=fed.round,
+            seconds=round(self._clock - started, 4),
+            cohort=list(dict.fromkeys(site for site, _ in notes)),
+            loss=loss,
+            bytes_up=sum(note["bytes"] for _, note in notes),
+            bytes_down=bytes_down,
+            stamps=fed.stamps,
+            best=self._best(fed.round, scores),
+        )
+        metrics = _metric_records(fed.round, {"train": training} | scores)
+        self.checkpoints.commit(record, state, scores, metrics)
+        return scores
+
+    def _best(self, round: int, scores: Mapping[str, Scores]) -> Best | None:
+        best, metric = self.checkpoints.best, self.plan.recipe.evaluate.best
+        if "validation" not in scores:
+            return best
+        pooled = scores["validation"]["pooled"]
+        if metric not in pooled:
+            raise InputError(f"evaluate.best: no metric is {metric!r}. {suggest(metric, pooled)}")
+        sign = -1 if metric in LOWER_IS_BETTER else 1
+        if best is None or sign * pooled[metric] > sign * best["value"]:
+            return Best(round=round, metric=metric, value=pooled[metric])
+        return best
+
+
+def _metric_records(round: int, scores: Mapping[str, Scores]) -> Iterator[dict[str, Any]]:
+    for split, score in scores.items():
+        for site, metrics in [(None, score["pooled"]), *score["sites"].items()]:
+            if site != COMMON_TEST:
+                for metric, value in metrics.items():
+                    yield {
+                        "round": round,
+                        "site": site,
+                        "split": split,
+                        "metric": metric,
+                        "value": value,
+                    }

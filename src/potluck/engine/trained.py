@@ -1,0 +1,129 @@
+"""A trained model's folder: write it, open it, predict with it and copy it."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+import torch
+from safetensors import SafetensorError
+from torch import nn
+
+from potluck.core import disk
+from potluck.core.errors import InputError
+from potluck.core.usercode import is_reference, reference_path
+from potluck.core.validation import validate
+from potluck.core.weights import Weights
+from potluck.data.readers import ReadSettings, read_rows
+from potluck.data.rows import Rows, fold
+from potluck.engine.devices import Compute
+from potluck.engine.plan import Plan
+from potluck.engine.recipe import parse_task
+from potluck.engine.replica import Replica
+from potluck.engine.stored import FORMAT, read_stored
+from potluck.models.settings import ModelSettings
+from potluck.tasks import TASKS
+from potluck.tasks.contract import Objective
+
+CARD = "potluck.json"
+
+
+def save_model(plan: Plan, weights: Weights, round: int, folder: Path) -> None:
+    """Make a folder that holds all that is needed to use the model, wherever it is moved."""
+    recipe = plan.recipe
+    replica = Replica(plan.objective, recipe.seed)
+    replica.write(weights)
+    folder.mkdir()
+    plan.objective.save(replica.model, folder)
+    tables = recipe.tables()
+    reading = {k: v for k, v in tables["data"].items() if k in ReadSettings.model_fields}
+    for table, key, name in ((tables["task"], "kind", "task.py"), (reading, "opener", "opener.py")):
+        if is_reference(reference := table.get(key, "")):
+            shutil.copyfile(reference_path(reference, recipe.data.root), folder / name)
+            table[key] = f"{name}:{reference.rpartition(':')[2]}"
+    card = {
+        "format": FORMAT,
+        "round": round,
+        "task": tables["task"],
+        "model": tables["model"],
+        "reading": reading,
+        "agreed": plan.agreed,
+    }
+    (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    folder: Path
+    card: dict[str, Any]
+
+    @classmethod
+    def open(cls, path: Path, best: bool = False) -> Self:
+        """`path` is a run's folder or a model's."""
+        folder = path / ("best" if best else "model")
+        if (path / CARD).exists() and not best:
+            folder = path
+        elif best and not folder.exists() and (path / "model").exists():
+            raise InputError(f"{path} has no best model, as it had no validation rows.")
+        elif not (folder / CARD).exists():
+            raise InputError(f"{path} holds no trained model. Give the folder of a finished run.")
+        return cls(folder, read_stored(folder / CARD))
+
+    @cached_property
+    def objective(self) -> Objective:
+        kind = self.card["task"]["kind"]
+        if kind not in TASKS and not is_reference(kind):
+            raise InputError(
+                f"{self.folder} was trained on objects passed from Python, so only that code can "
+                "use it: model.load_state_dict(safetensors.torch.load_file(...))."
+            )
+        task = parse_task(self.card["task"], self.folder)
+        model = validate(ModelSettings, self.card["model"], "model")
+        return task.objective(self.card["agreed"], model, self.folder)
+
+    @cached_property
+    def module(self) -> nn.Module:
+        try:
+            return self.objective.load(self.folder).eval()
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"The model in {self.folder} is damaged: {error}") from error
+
+    def read(self, source: str, changes: Mapping[str, Any]) -> Rows:
+        """Read a file as the training data was read, apart from `changes` to those settings."""
+        reading = dict(self.card["reading"])
+        reading["text"] = [*reading["text"], *self.objective.verbatim_columns()]
+        if "opener" in reading:
+            reading["opener"] = str(self.folder.resolve() / reading["opener"])
+        headers = [reading.pop("columns", None)]
+        if headers[0] and "columns" not in changes:  # the new file may lack the labels
+            labels = set(map(fold, self.card["task"].get("label", [])))
+            headers += [[name for name in headers[0] if fold(name) not in labels], None]
+        failures = []
+        for columns in headers:
+            settings = validate(ReadSettings, {**reading, "columns": columns, **changes}, "data")
+            try:
+                return read_rows(source, Path(), settings)
+            except InputError as error:
+                failures.append(error)
+        raise failures[0]
+
+    def predict(self, rows: Rows) -> pa.Table:
+        if not len(rows):
+            raise InputError(f"{rows.origin} has no rows.")
+        device = Compute.choose("auto", "fp32").device
+        with torch.no_grad():
+            return self.objective.predict(self.module.to(device), rows, device)
+
+    def export(self, target: Path) -> None:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"{target} exists and is not an empty folder. Give another.")
+        try:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            with disk.replacing(target.resolve()) as draft:
+                shutil.copytree(self.folder, draft)
+        except OSError as error:
+            raise InputError(f"Cannot write to {target}: {error}") from error

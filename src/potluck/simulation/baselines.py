@@ -1,0 +1,130 @@
+"""What federating is measured against: each site alone, and all data in one place.
+
+Both get the federation's budget: the same model, start and local settings, and as many batches as
+its sites trained on. Each is an ordinary run of the engine, so it resumes like one.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from fractions import Fraction
+from pathlib import Path
+from statistics import mean
+
+from potluck.aggregation.reducers import Gather
+from potluck.core.steps import Federation, Reply, step
+from potluck.core.strategy import Site, State, Strategy
+from potluck.core.weights import Weights
+from potluck.engine.checkpoints import Checkpoints
+from potluck.engine.evaluation import Scores
+from potluck.engine.host import Host
+from potluck.engine.plan import Plan
+from potluck.engine.rounds import Coordinator, Progress
+from potluck.engine.sitedata import Counts, SiteData, Split
+from potluck.engine.sitestates import SiteStates
+from potluck.simulation.machine import share_machine
+from potluck.strategies.fedavg import FedAvg
+
+POOL = "(pooled)"
+
+
+class Alone(Strategy):
+    """Every site trains a model of its own, and shares nothing."""
+
+    def round(self, state: State, fed: Federation) -> State:
+        fed.call(self.train, fed.sample(), send={"start": state.weights})
+        return state
+
+    @step()
+    def train(self, site: Site, start: Weights) -> Reply:
+        site.state["weights"] = site.fit(site.state.get("weights", start)).weights
+        return Reply()
+
+    @step(weights=Gather())
+    def show(self, site: Site) -> Reply:
+        return Reply(weights=site.state["weights"])
+
+
+class Baselines:
+    """Each baseline's `pooled` scores are on the headline rows, and its `sites` on their own."""
+
+    def __init__(
+        self, plan: Plan, host: Host, folder: Path, workers: int | None, progress: Progress
+    ) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._workers = workers
+        self._progress = progress
+        self._own_split: dict[str, Split] = {
+            site: split for split in ("validation", "test") for site in plan.sizes(split)
+        }
+        pool = {
+            split: plan.objective.pool([host.sites[site].examples[split] for site in sites])
+            for split in ("train", plan.headline_split)
+            if (sites := plan.sizes(split))
+        }
+        self._sites = {**host.sites, POOL: SiteData(pool)}
+        # One pass over the pool is far quicker than one for each site, and gives the same
+        # metrics, except for the user's own, which may be means over sites.
+        own_metrics = plan.recipe.evaluate.metrics
+        self._judges = list(plan.sizes(plan.headline_split)) if own_metrics else [POOL]
+
+    def alone(self) -> Scores:
+        strategy, sizes = Alone(), self._plan.sizes("train")
+        overall, own = [], {}
+        with self._train("alone", strategy, sizes, 1) as run:
+            for site in sizes:
+                fed = run.federation(run.checkpoints.rounds_done + 1)
+                weights = fed.call(strategy.show, [site])["weights"][site]
+                scores = self._score(run, weights, [site])
+                overall.append(scores["pooled"])
+                own |= scores["sites"]
+        metrics = [name for name in overall[0] if all(name in other for other in overall)]
+        means = {name: mean(scores[name] for scores in overall) for name in metrics}
+        return Scores(pooled=means, sites=own, site_means=[])
+
+    def pooled(self) -> Scores:
+        sizes = self._plan.sizes("train")
+        with self._train("pooled", FedAvg(), {POOL: sum(sizes.values())}, len(sizes)) as run:
+            state, _ = run.checkpoints.load(run.checkpoints.rounds_done)
+            return self._score(run, state.weights, list(self._own_split))
+
+    @contextmanager
+    def _train(
+        self, name: str, strategy: Strategy, sizes: Mapping[str, int], steps_factor: int
+    ) -> Iterator[Coordinator]:
+        recipe = self._plan.recipe
+        participation = Fraction(self._plan.cohort_size, len(self._plan.sizes("train")))
+        steps = recipe.local.steps and recipe.local.steps * steps_factor
+        recipe = recipe.model_copy(
+            update={
+                "rounds": math.ceil(recipe.rounds * participation),
+                "strategy": strategy,
+                "local": recipe.local.model_copy(update={"steps": steps}),
+            }
+        )
+        # With no held-out rows in its plan, the run spends no time on evaluation.
+        counts = {
+            site: Counts(train_rows=rows, validation_rows=0, test_rows=0, dropped_rows=0)
+            for site, rows in sizes.items()
+        }
+        plan = replace(self._plan, recipe=recipe, counts=counts)
+        folder = self._folder / name
+        host = Host(recipe, self._sites, SiteStates(folder / "sites"))
+        host.adopt(plan.agreed)
+        with share_machine(plan, host, self._workers).backend(host) as backend:
+            run = Coordinator(plan, backend, Checkpoints(folder, folder / "metrics.jsonl"))
+            run.run(self._progress, name)
+            yield run
+
+    def _score(self, run: Coordinator, weights: Weights, sites: list[str]) -> Scores:
+        fed, objective = run.federation(run.checkpoints.rounds_done), self._plan.objective
+        headline = self._plan.headline_split
+        scores = run.evaluation.run(fed, objective, weights, headline, self._judges)
+        scores["sites"] = {}
+        for split in ("validation", "test"):
+            if members := [site for site in sites if self._own_split.get(site) == split]:
+                own = run.evaluation.run(fed, objective, weights, split, members)
+                scores["sites"] |= own["sites"]
+        return scores

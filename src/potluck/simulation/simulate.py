@@ -1,0 +1,71 @@
+"""Run a recipe on this machine, from its sources to its run folder."""
+
+import logging
+from pathlib import Path
+
+import torch
+
+from potluck.core.errors import InputError
+from potluck.engine.devices import keep_freed_memory
+from potluck.engine.host import Host
+from potluck.engine.plan import Plan, make_plan
+from potluck.engine.recipe import Recipe
+from potluck.engine.rounds import Coordinator, Progress, silent
+from potluck.engine.runfolder import RunFolder
+from potluck.engine.sitestates import SiteStates
+from potluck.engine.summary import Summary
+from potluck.simulation.baselines import Baselines
+from potluck.simulation.inprocess import InProcess
+from potluck.simulation.machine import share_machine
+from potluck.simulation.population import Population
+
+log = logging.getLogger(__name__)
+
+
+def prepare(recipe: Recipe, population: Population, states: Path) -> tuple[Plan, Host]:
+    """Do all that comes before training, so that any wrong input shows before a file is written."""
+    torch.set_num_threads(1)
+    host = Host(recipe, population.sites, SiteStates(states))
+    plan = make_plan(recipe, InProcess(host))
+    for warning in plan.objective.warnings():
+        log.warning("%s", warning)
+    host.adopt(plan.agreed)
+    host.warn_of_small_sites()
+    population.sites = {}  # the host has the examples, so the rows can go
+    return plan, host
+
+
+def simulate(
+    recipe: Recipe,
+    population: Population,
+    out: Path,
+    *,
+    workers: int | None = None,
+    baselines: bool = False,
+    progress: Progress = silent,
+) -> Summary:
+    """Start or resume the run in `out`, and return its summary."""
+    folder = RunFolder(out)
+    keep_freed_memory()
+    plan, host = prepare(recipe, population, folder.private / "sites")
+    if not plan.sizes(plan.headline_split):
+        problem = "No rows are held out: raise data.validation, or set data.test."
+        if baselines:
+            raise InputError(f"The baselines need rows to be measured on. {problem}")
+        log.warning("The model will not be measured. %s", problem)
+    share = share_machine(plan, host, workers)
+    facts = {
+        "fingerprints": population.fingerprints,
+        "dropped_rows": population.dropped,
+        "machine": {"device": str(host.trainer.compute.device), **vars(share)},
+    }
+    with (
+        folder.claim(recipe, population.fingerprints) as checkpoints,
+        Summary(folder, plan, checkpoints, facts) as summary,
+    ):
+        with share.backend(host) as backend:
+            summary.scores = Coordinator(plan, backend, checkpoints).run(progress)
+        if baselines:
+            rivals = Baselines(plan, host, folder.private, workers, progress)
+            summary.baselines = {"alone": rivals.alone(), "pooled": rivals.pooled()}
+    return summary

@@ -1,0 +1,84 @@
+"""The tables that end a run, and the answer to "did federating help?"."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from potluck.engine.evaluation import LOWER_IS_BETTER
+from potluck.tracking.terminal import say, show_table
+
+MOST_SITES_SHOWN = 20
+_LEADING = ("accuracy", "mae", "perplexity", "f1", "loss")
+
+
+def show_outcome(summary: Mapping[str, Any]) -> None:
+    if not summary["metrics"]:
+        return
+    models = _models(summary)
+    rows = "the test rows" if summary["split"] == "test" else "all sites' validation rows"
+    show_table(
+        f"After {summary['rounds_done']} rounds, on {rows}",
+        ["", *models],
+        [
+            [name + "*" * (name in summary["site_means"]), *_cells(models, name)]
+            for name in summary["metrics"]
+        ],
+    )
+    if summary["site_means"]:
+        say("* A mean over sites, weighted by rows.\n")
+    leading = next(name for name in _LEADING if name in summary["metrics"])
+    sites = {name: site for name, site in summary["sites"].items() if site["metrics"]}
+    if 1 < len(sites) <= MOST_SITES_SHOWN:
+        show_table(
+            f"Each site's {leading}, on its own held-out rows",
+            ["site", "rows", *models],
+            [
+                [
+                    name,
+                    site.get("test_rows") or site["validation_rows"],
+                    *_cells({model: {} for model in models} | _models(site), leading),
+                ]
+                for name, site in sites.items()
+            ],
+        )
+    if "baselines" in summary:
+        say(_verdict(models, sites, leading))
+
+
+def _models(scored: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
+    models = {**scored.get("baselines", {}), "federated": scored["metrics"]}
+    return {name: models[name] for name in ("alone", "federated", "pooled") if name in models}
+
+
+def _cells(models: Mapping[str, Mapping[str, float]], metric: str) -> list[str]:
+    return [_number(metric, metrics.get(metric)) for metrics in models.values()]
+
+
+def _number(metric: str, value: float | None) -> str:
+    if value is None:
+        return "-"
+    if metric == "accuracy":
+        return f"{value:.1%}"
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
+
+
+def _verdict(
+    models: Mapping[str, Mapping[str, float]], sites: Mapping[str, Any], metric: str
+) -> str:
+    def gain(scored: Mapping[str, Mapping[str, float]]) -> float:
+        difference = scored["federated"][metric] - scored["alone"][metric]
+        return -difference if metric in LOWER_IS_BETTER else difference
+
+    alone, federated, pooled = _cells(models, metric)
+    comparison = "better than" if gain(models) > 0 else "no better than"
+    verdict = (
+        f"The federated model is {comparison} the average site alone: {metric} {federated} "
+        f"against {alone}. Pooling all data gives {pooled}."
+    )
+    gains = [gain(_models(site)) for site in sites.values() if "alone" in _models(site)]
+    if gains:
+        better, worse = sum(g > 0 for g in gains), sum(g < 0 for g in gains)
+        verdict += (
+            f"\nOn a site's own rows, it does better than that site's own model at {better} of "
+            f"{len(gains)} sites, and worse at {worse}."
+        )
+    return verdict

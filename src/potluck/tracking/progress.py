@@ -1,0 +1,58 @@
+"""A live bar on a terminal, and an occasional line anywhere else."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+
+from rich.progress import BarColumn, Progress, TextColumn
+
+from potluck.engine.checkpoints import Record
+from potluck.tracking.terminal import notices, notify
+
+SECONDS_BETWEEN_LINES = 10
+SECONDS_BETWEEN_FRAMES = 0.1
+
+
+@contextmanager
+def progress_bar(title: str, done: int, total: int) -> Iterator[Callable[[Record], None]]:
+    if done:
+        state = "is already done" if done == total else f"resumes after round {done}"
+        notify(f"The {title} run {state}.")
+    if done == total:
+        yield lambda record: None
+        return
+    live = notices.is_terminal or notices.is_jupyter
+    bar = Progress(
+        TextColumn(f"{title:<9}"),
+        BarColumn(),
+        TextColumn("{task.description}"),
+        console=notices,
+        auto_refresh=False,
+        redirect_stdout=False,
+    )
+    task = bar.add_task(f"round {done}/{total}", total=total, completed=done)
+    started = shown = time.monotonic()
+
+    def advance(record: Record) -> None:
+        nonlocal shown
+        now, number = time.monotonic(), record["round"]
+        pause = SECONDS_BETWEEN_FRAMES if live else SECONDS_BETWEEN_LINES
+        if now - shown < pause and number < total:
+            return
+        shown = now
+        left = (now - started) / (number - done) * (total - number)
+        timing = f"{_clock(left)} left" if number < total else f"took {_clock(now - started)}"
+        loss = "" if record["loss"] is None else f"  loss {record['loss']:.4g}"
+        status = f"round {number}/{total}{loss}  {timing}"
+        if live:
+            bar.update(task, completed=number, description=status, refresh=True)
+        else:
+            notify(f"{title}: {status}")
+
+    with bar if live else nullcontext():
+        yield advance
+
+
+def _clock(seconds: float) -> timedelta:
+    return timedelta(seconds=round(seconds))
