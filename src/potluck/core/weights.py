@@ -1,6 +1,6 @@
 """Named tensors with arithmetic: a model's shared state, or a change to it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 
 import torch
 from torch import Tensor
@@ -27,6 +27,16 @@ class Weights(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._tensors)
+
+    # Mapping's own views go through __getitem__, which shows in a round of many small sites.
+    def keys(self) -> KeysView[str]:
+        return self._tensors.keys()
+
+    def values(self) -> ValuesView[Tensor]:
+        return self._tensors.values()
+
+    def items(self) -> ItemsView[str, Tensor]:
+        return self._tensors.items()
 
     def __repr__(self) -> str:
         values = sum(tensor.numel() for tensor in self.values())

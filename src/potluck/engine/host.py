@@ -22,6 +22,7 @@ from potluck.engine.batches import BatchOrder
 from potluck.engine.calls import Answers, Call, Errand, Note, reducers_of
 from potluck.engine.devices import CPU, Compute, seed_globals
 from potluck.engine.evaluation import Evaluation
+from potluck.engine.layouts import speed_up_convolutions
 from potluck.engine.local import Hooks, Trainer
 from potluck.engine.recipe import Recipe
 from potluck.engine.replica import Replica
@@ -61,8 +62,8 @@ class Host:
         self.trainer = Trainer(objective, replica, compute, recipe.local, recipe.rounds)
         self.sites = {name: data.encoded(objective) for name, data in self.sites.items()}
         examples = max(next(iter(self.sites.values())).examples.values(), key=len)
-        probe = examples.batch(torch.arange(min(2, len(examples))))
-        replica.try_channels_last(objective, probe.to(compute.device))
+        probe = examples.batch(torch.arange(min(2, len(examples)))).to(compute.device)
+        speed_up_convolutions(replica.model, compute, lambda: objective.loss(replica.model, probe))
 
     def warn_of_small_sites(self) -> None:
         local = self.recipe.local

@@ -16,6 +16,7 @@ from potluck.core.usercode import describe_callable
 from potluck.core.weights import Weights
 from potluck.engine.devices import Compute
 from potluck.engine.replica import Replica
+from potluck.engine.sgd import Sgd
 from potluck.tasks.contract import Batch, Examples, Objective
 
 OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
@@ -72,13 +73,11 @@ class LocalSettings(Settings):
     def _name_optimizer(self, optimizer: str | OptimizerFactory) -> str:
         return optimizer if isinstance(optimizer, str) else describe_callable(optimizer)
 
-    def make_optimizer(self, parameters: list[Any]) -> torch.optim.Optimizer:
+    def make_optimizer(self, parameters: list[Any]) -> Any:
         if callable(self.optimizer):
             return self.optimizer(parameters)
         if self.optimizer == "sgd":
-            return torch.optim.SGD(
-                parameters, self.lr, self.momentum, weight_decay=self.weight_decay
-            )
+            return Sgd(parameters, self.lr, self.momentum, self.weight_decay)
         kind = torch.optim.AdamW if self.optimizer == "adamw" else torch.optim.Adam
         return kind(parameters, self.lr, weight_decay=self.weight_decay)
 

@@ -87,13 +87,14 @@ def _choose(
     tables: Mapping[str, Any],
     name: str,
     key: str,
-    base: type[S],
+    base: Any,
     built_in: Mapping[str, type[S]],
     root: Path,
     default: str | None,
 ) -> S:
     """The table as an instance of the class that its `key` names, built in or the user's own."""
-    if isinstance(ready := tables.get(name), base):
+    if isinstance(tables.get(name), base):
+        ready: S = tables[name]
         if built_in.get(getattr(ready, key)) is type(ready) or is_reference(getattr(ready, key)):
             return ready
         return ready.model_copy(update={key: type(ready).__name__})

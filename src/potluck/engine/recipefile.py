@@ -56,7 +56,7 @@ def _merge(tables: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, A
     merged = dict(tables)
     for key, value in changes.items():
         if isinstance(value, Mapping):
-            old = merged.get(key)
+            old: Any = merged.get(key)
             # Another kind of partition takes other keys, so it starts afresh.
             fresh = not isinstance(old, Mapping) or ("by" in value and len(value) > 1)
             value = _merge({} if fresh else old, value)

@@ -7,7 +7,7 @@ from potluck.core.errors import InputError
 from potluck.core.seeds import derive_seed
 from potluck.core.weights import Weights
 from potluck.engine.devices import CPU, seed_globals
-from potluck.tasks.contract import Batch, Objective
+from potluck.tasks.contract import Objective
 
 
 class Replica:
@@ -48,19 +48,3 @@ class Replica:
             raise ValueError(f"The weights do not fit the model at: {', '.join(sorted(unmatched))}")
         for name, tensor in shared.items():
             tensor.copy_(weights[name])
-
-    def try_channels_last(self, objective: Objective, batch: Batch) -> None:
-        """Lay convolutions out channels-last, which is faster, if the model's code allows it."""
-        if not any(isinstance(module, nn.Conv2d) for module in self.model.modules()):
-            return
-        try:
-            self._lay_out(torch.channels_last)
-            with torch.no_grad():
-                objective.loss(self.model.eval(), batch)
-        except RuntimeError:  # `view` refuses that layout; a real fault shows again in training
-            self._lay_out(torch.contiguous_format)
-
-    def _lay_out(self, layout: torch.memory_format) -> None:
-        for module in self.model.modules():
-            if isinstance(module, nn.Conv2d):
-                module.weight.data = module.weight.data.to(memory_format=layout)

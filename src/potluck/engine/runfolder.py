@@ -119,7 +119,7 @@ def code_digests(recipe: Recipe) -> dict[str, str]:
 
 def _identify(recipe: Recipe, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     """All that decides the run's result, under the names that a refusal uses."""
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, value in recipe.tables().items():
         table = value if isinstance(value, dict) else {"": value}
         settings |= {f"{name}.{key}".rstrip("."): item for key, item in table.items()}

@@ -81,15 +81,15 @@ class Summary:
                 reports[split] = report(own, plan.sizes(split), plan.recipe.evaluate)
                 for site, metrics in own.items():
                     sites[site]["metrics"] = metrics
-        for name, site in sites.items():
-            site.setdefault("metrics", {})
+        for name, entry in sites.items():
+            entry.setdefault("metrics", {})
             baselines = {
                 k: s["sites"][name] for k, s in self.baselines.items() if name in s["sites"]
             }
             if baselines:
-                site["baselines"] = baselines
+                entry["baselines"] = baselines
         headline = self.scores.get(plan.headline_split)
-        results = {
+        results: dict[str, Any] = {
             "metrics": headline["pooled"] if headline else {},
             "split": plan.headline_split if headline else None,
             "site_means": headline["site_means"] if headline else [],

@@ -25,6 +25,7 @@ from potluck.engine.sitedata import Counts, SiteData, Split
 from potluck.engine.sitestates import SiteStates
 from potluck.simulation.machine import share_machine
 from potluck.strategies.fedavg import FedAvg
+from potluck.tasks.contract import Examples
 
 POOL = "(pooled)"
 
@@ -59,7 +60,7 @@ class Baselines:
         self._own_split: dict[str, Split] = {
             site: split for split in ("validation", "test") for site in plan.sizes(split)
         }
-        pool = {
+        pool: dict[str, Examples] = {
             split: plan.objective.pool([host.sites[site].examples[split] for site in sites])
             for split in ("train", plan.headline_split)
             if (sites := plan.sizes(split))
@@ -72,7 +73,8 @@ class Baselines:
 
     def alone(self) -> Scores:
         strategy, sizes = Alone(), self._plan.sizes("train")
-        overall, own = [], {}
+        overall = []
+        own: dict[str, dict[str, float]] = {}
         with self._train("alone", strategy, sizes, 1) as run:
             for site in sizes:
                 fed = run.federation(run.checkpoints.rounds_done + 1)

@@ -156,6 +156,7 @@ def _serve(
     threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(threads)
     keep_freed_memory()
+    result: tuple[Slip | None, object]
     while True:
         try:
             call, send, errands = pipe.recv()

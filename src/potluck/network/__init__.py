@@ -1,0 +1,1 @@
+"""A real federation: the coordinator, the site process, and what passes between them."""
