@@ -1,6 +1,6 @@
 """What a back end carries: calls out to sites, and answers back, folded in a fixed order."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Protocol, TypedDict
@@ -68,6 +68,10 @@ class Backend(Protocol):
     @property
     def sites(self) -> Sequence[str]: ...
 
+    @property
+    def absent(self) -> Collection[str]:
+        """Sites that are known not to answer now, and that a round may do without."""
+
     def adopt(self, agreed: Agreement) -> None:
         """Have the sites build their models and examples from what they agreed."""
 
@@ -78,7 +82,10 @@ class Backend(Protocol):
         blocks: list[list[str]],
         errand: Callable[[str], Errand],
     ) -> Iterator[Answers]:
-        """Run the call, and yield the answers of each block in order, as `fold_block` would."""
+        """Run the call, and yield the answers of each block in order, as `fold_block` would.
+
+        Sites that did not answer in time are left out.
+        """
 
 
 def into_blocks(sites: Sequence[str]) -> list[list[str]]:
@@ -89,7 +96,7 @@ def into_blocks(sites: Sequence[str]) -> list[list[str]]:
 
 
 def fold(reducers: Mapping[str, Reducer], parts: Iterable[Answers]) -> Answers:
-    """Totals of the parts, of which only one is held at a time."""
+    """Totals of the parts, which are used up, one at a time."""
     total = Answers(fields=dict.fromkeys(reducers))
     for part in parts:
         (site, note), *others = part.notes.items()
@@ -97,9 +104,12 @@ def fold(reducers: Mapping[str, Reducer], parts: Iterable[Answers]) -> Answers:
             if others:
                 total.fields[name] = reducer.merge(total.fields[name], part.fields[name])
             else:
-                value = part.fields[name]
-                total.fields[name] = reducer.add(total.fields[name], value, site, note["weight"])
+                weight = note["weight"]
+                total.fields[name] = reducer.add(
+                    total.fields[name], part.fields[name], site, weight
+                )
         total.notes |= part.notes
+        part.fields.clear()  # so that a large reply is gone before the next one is read
     return total
 
 

@@ -8,6 +8,7 @@ from potluck.core import messages
 from potluck.core.messages import Message
 from potluck.core.seeds import generator
 from potluck.core.steps import Outcome, Reply
+from potluck.engine.attendance import NoReplies
 from potluck.engine.calls import (
     Backend,
     Call,
@@ -52,6 +53,9 @@ class Round:
         sites = list(self.sizes)
         if self._cohort_size is None or self._cohort_size >= len(sites):
             return sites
+        if absent := self._backend.absent:
+            present = [site for site in sites if site not in absent]
+            sites = present if len(present) >= self._cohort_size else sites
         drawn = self.rng("cohort").choice(len(sites), self._cohort_size, replace=False)
         return [sites[index] for index in sorted(drawn)]
 
@@ -77,6 +81,8 @@ class Round:
             return Errand(site, self.stamps.get(site, committed), committed, own)
 
         total = fold(reducers, self._backend.deliver(call, reducers, into_blocks(sites), errand))
+        if not total.notes:
+            raise NoReplies(f"No site answered in round {self.round}.")
         self.notes += total.notes.items()
         self.stamps |= {site: call.stamp for site, note in total.notes.items() if note["saved"]}
         weight = sum(note["weight"] for note in total.notes.values())

@@ -13,6 +13,7 @@ from potluck.core.strategy import Strategy
 from potluck.core.usercode import is_reference, load_reference
 from potluck.core.validation import S, check_keys, validate
 from potluck.data.settings import DataSettings
+from potluck.engine.attendance import FederationSettings
 from potluck.engine.devices import DeviceName, Precision
 from potluck.engine.evaluation import EvaluateSettings
 from potluck.engine.local import LocalSettings
@@ -39,11 +40,15 @@ class Recipe(Settings):
     local: LocalSettings = Field(default_factory=LocalSettings)
     strategy: SerializeAsAny[Strategy]
     evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
+    federation: FederationSettings = Field(default_factory=FederationSettings)
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:
         if (last := max(self.evaluate.rounds or [0])) > self.rounds:
             raise ValueError(f"evaluate.rounds has {last}, but there are {self.rounds} rounds.")
+        quorum, cohort = self.federation.quorum, self.strategy.sites_per_round
+        if quorum and cohort and quorum > cohort:
+            raise ValueError(f"federation.quorum is {quorum}, but a round has {cohort} sites.")
         return self
 
     def tables(self) -> dict[str, Any]:
@@ -108,8 +113,9 @@ def _choose(
         kind = load_reference(choice, root)
         if not (isinstance(kind, type) and issubclass(kind, base)):
             raise InputError(f"{name}.{key}: {choice} is no subclass of potluck.{base.__name__}.")
-        if kind.__abstractmethods__:
-            raise InputError(f"{choice} needs a {min(kind.__abstractmethods__)} method.")
+        if lacking := vars(kind)["__abstractmethods__"]:
+            raise InputError(f"{choice} needs a {min(lacking)} method.")
     elif (kind := built_in.get(choice)) is None:
         raise InputError(f"{name}.{key} cannot be {choice!r}. {suggest(choice, built_in)}")
-    return validate(kind, table | {key: choice}, name, Recipe)
+    chosen: S = validate(kind, table | {key: choice}, name, Recipe)
+    return chosen

@@ -3,13 +3,14 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any, TypeAlias
 
 from potluck.core.errors import InputError, RunError, suggest
 from potluck.core.seeds import derive_seed
 from potluck.core.strategy import State
 from potluck.core.weights import Weights
+from potluck.engine.attendance import NoReplies
 from potluck.engine.calls import Backend
 from potluck.engine.checkpoints import Best, Checkpoints, Record
 from potluck.engine.devices import CPU, seed_globals
@@ -62,11 +63,13 @@ class Coordinator:
         return Round(self.backend, recipe.seed, round, self._sizes, cohort_size, stamps)
 
     def evaluate(self, fed: Round, weights: Weights) -> dict[str, Scores]:
-        return {
-            split: self.evaluation.run(fed, self.plan.objective, weights, split, list(sites))
-            for split in ("validation", "test")
-            if (sites := self.plan.sizes(split))
-        }
+        scores: dict[str, Scores] = {}
+        for split in ("validation", "test"):
+            if sites := list(self.plan.sizes(split)):
+                with suppress(NoReplies):  # under a quorum, training does not wait for testers
+                    objective = self.plan.objective
+                    scores[split] = self.evaluation.run(fed, objective, weights, split, sites)
+        return scores
 
     def _play(self, fed: Round, state: State) -> State:
         seed_globals(derive_seed(self.plan.recipe.seed, fed.round, "coordinator"), CPU)

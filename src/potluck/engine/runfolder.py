@@ -21,8 +21,11 @@ LOCK_WAIT_SECONDS = 3
 """Long enough for the workers of a killed run to notice, and end."""
 
 # These may change between two commands of one run. Data is known by its values, not its paths.
-_FREE = {"rounds", "device", "threads", "data.root", "data.path", "data.sites", "data.test"} | {
-    f"evaluate.{key}" for key in ("every", "rounds", "batch_size", "report", "groups")
+_FREE = {
+    *("rounds", "device", "threads"),
+    *(f"data.{key}" for key in ("root", "path", "sites", "test", "dataset")),
+    *(f"evaluate.{key}" for key in ("every", "rounds", "batch_size", "report", "groups")),
+    *(f"federation.{key}" for key in ("sites", "quorum", "deadline")),
 }
 
 

@@ -9,6 +9,8 @@ from potluck.tasks.contract import Agreement
 
 
 class InProcess:
+    absent: tuple[str, ...] = ()
+
     def __init__(self, host: Host) -> None:
         self.host = host
         self.sites = list(host.sites)
