@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator, model_validator
 
 from potluck.core.settings import Count, OneOrMore, Positive, Share
 from potluck.data.partitions import Partition
@@ -11,6 +11,15 @@ from potluck.data.readers import ReadSettings
 
 Source = Annotated[
     str, BeforeValidator(lambda v: str(v) if isinstance(v, Path) else v), Field(min_length=1)
+]
+
+Validation = Annotated[
+    Annotated[Share, Tag("float")]
+    | Annotated[Source, Tag("str")]
+    | Annotated[dict[str, Source], Tag("dict")],
+    Discriminator(
+        lambda v: "dict" if isinstance(v, dict) else "str" if isinstance(v, str | Path) else "float"
+    ),
 ]
 
 
@@ -29,16 +38,20 @@ class DataSettings(ReadSettings):
     """A source for the headline metrics, or one for each of some sites, which need not train."""
     test_only: OneOrMore[str] = Field(default_factory=list)
     """Sites that never train: all their rows are test rows."""
-    validation: Share = 0.2
-    """The share of each site's rows that is held out."""
+    validation: Validation = 0.2
+    """The share of each site's rows to hold out; or a source, or one for each of some sites."""
+    train_on_validation: bool = False
+    """Train on the validation rows too. Their scores then flatter the model, and are marked so."""
     limit: Count | None = None
     """Use at most this many rows of each training source, drawn at random."""
     sample: Annotated[Positive, Field(le=1)] = 1.0
-    """The share of each site's training and validation rows to use."""
+    """The share of each site's rows to use."""
+    sample_from: Literal["train", "validation", "both"] = "both"
+    """The rows that `sample` thins out."""
     unlabelled: Literal["drop", "error"] = "drop"
     """What a row without a label causes."""
 
-    @field_validator("sites", "test", mode="before")
+    @field_validator("sites", "test", "validation", mode="before")
     @classmethod
     def _check_names(cls, sources: Any) -> Any:
         if sources == {}:
@@ -53,4 +66,14 @@ class DataSettings(ReadSettings):
             raise ValueError("give sites (a source for each) or path (one to divide), not both.")
         if self.partition and not self.path:
             raise ValueError("partition divides path. Set path, or remove partition.")
+        if self.train_on_validation and isinstance(self.validation, str):
+            raise ValueError(
+                "train_on_validation needs validation rows that belong to a site. Give validation "
+                'as a share, or as { north = "north-validation.csv" }.'
+            )
         return self
+
+    @property
+    def held_out(self) -> float:
+        """The share of a site's own rows that validates."""
+        return self.validation if isinstance(self.validation, float) else 0.0

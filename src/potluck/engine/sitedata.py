@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol, TypedDict
 
 import numpy as np
@@ -11,6 +11,7 @@ from potluck.aggregation.reducers import Gather
 from potluck.core.errors import InputError
 from potluck.core.seeds import generator
 from potluck.core.steps import Reply, step
+from potluck.data.groups import Groups
 from potluck.data.readers import read_rows
 from potluck.data.rows import Indices, Rows
 from potluck.data.settings import DataSettings
@@ -22,7 +23,7 @@ Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
 COMMON_TEST = "(test)"
-"""Holds a test source that is no site's own."""
+"""Holds a test or validation source that is no site's own."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,21 @@ class SiteData:
     splits: Mapping[str, Rows | Examples]
     """Only those that have rows."""
     dropped: int = 0
+    train_on_validation: bool = False
+    train_rows: int | None = None
+    """Kept when rows become examples, of which there may be more or fewer."""
+
+    @property
+    def size(self) -> int:
+        """The number of rows that the site trains on."""
+        if self.train_rows is not None:
+            return self.train_rows
+        return sum(len(self.splits[split]) for split in self._training)
+
+    @property
+    def _training(self) -> list[str]:
+        both = self.train_on_validation and "train" in self.splits
+        return [split for split in SPLITS[: 1 + both] if split in self.splits]
 
     @property
     def rows(self) -> dict[str, Rows]:
@@ -41,7 +57,10 @@ class SiteData:
 
     def encoded(self, objective: Objective) -> "SiteData":
         encoded = {split: objective.encode(rows) for split, rows in self.rows.items()}
-        return SiteData(self.examples | encoded, self.dropped)
+        examples = self.examples | encoded
+        if len(self._training) > 1:  # joined as examples, since two files' ids may collide
+            examples["train"] = objective.pool([examples[split] for split in self._training])
+        return SiteData(examples, self.dropped, train_rows=self.size)
 
 
 class Counts(TypedDict):
@@ -60,7 +79,8 @@ class Census:
     @step(counts=Gather())
     def count(self, site: HasData) -> Reply:
         counts = {f"{split}_rows": len(site.data.splits.get(split, ())) for split in SPLITS}
-        return Reply(counts=counts | {"dropped_rows": site.data.dropped})
+        counts |= {"train_rows": site.data.size, "dropped_rows": site.data.dropped}
+        return Reply(counts=counts)
 
 
 def read_source(source: str, data: DataSettings, verbatim: list[str]) -> Rows:
@@ -83,22 +103,76 @@ def drop_unlabelled(rows: Rows, task: Task, data: DataSettings) -> tuple[Rows, R
     return rows.take(np.flatnonzero(labelled)), rows.take(lacking)
 
 
-def limit_rows(rows: Rows, data: DataSettings, seed: int, purpose: str) -> Rows:
+def limit_rows(rows: Rows, task: Task, data: DataSettings, seed: int, purpose: str) -> Rows:
+    """At most `data.limit` rows in whole groups, or else a single group."""
     if data.limit is None or len(rows) <= data.limit:
         return rows
-    drawn = generator(seed, purpose, "limit").choice(len(rows), data.limit, replace=False)
-    return rows.take(np.sort(drawn))
+    groups = Groups.of(task.leaders(rows))
+    rng = generator(seed, purpose, "limit")
+    drawn = rng.choice(len(groups), min(data.limit, len(groups)), replace=False)
+    fitting = int((groups.sizes[drawn].cumsum() <= data.limit).sum())
+    return rows.take(groups.rows(drawn[: max(1, fitting)]))
+
+
+def make_site(
+    rows: Rows,
+    task: Task,
+    data: DataSettings,
+    seed: int,
+    site: str,
+    *,
+    validation: Rows | None = None,
+    test: Rows | None = None,
+) -> SiteData:
+    """From a site's rows as read, and any that it keeps apart, to its splits."""
+    rows, dropped = drop_unlabelled(rows, task, data)
+    splits = split_rows(limit_rows(rows, task, data, seed, site), task, data, seed, site)
+    made = SiteData(splits, len(dropped), data.train_on_validation)
+    for split, apart in (("validation", validation), ("test", test)):
+        if apart is not None:
+            made = add_split(made, split, apart, task, data, seed, site)
+    return made
+
+
+def add_split(
+    before: SiteData, split: str, rows: Rows, task: Task, data: DataSettings, seed: int, site: str
+) -> SiteData:
+    """Give a site validation or test rows from a source of their own."""
+    if site in data.test_only:
+        raise InputError(f"{site} is in both data.{split} and data.test_only. Keep one.")
+    rows, dropped = drop_unlabelled(rows, task, data)
+    if split == "validation":
+        groups = Groups.of(task.leaders(rows))
+        shuffled = generator(seed, site, "validation").permutation(len(groups))
+        rows = rows.take(groups.rows(_sample(shuffled, split, data)))
+    splits = {**before.splits, split: rows}
+    return replace(before, splits=splits, dropped=before.dropped + len(dropped))
+
+
+def split_rows(rows: Rows, task: Task, data: DataSettings, seed: int, site: str) -> dict[str, Rows]:
+    """Hold out and sample whole groups of a site's labelled rows."""
+    groups = Groups.of(task.leaders(rows))
+    sides = split_indices(len(groups), data, seed, site)
+    if data.held_out and "train" in sides and len(groups) == 1 < len(rows):
+        log.warning(
+            "All %d rows of site %r belong together, as one conversation does, so they cannot "
+            "be split and the site has no validation rows.",
+            len(rows),
+            site,
+        )
+    return {split: rows.take(groups.rows(side)) for split, side in sides.items()}
 
 
 def split_indices(count: int, data: DataSettings, seed: int, site: str) -> dict[str, Indices]:
-    """Which of a site's rows train and which validate. Each side gets a row if it can."""
+    """Which of a site's rows or groups train and which validate. Each side gets one if it can."""
     if site in data.test_only:
         return {"test": np.arange(count)}
-    held = min(max(round(data.validation * count), data.validation > 0), count - 1)
+    held = min(max(round(data.held_out * count), data.held_out > 0), count - 1)
     shuffled = generator(seed, site, "split").permutation(count)
     sides = {"train": shuffled[held:], "validation": shuffled[:held]}
-    return {
-        split: np.sort(indices[: max(1, round(data.sample * len(indices)))])
-        for split, indices in sides.items()
-        if len(indices)
-    }
+    return {split: _sample(side, split, data) for split, side in sides.items() if len(side)}
+
+
+def _sample(shuffled: Indices, split: str, data: DataSettings) -> Indices:
+    share = data.sample if data.sample_from in (split, "both") else 1
+    return np.sort(shuffled[: max(1, round(share * len(shuffled)))])

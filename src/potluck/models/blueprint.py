@@ -25,7 +25,6 @@ NETWORKS: dict[str, type[nn.Module]] = {
     "resnet18": ResNet18,
 }
 NETWORK_FILE = "network.py"
-DEFAULT_HIDDEN = [200, 200]
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ def draw(
 
     known: dict[str, Any] = {"inputs": math.prod(shape), "outputs": outputs}
     if not own:
-        known["hidden"] = DEFAULT_HIDDEN if settings.hidden is None else settings.hidden
+        known["hidden"] = settings.hidden
         known |= dict(zip(("channels", "height", "width"), shape, strict=False))
     arguments = {key: known[key] for key in _required(make) if key in known} | settings.args
     return Blueprint(name, make, arguments, _sources(path))
@@ -91,8 +90,11 @@ def _check(settings: ModelSettings, shape: tuple[int, ...]) -> None:
     if name not in NETWORKS and not is_reference(name):
         raise InputError(
             f"model.name: there is no model {name!r}. {suggest(name, NETWORKS)} "
-            'Name a model of your own as "file.py:Class".'
+            'Name a model of your own as "file.py:Class". A Hugging Face model needs task.text.'
         )
+    for key in ("lora", "pretrained", "gradient_checkpointing"):
+        if getattr(settings, key) is not None:
+            raise InputError(f"model.{key} is only for Hugging Face models. Remove it.")
     if settings.hidden is not None and name != "mlp":
         raise InputError(
             f'model.hidden is only for "mlp", and {name!r} would ignore it. Remove it.'

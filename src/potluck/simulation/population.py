@@ -3,21 +3,22 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from potluck.core.errors import InputError
+from potluck.core.errors import InputError, suggest
 from potluck.core.seeds import generator
 from potluck.data.fingerprints import fingerprint
+from potluck.data.groups import Groups
 from potluck.data.partitions import Partition
-from potluck.data.rows import Indices, Rows, fold
+from potluck.data.rows import Rows, fold
 from potluck.engine.recipe import Recipe
 from potluck.engine.sitedata import (
     COMMON_TEST,
     SiteData,
+    add_split,
     drop_unlabelled,
     limit_rows,
+    make_site,
     read_source,
-    split_indices,
+    split_rows,
 )
 
 
@@ -43,72 +44,71 @@ def read_population(recipe: Recipe) -> Population:
         reader.add_partition(data.path, data.partition)
     elif data.path:
         reader.add_site("site-1", data.path, "data.path")
-    if isinstance(data.test, str):
-        reader.add_test(COMMON_TEST, data.test, "data.test")
-    else:
-        for site, source in (data.test or {}).items():
-            reader.add_test(site, source, f"data.test.{site}")
+    for split, sources in (("validation", data.validation), ("test", data.test)):
+        if isinstance(sources, str):
+            reader.add_held_out(COMMON_TEST, split, sources, f"data.{split}")
+        elif isinstance(sources, dict):
+            for site, source in sources.items():
+                reader.add_held_out(site, split, source, f"data.{split}.{site}")
     return reader.population
 
 
 class _Reader:
     def __init__(self, recipe: Recipe) -> None:
         self.population = Population()
-        self._recipe = recipe
+        self._task = recipe.task
         self._data = recipe.data
+        self._seed = recipe.seed
         self._site_column = recipe.data.partition and recipe.data.partition.column
 
     def add_site(self, site: str, source: str, key: str) -> None:
-        rows, dropped = self._read(source, key)
-        rows = limit_rows(rows, self._data, self._recipe.seed, site)
-        self._add(site, rows, np.arange(len(rows)), len(dropped))
+        made = make_site(self._read(source, key), self._task, self._data, self._seed, site)
+        self.population.sites[site] = made
+        self.population.dropped += made.dropped
 
     def add_partition(self, source: str, partition: Partition) -> None:
-        seed, task = self._recipe.seed, self._recipe.task
-        rows, dropped = self._read(source, "data.path")
-        rows = limit_rows(rows, self._data, seed, "partition")
-        parts = partition.divide(rows, task.classes, generator(seed, "partition"))
+        task, data, seed = self._task, self._data, self._seed
+        rows, dropped = drop_unlabelled(self._read(source, "data.path"), task, data)
+        self.population.dropped += len(dropped)
+        rows = limit_rows(rows, task, data, seed, "partition")
+        groups = Groups.of(task.leaders(rows))
+        leaders = rows if len(groups) == len(rows) else rows.take(groups.leaders)
+        parts = partition.divide(leaders, task.classes, generator(seed, "partition"))
         lost = Counter[str]()
         if self._site_column:
             names = dropped.column(self._site_column).to_pylist()
             lost.update(fold(str(name)) for name in names)
         rows = self._without_site_column(rows)
-        for site, indices in parts.items():
-            if len(indices) == 0:
+        for site, part in parts.items():
+            if len(part) == 0:
                 raise InputError(
                     f"data.partition leaves {site} without rows. Ask for fewer sites or labels."
                 )
-            self._add(site, rows, indices, lost[fold(site)])
+            splits = split_rows(rows.take(groups.rows(part)), task, data, seed, site)
+            made = SiteData(splits, lost[fold(site)], data.train_on_validation)
+            self.population.sites[site] = made
 
-    def add_test(self, site: str, source: str, key: str) -> None:
-        rows, dropped = self._read(source, key)
-        prints = self.population.fingerprints
+    def add_held_out(self, site: str, split: str, source: str, key: str) -> None:
+        rows = self._without_site_column(self._read(source, key))
+        sites, prints = self.population.sites, self.population.fingerprints
         for other in prints:
-            if prints[other] == prints[key] and not other.startswith("data.test"):
-                raise InputError(f"{key} holds the same rows as {other}. Test on other rows.")
-        before = self.population.sites.get(site, SiteData({}))
-        if "test" in before.splits:
-            raise InputError(f"{site} is in both data.test and data.test_only. Keep one.")
-        splits = {**before.splits, "test": self._without_site_column(rows)}
-        self.population.sites[site] = SiteData(splits, before.dropped + len(dropped))
+            if prints[other] == prints[key] and not other.startswith(f"data.{split}"):
+                raise InputError(f"{key} holds the same rows as {other}. Give it other rows.")
+        if split == "validation" and site != COMMON_TEST and site not in sites:
+            raise InputError(f"{key}: there is no site {site!r}. {suggest(site, sites)}")
+        before = sites.get(site, SiteData({}))
+        sites[site] = add_split(before, split, rows, self._task, self._data, self._seed, site)
+        self.population.dropped += sites[site].dropped - before.dropped
 
-    def _read(self, source: str, key: str) -> tuple[Rows, Rows]:
-        task = self._recipe.task
-        rows = read_source(source, self._data, task.verbatim_columns())
+    def _read(self, source: str, key: str) -> Rows:
+        rows = read_source(source, self._data, self._task.verbatim_columns())
         self.population.fingerprints[key] = fingerprint(rows.table)
-        kept, dropped = drop_unlabelled(rows, task, self._data)
-        self.population.dropped += len(dropped)
-        return kept, dropped
-
-    def _add(self, site: str, rows: Rows, indices: Indices, dropped: int) -> None:
-        sides = split_indices(len(indices), self._data, self._recipe.seed, site)
-        splits = {split: rows.take(indices[side]) for split, side in sides.items()}
-        self.population.sites[site] = SiteData(splits, dropped)
+        return rows
 
     def _without_site_column(self, rows: Rows) -> Rows:
         """Real sites would not have the column that names them, so it is no feature."""
         column = self._site_column
-        named = map(fold, self._recipe.task.named_columns())
+        named = map(fold, self._task.named_columns())
         if column and rows.has(column) and fold(column) not in named:
             return rows.without(column)
         return rows

@@ -93,6 +93,9 @@ class DataSite(Protocol):
 class Objective(ABC):
     """A task once the sites have agreed on its details. Every party builds the same one."""
 
+    gains_from_bf16 = False
+    """Whether the model is large enough for bf16 to pay on a CPU that has it."""
+
     @abstractmethod
     def build(self) -> nn.Module:
         """A new model. Torch's global generator is seeded beforehand."""
@@ -153,9 +156,16 @@ class Task(Settings):
     kind: str = ""
     """A built-in task, or "file.py:Class"."""
 
-    def defaults(self) -> dict[str, dict[str, Any]]:
-        """Settings of other recipe tables that suit this task, as `{"local": {"clip": 1.0}}`."""
+    def defaults(self, model: Mapping[str, Any] = {}) -> dict[str, Any]:
+        """Other settings that suit this task, as `{"rounds": 5, "local": {"clip": 1.0}}`.
+
+        `model` is the recipe's `[model]` table as written.
+        """
         return {}
+
+    def outside(self) -> list[str]:
+        """The URLs and paths, apart from `model.name`, that a site would contact or read."""
+        return []
 
     def named_columns(self) -> list[str]:
         """The columns that the settings name."""
@@ -168,6 +178,10 @@ class Task(Settings):
     def labelled(self, rows: Rows) -> NDArray[np.bool_]:
         """Which rows have what training needs. The others are dropped, and reported."""
         return np.ones(len(rows), dtype=bool)
+
+    def leaders(self, rows: Rows) -> Indices:
+        """For each row, the row that stands for its group. No split or sample parts a group."""
+        return np.arange(len(rows))
 
     def classes(self, rows: Rows) -> Indices:
         """A class number for each row, by which a partition can skew the sites."""

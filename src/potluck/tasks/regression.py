@@ -1,5 +1,6 @@
 """Regression, of one quantity or several."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ QUANTILES = 10
 class Regression(SupervisedTask):
     kind: str = "regression"
 
-    def defaults(self) -> dict[str, dict[str, Any]]:
+    def defaults(self, model: Mapping[str, Any] = {}) -> dict[str, Any]:
         return {"local": {"clip": 1.0}}  # a squared error's gradient has no bound
 
     def labelled(self, rows: Rows) -> Flags:

@@ -133,7 +133,7 @@ class _Column:
             raise InputError(
                 f"Column {self.name!r} holds numbers, but also {self._first(pc.invert(number))}. "
                 "Correct or delete that, add it to data.missing if it marks a missing cell, "
-                "or list the column in data.text."
+                "or list the column in data.text (in task.categorical, if it holds categories)."
             )
 
     def _match(self, pattern: str) -> pa.ChunkedArray:
