@@ -1,0 +1,89 @@
+"""Average LoRA adapters by their products, under any strategy that averages changes.
+
+The mean of B times the mean of A is not the mean of B·A. Here the coordinator takes the best
+approximation of that mean at the adapter's rank, by SVD, as FlexLoRA does (Bai et al. 2024,
+arXiv:2402.11505). One deviation: of all factors with that product it picks those nearest to the
+plain means, so that a strategy's momentum and controls keep their meaning from round to round.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from potluck.aggregation.reducers import Gather, Mean
+from potluck.core.errors import InputError
+from potluck.core.steps import Federation, Outcome, Reply, step
+from potluck.core.strategy import Site, State, Strategy
+from potluck.core.weights import Weights
+
+
+def averaging_products(strategy: Strategy) -> Strategy:
+    """The same strategy, but the mean `delta` that it gets leads to the mean of the products."""
+    kind: Any = type(strategy)
+    reducers = getattr(getattr(kind, "train", None), "reducers", {})
+    if type(reducers.get("delta")) is not Mean:
+        raise InputError(
+            f'model.lora.average = "products" needs a strategy whose train step averages a delta, '
+            f'which {strategy.name} lacks. Set it to "factors".'
+        )
+
+    class AveragingProducts(kind):  # type: ignore[misc]
+        def round(self, state: State, fed: Federation) -> Any:
+            return super().round(state, cast(Federation, _Merging(fed, state.weights)))
+
+        @step(**reducers | {"delta": Gather()})
+        def train(self, site: Site, **sent: Any) -> Reply:
+            reply: Reply = super().train(site, **sent)
+            reply.fields["delta"] = [reply.fields["delta"], reply.weight]
+            return reply
+
+    return cast(Strategy, AveragingProducts(**dict(strategy)))
+
+
+class _Merging:
+    """A federation whose train step gives one delta, from those that it gathers."""
+
+    def __init__(self, fed: Federation, start: Weights) -> None:
+        self._fed = fed
+        self._start = start
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._fed, name)
+
+    def call(self, step: Callable[..., Reply], sites: Sequence[str], **sent: Any) -> Outcome:
+        out = self._fed.call(step, sites, **sent)
+        if step.__name__ != "train":
+            return out
+        deltas, weights = zip(*(out["delta"][site] for site in sorted(out.sites)), strict=True)
+        shares = [weight / out.weight for weight in weights]
+        return replace(out, fields={**out.fields, "delta": merge(self._start, deltas, shares)})
+
+
+def merge(start: Weights, deltas: Sequence[Weights], shares: Sequence[float]) -> Weights:
+    """The change that takes each adapter to its mean product, and other tensors to their mean."""
+    mean = start.zeros()
+    for delta, share in zip(deltas, shares, strict=True):
+        mean = mean + share * delta.typed_like(mean)
+    changes: dict[str, Tensor] = {}
+    for down in (name for name in start if ".lora_A." in name):
+        up = down.replace(".lora_A.", ".lora_B.")
+        ups = [share * (start[up] + d[up]) for d, share in zip(deltas, shares, strict=True)]
+        downs = [start[down] + delta[down] for delta in deltas]
+        b, a = _refactor(torch.cat(ups, dim=1), torch.cat(downs), start[down] + mean[down])
+        changes |= {up: b - start[up], down: a - start[down]}
+    return mean | Weights(changes)
+
+
+def _refactor(ups: Tensor, downs: Tensor, near: Tensor) -> tuple[Tensor, Tensor]:
+    """B and A whose product is the truncated SVD of `ups @ downs`, with A close to `near`."""
+    left, left_rest = torch.linalg.qr(ups)
+    right, right_rest = torch.linalg.qr(downs.T)
+    u, values, vh = torch.linalg.svd(left_rest @ right_rest.T, full_matrices=False)
+    rank = len(near)
+    b, a = left @ (u[:, :rank] * values[:rank]), vh[:rank] @ right.T
+    turn_left, _, turn_right = torch.linalg.svd(near @ a.T, full_matrices=False)
+    turn, scale = turn_left @ turn_right, near.norm() / rank**0.5
+    return b @ turn.T / scale, scale * turn @ a
