@@ -8,6 +8,8 @@ from typing import Any
 
 from potluck.core.errors import InputError, suggest
 
+_MODULE_PREFIX = "potluck_user_"
+
 
 def is_reference(text: str) -> bool:
     return text.rpartition(":")[0].endswith(".py")
@@ -22,20 +24,27 @@ def load_reference(reference: str, root: Path) -> Any:
     if not is_reference(reference):
         raise InputError(f"{reference!r} should name a file and something in it: 'file.py:Name'.")
     path, name = reference_path(reference, root), reference.rpartition(":")[2]
-    module = _run_file(path)
+    module = run_file(path)
     if not hasattr(module, name):
         known = [key for key, value in vars(module).items() if callable(value)]
         raise InputError(f"{path} defines no {name!r}. {suggest(name, known)}")
     return getattr(module, name)
 
 
-def _run_file(path: Path) -> ModuleType:
+def loaded_files() -> dict[str, Path]:
+    """By module name. Another process must run such a file before it can unpickle its classes."""
+    ours = [name for name in sys.modules if name.startswith(_MODULE_PREFIX)]
+    return {name: Path(str(sys.modules[name].__file__)) for name in ours}
+
+
+def run_file(path: Path) -> ModuleType:
     try:
         source = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    name = f"potluck_user_{hashlib.sha256(source).hexdigest()[:16]}"
+    name = f"{_MODULE_PREFIX}{hashlib.sha256(source).hexdigest()[:16]}"
     if name in sys.modules:
+        sys.modules[name].__file__ = str(path)  # an earlier copy of the file may be gone
         return sys.modules[name]
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
