@@ -27,7 +27,7 @@ Datasets: TypeAlias = Mapping[str, Dataset[Any]] | Sequence[Dataset[Any]]
 FINGERPRINT_ITEMS = 16
 """A dataset may be slow to read, so it is known again by its length and a few of its items."""
 
-_DATA_KEYS = {"root", "validation", "sample", "test_only"}
+_DATA_KEYS = {"root", "validation", "sample", "sample_from", "test_only", "train_on_validation"}
 
 
 class OwnModule(Task):
@@ -58,6 +58,8 @@ def own_population(
 ) -> Population:
     if ignored := recipe.data.model_fields_set - _DATA_KEYS:
         raise InputError(f"data.{min(ignored)} is for files. Your datasets take its place.")
+    if isinstance(recipe.data.validation, str | dict):
+        raise InputError("With your own datasets, data.validation is the share to hold out.")
     if isinstance(datasets, list | tuple):
         datasets = {f"site-{number}": dataset for number, dataset in enumerate(datasets, 1)}
     if not isinstance(datasets, Mapping) or not datasets:
@@ -70,12 +72,8 @@ def own_population(
         site = str(name)
         population.fingerprints[site] = _fingerprint(dataset, f"Site {site!r}")
         sides = split_indices(len(dataset), recipe.data, recipe.seed, site)  # type: ignore[arg-type]
-        population.sites[site] = SiteData(
-            {
-                split: DatasetExamples(Subset(dataset, rows.tolist()))
-                for split, rows in sides.items()
-            }
-        )
+        splits = {s: DatasetExamples(Subset(dataset, rows.tolist())) for s, rows in sides.items()}
+        population.sites[site] = SiteData(splits, 0, recipe.data.train_on_validation)
     if test is not None:
         population.fingerprints[COMMON_TEST] = _fingerprint(test, "test")
         population.sites[COMMON_TEST] = SiteData({"test": DatasetExamples(test)})

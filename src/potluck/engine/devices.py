@@ -38,10 +38,11 @@ class Compute:
     """The type of mixed precision, if it is on."""
 
     @classmethod
-    def choose(cls, name: str, precision: Precision) -> Self:
+    def choose(cls, name: str, precision: Precision, cpu_bf16: bool = False) -> Self:
+        """`cpu_bf16` says that the model gains from bf16 on a CPU that has it."""
         device = _find_device(name)
         if precision == "auto":
-            precision = _best_precision(device)
+            precision = _best_precision(device, cpu_bf16)
         return cls(device, {"bf16": torch.bfloat16, "fp16": torch.float16}.get(precision))
 
     def autocast(self) -> AbstractContextManager[object]:
@@ -58,7 +59,9 @@ def _find_device(name: str) -> torch.device:
     return device
 
 
-def _best_precision(device: torch.device) -> Precision:
+def _best_precision(device: torch.device, cpu_bf16: bool) -> Precision:
+    if device.type == "cpu" and cpu_bf16 and torch.cpu._is_avx512_bf16_supported():
+        return "bf16"
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if device.type == "mps" and torch.backends.mps.is_macos_or_newer(14, 0):

@@ -57,7 +57,7 @@ class Host:
         """Build the model, and turn every site's rows into examples."""
         recipe, self.agreed = self.recipe, agreed
         objective = recipe.task.objective(agreed, recipe.model, recipe.data.root)
-        compute = Compute.choose(recipe.device, recipe.precision)
+        compute = Compute.choose(recipe.device, recipe.precision, objective.gains_from_bf16)
         replica = Replica(objective, recipe.seed, compute.device)
         self.trainer = Trainer(objective, replica, compute, recipe.local, recipe.rounds)
         self.sites = {name: data.encoded(objective) for name, data in self.sites.items()}
@@ -96,13 +96,7 @@ class Host:
                 f"Site {errand.site!r} failed in round {call.round}: "
                 f"{type(error).__name__}: {error}{_hint(error)}"
             ) from error
-        note = Note(
-            weight=float(reply.weight),
-            bytes=messages.size(reply.fields),
-            saved=visit.save_state(),
-            examples=sum(fit.examples for fit in visit.fits),
-            loss=sum(fit.loss * fit.examples for fit in visit.fits),
-        )
+        note = visit.finish(reply.weight, messages.size(reply.fields))
         return Answers({errand.site: note}, reply.fields)
 
 
@@ -136,16 +130,16 @@ class Visit:
         self.name = errand.site
         self.round = call.round
         self.data = host.sites[errand.site]
-        self.fits: list[Fit] = []
+        self._fits: list[tuple[int, float]] = []
         self._host = host
         self._call = call
         self._errand = errand
-        device = self.device if hasattr(host, "trainer") else CPU
-        seed_globals(self._seed("globals", call.number), device)
+        self.seed = self._seed("globals", call.number)
+        seed_globals(self.seed, self.device if hasattr(host, "trainer") else CPU)
 
     @property
     def size(self) -> int:
-        return len(self.data.splits.get("train", ()))
+        return self.data.size
 
     @property
     def device(self) -> torch.device:
@@ -163,7 +157,16 @@ class Visit:
     def state(self) -> dict[str, Message]:
         return self._host.states.load(self._errand)
 
-    def save_state(self) -> bool:
+    def finish(self, weight: float, reply_bytes: int) -> Note:
+        return Note(
+            weight=float(weight),
+            bytes=reply_bytes,
+            saved=self._save_state(),
+            examples=sum(examples for examples, _ in self._fits),
+            loss=sum(loss * examples for examples, loss in self._fits),
+        )
+
+    def _save_state(self) -> bool:
         """Save the state if the step has touched it, and say whether it has."""
         if "state" not in vars(self) or not (self.state or self._errand.base):
             return False
@@ -183,19 +186,23 @@ class Visit:
     ) -> Fit:
         examples = self.data.examples["train"]
         hooks = Hooks(extra_loss, edit_gradients, after_step)
-        fit = self.trainer.fit(weights, examples, self._next_batches(examples), self.round, hooks)
-        if not math.isfinite(fit.loss):
-            raise RunError(
-                f"The loss became {fit.loss} at site {self.name!r} in round {self.round}. "
-                "Lower local.lr, or set local.clip."
-            )
-        self.fits.append(fit)
+        fit = self.trainer.fit(weights, examples, self.next_batches(examples), self.round, hooks)
+        self.record(fit.examples, fit.loss)
         return fit
 
-    def _next_batches(self, examples: Examples) -> list[Tensor]:
+    def record(self, examples: int, loss: float) -> None:
+        """Take note of one fit."""
+        if not math.isfinite(loss):
+            raise RunError(
+                f"The loss became {loss} at site {self.name!r} in round {self.round}. "
+                "Lower local.lr, or set local.clip."
+            )
+        self._fits.append((examples, loss))
+
+    def next_batches(self, examples: Examples) -> list[Tensor]:
         local = self._host.recipe.local
         if local.steps is None:
-            seed = self._seed("batches", self._call.number, len(self.fits))
+            seed = self._seed("batches", self._call.number, len(self._fits))
             order = BatchOrder(len(examples), local.batch_size, local.drop_last, seed)
             return list(order.stretch(0, (local.epochs or 1) * order.batches_per_pass))
         seed = derive_seed(self._host.recipe.seed, self.name, "batches")

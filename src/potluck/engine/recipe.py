@@ -19,6 +19,7 @@ from potluck.engine.evaluation import EvaluateSettings
 from potluck.engine.local import LocalSettings
 from potluck.models.settings import ModelSettings
 from potluck.strategies import STRATEGIES
+from potluck.strategies.products import averaging_products
 from potluck.tasks import TASKS
 from potluck.tasks.contract import Task
 
@@ -31,9 +32,11 @@ class Recipe(Settings):
     device: DeviceName = "auto"
     """"cpu", "cuda", "cuda:N" or "mps". "auto" takes a GPU if there is one."""
     precision: Precision = "auto"
-    """The type that the forward pass runs in. "auto" is mixed on a GPU and fp32 on a CPU."""
+    """The type that the forward pass runs in. "auto" is mixed where that is faster."""
     threads: Count | None = None
     """CPU threads for each worker. The default is 1, or a share of the cores for a large model."""
+    cohort_path: bool = True
+    """Whether a simulation trains many small sites at once, where the model allows it."""
     data: DataSettings = Field(default_factory=DataSettings)
     task: SerializeAsAny[Task]
     model: ModelSettings = Field(default_factory=ModelSettings)
@@ -71,10 +74,14 @@ def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
         raise InputError(f"data.root should be a folder's path, not {root!r}.")
     check_keys(Recipe, tables, "", Recipe)
     task = tables["task"] = parse_task(tables.get("task", {}), root)
-    for name, defaults in task.defaults().items():
-        tables[name] = defaults | _table(tables, name)
+    for name, default in task.defaults(_table(tables, "model")).items():
+        is_table = isinstance(default, dict)
+        tables[name] = default | _table(tables, name) if is_table else tables.get(name, default)
     tables["strategy"] = _choose(tables, "strategy", "name", Strategy, STRATEGIES, root, "fedavg")
-    return validate(Recipe, tables)
+    recipe = validate(Recipe, tables)
+    if recipe.model.lora and recipe.model.lora.average == "products":
+        return recipe.model_copy(update={"strategy": averaging_products(recipe.strategy)})
+    return recipe
 
 
 def parse_task(table: object, root: Path) -> Task:

@@ -96,6 +96,8 @@ class Summary:
             "sites": sites,
             "reports": reports,
         }
+        if plan.recipe.data.train_on_validation:
+            results["trained_on_validation"] = True
         if self.baselines:
             results["baselines"] = {name: s["pooled"] for name, s in self.baselines.items()}
         return results

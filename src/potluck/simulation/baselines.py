@@ -115,7 +115,7 @@ class Baselines:
         folder = self._folder / name
         host = Host(recipe, self._sites, SiteStates(folder / "sites"))
         host.adopt(plan.agreed)
-        with share_machine(plan, host, self._workers).backend(host) as backend:
+        with share_machine(plan, host, self._workers).backend(plan, host) as backend:
             run = Coordinator(plan, backend, Checkpoints(folder, folder / "metrics.jsonl"))
             run.run(self._progress, name)
             yield run

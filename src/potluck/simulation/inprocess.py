@@ -1,19 +1,23 @@
-"""The back end that runs every site in this process, one after another."""
+"""The back end that runs every site in this process."""
 
 from collections.abc import Callable, Iterator, Mapping
 
 from potluck.core.steps import Reducer
-from potluck.engine.calls import Answers, Call, Errand, fold_block
+from potluck.engine.calls import Answers, Call, Errand
 from potluck.engine.host import Host
+from potluck.simulation.cohort.path import ORDINARY, Route
+from potluck.simulation.runner import Runner
 from potluck.tasks.contract import Agreement
 
 
 class InProcess:
     absent: tuple[str, ...] = ()
 
-    def __init__(self, host: Host) -> None:
+    def __init__(self, host: Host, route: Route = ORDINARY) -> None:
         self.host = host
         self.sites = list(host.sites)
+        self._route = route
+        self._runner = Runner(host)
 
     def adopt(self, agreed: Agreement) -> None:
         self.host.adopt(agreed)
@@ -25,5 +29,11 @@ class InProcess:
         blocks: list[list[str]],
         errand: Callable[[str], Errand],
     ) -> Iterator[Answers]:
+        regrouped = self._route.regroup(call, reducers, blocks)
+        return self._answer(call, regrouped or blocks, errand, at_once=bool(regrouped))
+
+    def _answer(
+        self, call: Call, blocks: list[list[str]], errand: Callable[[str], Errand], at_once: bool
+    ) -> Iterator[Answers]:
         for block in blocks:
-            yield fold_block(reducers, block, lambda site: self.host.answer(call, errand(site)))
+            yield self._runner.answer(call, block, errand, at_once)

@@ -14,6 +14,7 @@ from potluck.engine.calls import Backend
 from potluck.engine.devices import cores, default_threads
 from potluck.engine.host import Host
 from potluck.engine.plan import Plan
+from potluck.simulation.cohort.path import Route
 from potluck.simulation.inprocess import InProcess
 from potluck.simulation.workers import Workers, can_fork
 
@@ -29,14 +30,21 @@ class Share:
     workers: int
     """1 means this process alone."""
     threads: int
+    route: Route
+
+    def describe(self) -> dict[str, object]:
+        path = {"path": self.route.name, "path_reason": self.route.reason}
+        return {"workers": self.workers, "threads": self.threads, **path}
 
     @contextmanager
-    def backend(self, host: Host) -> Iterator[Backend]:
+    def backend(self, plan: Plan, host: Host) -> Iterator[Backend]:
         torch.set_num_threads(self.threads)
         if self.workers == 1:
-            yield InProcess(host)
+            yield InProcess(host, self.route)
         else:
-            with Workers(host, self.workers, self.threads) as workers:
+            with Workers(
+                host, self.route, plan.sizes("train"), self.workers, self.threads
+            ) as workers:
                 yield workers
 
 
@@ -52,7 +60,7 @@ def share_machine(plan: Plan, host: Host, workers: int | None) -> Share:
         raise InputError(f"workers is {workers}, but should be 1 or more.")
     elif workers > 1 and os.name != "posix":
         raise InputError("Worker processes need Linux or macOS. Use one worker, or WSL.")
-    return Share(min(workers, plan.cohort_size), threads)
+    return Share(min(workers, plan.cohort_size), threads, Route.choose(plan, host))
 
 
 def _training_seconds(plan: Plan, values: int) -> float:

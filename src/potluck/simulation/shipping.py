@@ -1,41 +1,26 @@
-"""Send a host to a worker that cannot be forked, with its examples in shared memory."""
+"""Send a host to a process that is not a fork of this one."""
 
 import io
 import pickle
-from dataclasses import dataclass
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
 import torch
+from torch import Tensor
 
+from potluck.core import usercode
 from potluck.core.errors import InputError
-from potluck.engine.host import Host
-from potluck.simulation.mailbox import Mailbox, Slip
 
 
-@dataclass
-class Shipment:
-    """Called in the worker, it gives the host. Only one user's own processes exchange it."""
+def pack(cargo: object) -> tuple[bytes, list[Tensor]]:
+    """A pickle, and apart from it the tensors, which can then travel without being copied.
 
-    outline: bytes
-    box: Mailbox
-    slip: Slip
-
-    def __call__(self) -> Host:
-        tensors = self.box.get(self.slip)
-
-        class Unpickler(pickle.Unpickler):
-            def persistent_load(self, slot: int) -> torch.Tensor:
-                return tensors[slot]  # type: ignore[no-any-return]
-
-        recipe, sites, states, agreed = Unpickler(io.BytesIO(self.outline)).load()
-        host = Host(recipe, sites, states)
-        host.adopt(agreed)
-        return host
-
-
-def ship(host: Host) -> Shipment:
-    tensors: dict[int, tuple[int, torch.Tensor]] = {}
+    Only one user's own processes exchange it.
+    """
+    tensors: dict[int, tuple[int, Tensor]] = {}
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, value: Any) -> int | None:
@@ -45,10 +30,24 @@ def ship(host: Host) -> Shipment:
 
     outline = io.BytesIO()
     try:
-        Pickler(outline).dump((host.recipe, host.sites, host.states, host.agreed))
+        Pickler(outline).dump(cargo)
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
-            f"The run's objects cannot be sent to worker processes ({error}). Use one worker."
+            f"The run's objects cannot be sent to other processes ({error}). Use one worker."
         ) from error
-    box = Mailbox()
-    return Shipment(outline.getvalue(), box, box.put([tensor for _, tensor in tensors.values()]))
+    return outline.getvalue(), [tensor for _, tensor in tensors.values()]
+
+
+def unpack(outline: bytes, tensors: Sequence[Tensor], code: Mapping[str, Path]) -> Any:
+    """`code` holds the user's files by module name, as `usercode.loaded_files` gives them."""
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, slot: int) -> Tensor:
+            return tensors[slot]
+
+        def find_class(self, module: str, name: str) -> Any:
+            if module in code and module not in sys.modules:
+                usercode.run_file(code[module])
+            return super().find_class(module, name)
+
+    return Unpickler(io.BytesIO(outline)).load()

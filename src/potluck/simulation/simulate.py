@@ -54,16 +54,17 @@ def simulate(
             raise InputError(f"The baselines need rows to be measured on. {problem}")
         log.warning("The model will not be measured. %s", problem)
     share = share_machine(plan, host, workers)
+    log.info("Training takes the %s path: %s.", share.route.name, share.route.reason)
     facts = {
         "fingerprints": population.fingerprints,
         "dropped_rows": population.dropped,
-        "machine": {"device": str(host.trainer.compute.device), **vars(share)},
+        "machine": {"device": str(host.trainer.compute.device), **share.describe()},
     }
     with (
         folder.claim(recipe, population.fingerprints) as checkpoints,
         Summary(folder, plan, checkpoints, facts) as summary,
     ):
-        with share.backend(host) as backend:
+        with share.backend(plan, host) as backend:
             summary.scores = Coordinator(plan, backend, checkpoints).run(progress)
         if baselines:
             rivals = Baselines(plan, host, folder.private, workers, progress)

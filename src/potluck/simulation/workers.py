@@ -5,37 +5,32 @@ call's arguments are written once, into memory that all workers read. A worker s
 of sites before it answers.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
 import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from potluck.core import messages
+from potluck.core import messages, usercode
 from potluck.core.errors import PotluckError, RunError
-from potluck.core.steps import Reducer
-from potluck.engine.calls import Answers, Call, Errand, fold_block, reducers_of
+from potluck.engine.calls import Answers, Call, Errand
 from potluck.engine.devices import keep_freed_memory
 from potluck.engine.host import Host
-from potluck.simulation.inprocess import InProcess
+from potluck.simulation import shipping
+from potluck.simulation.cohort.path import Route
 from potluck.simulation.mailbox import Mailbox, Slip
-from potluck.simulation.shipping import ship
-
-WAITING_BYTES = 2**30
-"""How much in answers may wait for an earlier block before workers are held back."""
-
-
-class WorkerError(Exception):
-    """The traceback of an error in a worker."""
+from potluck.simulation.pool import Failure, Pool
+from potluck.simulation.runner import Runner
 
 
 @dataclass
@@ -46,12 +41,58 @@ class _Worker:
     """Carries the sites' own arguments there, and then their answers back."""
     block: int | None = None
 
+    def send(self, order: object) -> None:
+        try:
+            self.pipe.send(order)
+        except OSError:
+            raise self._lost() from None
 
-class Workers(InProcess):
-    """A context. The host must have adopted its agreement before it is entered."""
+    def receive(self) -> Answers:
+        self.block = None
+        try:
+            result = self.pipe.recv()
+        except (EOFError, OSError):
+            raise self._lost() from None
+        if isinstance(result, Failure):
+            result.throw()
+        slip, notes = result
+        return Answers(notes, messages.copy(self.box.get(slip)))
 
-    def __init__(self, host: Host, count: int, threads: int) -> None:
-        super().__init__(host)
+    def _lost(self) -> RunError:
+        self.process.join()
+        return RunError(
+            f"A worker ended with status {self.process.exitcode}, perhaps for lack of memory. "
+            "The same command resumes the run; fewer --workers need less."
+        )
+
+
+@dataclass(frozen=True)
+class _Shipment:
+    """A host for a worker that cannot be forked, with its examples in shared memory."""
+
+    outline: bytes
+    code: dict[str, Path]
+    box: Mailbox
+    slip: Slip
+
+    @classmethod
+    def of(cls, host: Host) -> Self:
+        outline, tensors = shipping.pack((host.recipe, host.sites, host.states, host.agreed))
+        box = Mailbox()
+        return cls(outline, usercode.loaded_files(), box, box.put(tensors))
+
+    def open(self) -> Runner:
+        *parts, agreed = shipping.unpack(self.outline, self.box.get(self.slip), self.code)
+        host = Host(*parts)
+        host.adopt(agreed)
+        return Runner(host)
+
+
+class Workers(Pool):
+    def __init__(
+        self, host: Host, route: Route, sizes: Mapping[str, int], count: int, threads: int
+    ) -> None:
+        super().__init__(host, route, sizes)
         self._count = count
         self._threads = threads
         self._workers: list[_Worker] = []
@@ -59,11 +100,11 @@ class Workers(InProcess):
     def __enter__(self) -> Self:
         forks = can_fork(self.host, self._threads)
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-        host = self.host if forks else ship(self.host)
+        runner = self._runner if forks else _Shipment.of(self.host)
         self._shared = Mailbox()
         for _ in range(self._count):
             (ours, theirs), box = context.Pipe(), Mailbox()
-            arguments = (host, self._threads, theirs, self._shared, box)
+            arguments = (runner, self._threads, theirs, self._shared, box)
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
@@ -79,39 +120,25 @@ class Workers(InProcess):
             worker.box.close()
         self._shared.close()
 
-    def deliver(
-        self,
-        call: Call,
-        reducers: Mapping[str, Reducer],
-        blocks: list[list[str]],
-        errand: Callable[[str], Errand],
-    ) -> Iterator[Answers]:
+    def _announce(self, call: Call) -> None:
         for worker in self._workers:
-            if worker.block is not None:  # left over from a call that failed
-                worker.block = None
+            if worker.block is not None:
                 with suppress(PotluckError):
-                    _receive(worker)
-        header = replace(call, send={}), self._shared.put(call.send)
-        unsent = list(enumerate(blocks))[::-1]
-        waiting: dict[int, Answers] = {}
+                    worker.receive()
+        self._header = replace(call, send={}), self._shared.put(call.send)
 
-        def keep_busy() -> None:
-            for worker in self._workers:
-                if unsent and worker.block is None and _bytes(waiting) < WAITING_BYTES:
-                    worker.block, sites = unsent.pop()
-                    errands = worker.box.put([vars(errand(site)) for site in sites])
-                    _send(worker, (*header, errands))
+    def _has_room(self) -> bool:
+        return any(worker.block is None for worker in self._workers)
 
-        for block in range(len(blocks)):
-            keep_busy()
-            while block not in waiting:
-                busy = {w.pipe: w for w in self._workers if w.block is not None}
-                for pipe in wait(list(busy)):
-                    worker = busy[pipe]  # type: ignore[index]
-                    done, worker.block = worker.block or 0, None
-                    waiting[done] = _receive(worker)
-                keep_busy()
-            yield waiting.pop(block)
+    def _start(self, block: int, errands: list[Errand], at_once: bool) -> None:
+        worker = next(worker for worker in self._workers if worker.block is None)
+        worker.block = block
+        worker.send((*self._header, worker.box.put(list(map(vars, errands))), at_once))
+
+    def _collect(self) -> dict[int, Answers]:
+        busy = {w.block: w for w in self._workers if w.block is not None}
+        ready = wait([worker.pipe for worker in busy.values()])
+        return {block: worker.receive() for block, worker in busy.items() if worker.pipe in ready}
 
 
 def can_fork(host: Host, threads: int) -> bool:
@@ -119,65 +146,29 @@ def can_fork(host: Host, threads: int) -> bool:
     return sys.platform == "linux" and threads == 1 and host.trainer.compute.device.type == "cpu"
 
 
-def _bytes(waiting: dict[int, Answers]) -> int:
-    return sum(max(note["bytes"] for note in part.notes.values()) for part in waiting.values())
-
-
-def _send(worker: _Worker, order: object) -> None:
-    try:
-        worker.pipe.send(order)
-    except OSError:
-        raise _lost(worker) from None
-
-
-def _receive(worker: _Worker) -> Answers:
-    try:
-        slip, failure = worker.pipe.recv()
-    except (EOFError, OSError):
-        raise _lost(worker) from None
-    if failure:
-        error, trace = failure
-        raise error from (trace and WorkerError(trace))
-    return Answers(**messages.copy(worker.box.get(slip)))
-
-
-def _lost(worker: _Worker) -> RunError:
-    worker.process.join()
-    return RunError(
-        f"A worker ended with status {worker.process.exitcode}, perhaps for lack of memory. "
-        "The same command resumes the run; fewer --workers need less."
-    )
-
-
 def _serve(
-    host: Host | Callable[[], Host], threads: int, pipe: Connection, shared: Mailbox, box: Mailbox
+    runner: Runner | _Shipment, threads: int, pipe: Connection, shared: Mailbox, box: Mailbox
 ) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    gc.freeze()  # a collection would touch, and so copy, all that the parent shares
     torch.set_num_threads(threads)
     keep_freed_memory()
-    result: tuple[Slip | None, object]
     while True:
         try:
-            call, send, errands = pipe.recv()
+            call, send, slip, at_once = pipe.recv()
         except (EOFError, OSError):
             return
+        result: object
         try:
-            host = host if isinstance(host, Host) else host()
-            result = _answer(host, replace(call, send=shared.get(send)), errands, box), None
-        except PotluckError as error:
-            cause = error.__cause__
-            result = None, (error, cause and "".join(traceback.format_exception(cause)))
+            runner = runner if isinstance(runner, Runner) else runner.open()
+            errands = {errand["site"]: Errand(**errand) for errand in messages.copy(box.get(slip))}
+            call = replace(call, send=shared.get(send))
+            answers = runner.answer(call, list(errands), errands.__getitem__, at_once)
+            result = box.put(answers.fields), answers.notes
         except Exception as error:
-            result = None, (RunError(f"{type(error).__name__}: {error}"), traceback.format_exc())
+            result = Failure.of(error)
         pipe.send(result)
-
-
-def _answer(host: Host, call: Call, slip: Slip, box: Mailbox) -> Slip:
-    errands = {errand["site"]: Errand(**errand) for errand in messages.copy(box.get(slip))}
-    reducers = reducers_of(host.find_step(call.step))
-    answers = fold_block(reducers, list(errands), lambda site: host.answer(call, errands[site]))
-    return box.put(vars(answers))
 
 
 def _end_with_parent() -> None:

@@ -1,0 +1,104 @@
+"""A traced model with weights of its own at each of many sites.
+
+The rows of all sites pass through it as one batch, site after site and equally many for each.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from potluck.core.weights import Weights
+from potluck.simulation.cohort.descent import Descent, Stack
+from potluck.simulation.cohort.linear import Matrices, matrices
+from potluck.simulation.cohort.tracing import Trace, apply
+
+
+class Ensemble:
+    def __init__(
+        self, trace: Trace, start: Weights, descent: Descent, seeds: Sequence[int]
+    ) -> None:
+        """`seeds` are those of the sites' own generators, from which dropout draws."""
+        self._trace = trace
+        self._tensors = {**trace.tensors, **start}
+        self._descent = descent
+        self._seeds = seeds
+        self._generators: dict[int, torch.Generator] = {}
+        self._matrices: dict[str, Matrices] = {}
+        others = sorted(trace.trained.difference(trace.linear.values()))
+        self._stacks = {name: Stack(start[name], descent) for name in others}
+
+    def forward(self, step: int, inputs: Tensor, lengths: Sequence[int]) -> Tensor:
+        """`lengths` says how many of each site's rows are real. The others are padding."""
+        self._step, self._lengths = step, lengths
+        self._leaves = {
+            name: stack.values[: len(lengths)].requires_grad_()
+            for name, stack in self._stacks.items()
+        }
+        values: dict[fx.Node, Any] = {}
+        for node in self._trace.nodes:
+            if node.op == "placeholder":
+                values[node] = node.args[0] if values else inputs
+            else:
+                values[node] = self._evaluate(node, values)
+        outputs: Tensor = values[node]
+        return outputs
+
+    def descend(self, loss: Tensor) -> None:
+        """One step at each site. `loss` is the sum of the sites' own."""
+        loss.backward()
+        for name, leaf in self._leaves.items():
+            self._stacks[name].descend(self._step, leaf.grad)  # type: ignore[arg-type]
+
+    def total_change(self, weights: Tensor) -> dict[str, Tensor]:
+        parts: dict[str, Stack | Matrices] = {**self._stacks, **self._matrices}
+        return {name: part.total_change(weights) for name, part in parts.items()}
+
+    def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+        if node.op == "get_attr":
+            return self._leaves.get(str(node.target), self._tensors[str(node.target)])
+        if node in self._trace.linear:
+            return self._linear(self._trace.linear[node], *fx.map_arg(node.args, values.get))  # type: ignore[arg-type, misc]
+        if node.target is functional.dropout:
+            settings: Any = node.kwargs
+            return self._dropout(values[node.all_input_nodes[0]], **settings)
+        if any(map(self._trace.trains, node.all_input_nodes)):
+            return self._at_each_site(node, values)
+        return apply(node, values.__getitem__)
+
+    def _linear(self, name: str, x: Tensor, start: Tensor, bias: Tensor | None = None) -> Tensor:
+        inputs = x.reshape(len(self._lengths), -1, x.shape[-1])
+        if name not in self._matrices:
+            self._matrices[name] = matrices(start, self._descent, inputs.shape[1])
+        outputs = self._matrices[name](self._step, inputs)
+        if bias is not None:
+            outputs = outputs + bias.unsqueeze(-2)
+        return outputs.view(*x.shape[:-1], -1)
+
+    def _dropout(self, x: Tensor, p: float = 0.5, training: bool = True, **_: bool) -> Tensor:
+        """With the very masks that each site would draw on its own."""
+        if not training or p == 0:
+            return x
+        masks = torch.zeros_like(x)
+        for site, own in enumerate(self._by_site(masks)):
+            if site not in self._generators:
+                self._generators[site] = torch.Generator(x.device).manual_seed(self._seeds[site])
+            own[: self._lengths[site]].bernoulli_(1 - p, generator=self._generators[site])
+        return x * masks.div_(1 - p)
+
+    def _at_each_site(self, node: fx.Node, values: dict[fx.Node, Any]) -> Tensor:
+        """Any other use of trained tensors. For a convolution, the sites become its groups."""
+        own = {n: values[n] for n in node.all_input_nodes if self._trace.trains(n)}
+        batched = self._trace.batched.intersection(node.all_input_nodes)
+        own |= {n: self._by_site(values[n]) for n in batched}
+
+        def at_one_site(*tensors: Tensor) -> Any:
+            return apply(node, (values | dict(zip(own, tensors, strict=True))).__getitem__)
+
+        outputs: Tensor = torch.vmap(at_one_site)(*own.values())
+        return outputs.flatten(0, 1)
+
+    def _by_site(self, rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (len(self._lengths), -1))

@@ -1,0 +1,126 @@
+"""The weight matrix of a linear layer at many sites. It trains itself during the backward pass.
+
+Inputs and gradients are [sites, rows, width].
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from potluck.simulation.cohort.descent import Descent, Stack
+
+LOW_RANK_REACH = 2.0
+"""The low-rank form wins until a site's history is about this many times the matrix's size."""
+
+
+class Matrices(ABC):
+    def __call__(self, step: int, inputs: Tensor) -> Tensor:
+        # A first layer's inputs need no gradient, and autograd would skip it without the anchor.
+        anchor = torch.empty(0, requires_grad=True)
+        outputs: Tensor = _Product.apply(inputs, anchor, self, step)  # type: ignore[no-untyped-call]
+        return outputs
+
+    @abstractmethod
+    def forward(self, step: int, inputs: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def backward(self, step: int, gradient: Tensor) -> Tensor:
+        """The gradient of the inputs, from that of the outputs."""
+
+    @abstractmethod
+    def descend(self, step: int, inputs: Tensor, gradient: Tensor) -> None: ...
+
+    @abstractmethod
+    def total_change(self, weights: Tensor) -> Tensor: ...
+
+
+def matrices(start: Tensor, descent: Descent, rows: int) -> Matrices:
+    """The faster form for steps of so many rows at each site."""
+    history = len(descent.rates) * rows * sum(start.shape)
+    if history <= LOW_RANK_REACH * start.numel():
+        return LowRank(start, descent, rows)
+    return Stacked(start, descent)
+
+
+class Stacked(Matrices):
+    """A matrix for each site."""
+
+    def __init__(self, start: Tensor, descent: Descent) -> None:
+        self._stack = Stack(start, descent)
+
+    def forward(self, step: int, inputs: Tensor) -> Tensor:
+        return inputs.bmm(self._stack.values[: len(inputs)].mT)
+
+    def backward(self, step: int, gradient: Tensor) -> Tensor:
+        return gradient.bmm(self._stack.values[: len(gradient)])
+
+    def descend(self, step: int, inputs: Tensor, gradient: Tensor) -> None:
+        self._stack.descend_by_product(step, gradient.mT, inputs)
+
+    def total_change(self, weights: Tensor) -> Tensor:
+        return self._stack.total_change(weights)
+
+
+class LowRank(Matrices):
+    """One shared matrix, and each site's history in place of a matrix of its own.
+
+    A step's gradient is G'A, for inputs A and output gradients G. So a site's matrix is
+    sW + (cG)'A over the rows of its steps so far, with the shares s and c of `Descent.mixes`. A
+    product with it is one large product with W for all sites, and a small correction for each.
+    """
+
+    def __init__(self, start: Tensor, descent: Descent, rows: int) -> None:
+        self._start = start
+        self._descent = descent
+        self._rows = rows
+        self._shares = descent.mixes[..., 1:].repeat_interleave(rows, dim=-1)
+        steps, even = len(descent.rates), len(descent.rates[-1]) == descent.sites
+        allocate = start.new_empty if even else start.new_zeros
+        self._gradients, self._inputs = (
+            allocate(descent.sites, steps * rows, width) for width in start.shape
+        )
+
+    def forward(self, step: int, inputs: Tensor) -> Tensor:
+        return self._product(step, inputs, self._start.T, self._inputs, self._gradients)
+
+    def backward(self, step: int, gradient: Tensor) -> Tensor:
+        return self._product(step, gradient, self._start, self._gradients, self._inputs)
+
+    def descend(self, step: int, inputs: Tensor, gradient: Tensor) -> None:
+        place = slice(len(inputs)), slice(step * self._rows, (step + 1) * self._rows)
+        self._inputs[place], self._gradients[place] = inputs, gradient
+
+    def total_change(self, weights: Tensor) -> Tensor:
+        self._gradients.mul_((self._shares[-1] * weights[:, None])[..., None])
+        change = self._gradients.flatten(0, 1).T @ self._inputs.flatten(0, 1)
+        if self._descent.weight_decay:
+            change.addcmul_(self._start, weights @ (self._descent.mixes[-1, :, 0] - 1))
+        return change
+
+    def _product(self, step: int, x: Tensor, shared: Tensor, near: Tensor, far: Tensor) -> Tensor:
+        sites, seen = len(x), step * self._rows
+        product = x.new_empty(sites, self._rows, shared.shape[1])
+        torch.mm(x.flatten(0, 1), shared, out=product.flatten(0, 1))
+        if step == 0:
+            return product
+        if self._descent.weight_decay:
+            product.mul_(self._descent.mixes[step, :sites, :1, None])
+        overlaps = x.bmm(near[:sites, :seen].mT).mul_(self._shares[step, :sites, None, :seen])
+        return product.baddbmm_(overlaps, far[:sites, :seen])
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, anchor: Tensor, own: Matrices, step: int) -> Tensor:
+        context.save_for_backward(inputs)
+        context.own, context.step = own, step
+        return own.forward(step, inputs)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, None]:
+        own, step, gradient = context.own, context.step, gradient.contiguous()
+        passed_on = own.backward(step, gradient) if context.needs_input_grad[0] else None
+        own.descend(step, *context.saved_tensors, gradient)
+        return passed_on, None, None, None

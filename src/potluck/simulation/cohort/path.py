@@ -1,0 +1,83 @@
+"""FedAvg's `train` step in its cohort form: a whole block of sites answers at once."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from potluck.aggregation.reducers import Mean
+from potluck.core import messages
+from potluck.core.steps import Reducer
+from potluck.core.weights import Weights
+from potluck.engine.calls import Answers, Call, Errand
+from potluck.engine.host import Host, Visit
+from potluck.engine.plan import Plan
+from potluck.simulation.cohort.suitability import FEWEST_SITES, block_size, prepare
+from potluck.simulation.cohort.tracing import Unsuited
+from potluck.simulation.cohort.training import Lesson, Lockstep
+
+
+@dataclass(frozen=True)
+class Route:
+    """Which path a run takes."""
+
+    block_size: int = 0
+    """The most sites that train at once, or 0 on the ordinary path."""
+    reason: str = ""
+
+    @classmethod
+    def choose(cls, plan: Plan, host: Host) -> Self:
+        try:
+            size = block_size(plan, host)
+        except Unsuited as reason:
+            return cls(0, str(reason))
+        return cls(size, f"the model and its settings let up to {size} sites train at once")
+
+    @property
+    def name(self) -> str:
+        return "cohort" if self.block_size else "ordinary"
+
+    def regroup(
+        self, call: Call, reducers: Mapping[str, Reducer], blocks: list[list[str]]
+    ) -> list[list[str]] | None:
+        """The blocks in which this call's sites train at once, if it is one that they can."""
+        trains = call.step == "strategy.train" and call.send.keys() == {"weights"}
+        if not (self.block_size and trains and type(reducers["delta"]) is Mean):
+            return None
+        sites = [site for block in blocks for site in block]
+        if len(sites) < 2 * FEWEST_SITES:
+            return None
+        # An even number, which shares out evenly over more machines than an odd one.
+        count = 2 * math.ceil(len(sites) / (2 * self.block_size))
+        return [block.tolist() for block in np.array_split(np.array(sites, object), count)]
+
+
+ORDINARY = Route()
+
+
+class CohortStep:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        self._lockstep: Lockstep | None = None
+
+    def answer(self, call: Call, errands: Sequence[Errand]) -> Answers:
+        """The total that `Mean` would make of the sites' replies, and the same notes."""
+        weights: Weights = call.send["weights"]
+        if self._lockstep is None:
+            examples = self._host.sites[errands[0].site].examples["train"]
+            self._lockstep = prepare(self._host, examples)
+        visits, lessons = [], []
+        for errand in errands:  # a visit seeds the generators that its dataset may draw from
+            visit = Visit(self._host, call, errand)
+            examples = visit.data.examples["train"]
+            visits.append(visit)
+            lessons.append(
+                Lesson.of(examples, visit.next_batches(examples), visit.size, visit.seed)
+            )
+        total, losses = self._lockstep.fit(weights, lessons, call.round)
+        for visit, lesson, loss in zip(visits, lessons, losses, strict=True):
+            visit.record(sum(lesson.lengths), loss)
+        size = messages.size(weights - weights if weights.buffer_names else weights)
+        return Answers({v.name: v.finish(v.size, size) for v in visits}, {"delta": total})
