@@ -14,9 +14,10 @@ from potluck.core.weights import Weights
 from potluck.engine.calls import Answers, Call, Errand
 from potluck.engine.host import Host, Visit
 from potluck.engine.plan import Plan
+from potluck.simulation.cohort.lessons import Lesson
 from potluck.simulation.cohort.suitability import FEWEST_SITES, block_size, prepare
 from potluck.simulation.cohort.tracing import Unsuited
-from potluck.simulation.cohort.training import Lesson, Lockstep
+from potluck.simulation.cohort.training import Lockstep
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,6 @@ class CohortStep:
             )
         total, losses = self._lockstep.fit(weights, lessons, call.round)
         for visit, lesson, loss in zip(visits, lessons, losses, strict=True):
-            visit.record(sum(lesson.lengths), loss)
+            visit.record(len(lesson.rows), loss)
         size = messages.size(weights - weights if weights.buffer_names else weights)
         return Answers({v.name: v.finish(v.size, size) for v in visits}, {"delta": total})

@@ -13,8 +13,9 @@ from potluck.engine.host import Host
 from potluck.engine.local import Hooks, LocalSettings
 from potluck.engine.plan import Plan
 from potluck.engine.replica import Replica
+from potluck.simulation.cohort.lessons import Lesson
 from potluck.simulation.cohort.tracing import Unsuited, generator_states, trace
-from potluck.simulation.cohort.training import Lesson, Lockstep
+from potluck.simulation.cohort.training import Lockstep
 from potluck.strategies.fedavg import FedAvg
 from potluck.strategies.fedprox import FedProx
 from potluck.tasks.contract import Batch, Examples
