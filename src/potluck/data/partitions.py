@@ -1,6 +1,6 @@
 """Divide one source's rows among simulated sites."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Literal, Self
 
 import numpy as np
@@ -13,7 +13,7 @@ from potluck.data.rows import Indices, Rows, fold
 MIN_SITE_ROWS = 2
 
 _KEYS = {
-    "iid": {"sites"},
+    "iid": {"sites", "rows"},
     "dirichlet": {"sites", "alpha", "capped"},
     "labels": {"sites", "labels"},
     "quantity": {"sites", "alpha"},
@@ -26,6 +26,8 @@ class Partition(Settings):
     """At random, with skewed classes, with a few classes each, in skewed sizes, or by a column."""
     sites: Count | None = None
     """The number of sites."""
+    rows: Count | None = None
+    """For "iid": each site draws this many rows from the whole source, so sites may share rows."""
     alpha: Positive | None = None
     """The Dirichlet concentration: the smaller, the more sites differ. The default is 0.5."""
     capped: bool | None = None
@@ -49,23 +51,27 @@ class Partition(Settings):
         given = {key for key, value in self if value is not None} - {"by"}
         if unused := given - _KEYS[self.by]:
             raise ValueError(f'by = "{self.by}" takes no {min(unused)}. Remove it.')
-        if lacking := _KEYS[self.by] - given:
+        if lacking := _KEYS[self.by] - given - {"rows"}:
             raise ValueError(f'by = "{self.by}" needs {min(lacking)}.')
         return self
 
     def divide(
         self, rows: Rows, classes: Callable[[Rows], Indices], rng: np.random.Generator
     ) -> dict[str, Indices]:
-        """Each site's rows, in the source's order. Every row goes to exactly one site."""
+        """Each site's rows, in the source's order. Without `rows`, a row goes to one site."""
         if self.column is not None:
             return _by_column(rows, self.column)
         sites = self.sites or 1
-        if len(rows) < sites:
+        if len(rows) < (self.rows or sites):
+            wanted = f"{self.rows} at a site" if self.rows else f"{sites} sites"
             raise InputError(
-                f"{rows.origin} has {len(rows)} usable rows, too few for {sites} sites. "
-                "Lower data.partition.sites."
+                f"{rows.origin} has {len(rows)} usable rows, too few for {wanted}. "
+                f"Lower data.partition.{'rows' if self.rows else 'sites'}."
             )
-        if self.labels is not None:
+        parts: Iterable[Indices]
+        if self.rows is not None:
+            parts = (rng.choice(len(rows), self.rows, replace=False) for _ in range(sites))
+        elif self.labels is not None:
             parts = _by_labels(classes(rows), sites, self.labels, rng)
         elif self.alpha is not None:
             strata = classes(rows) if self.by == "dirichlet" else np.zeros(len(rows), np.int64)

@@ -6,7 +6,9 @@ and whatever no whole line vouches for is dropped when the folder is next opened
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -14,8 +16,11 @@ from potluck.core import disk, messages
 from potluck.core.errors import InputError
 from potluck.core.strategy import State
 from potluck.engine.evaluation import Scores
+from potluck.engine.sitestates import SiteStates
 
 JOURNAL = "rounds.jsonl"
+BEHIND_BYTES = 256 * 2**20
+"""The largest state that is worth a copy, to write it while the next round runs."""
 
 
 class Best(TypedDict):
@@ -47,6 +52,9 @@ class Checkpoints:
         """Each site's committed state."""
         self._journal = folder / JOURNAL
         self._metrics = metrics
+        self._writer: ThreadPoolExecutor | None = None
+        self._writing: Future[None] | None = None
+        self._states: SiteStates | None = None
         folder.mkdir(parents=True, exist_ok=True)
         self.recover()
 
@@ -72,6 +80,20 @@ class Checkpoints:
             if path.stat().st_size > length:
                 os.truncate(path, length)
 
+    @contextmanager
+    def writing_behind(self, states: SiteStates) -> Iterator[None]:
+        """For a simulation: a commit may return before it is on disk, so a crash may lose it.
+
+        One that names new site states never does, since those sites then drop their older ones.
+        """
+        self._states = states
+        with ThreadPoolExecutor(1) as self._writer:
+            try:
+                yield
+            finally:
+                self._writer = self._states = None
+                self._wait()
+
     def commit(
         self,
         record: Record,
@@ -79,19 +101,36 @@ class Checkpoints:
         scores: Mapping[str, Scores],
         metrics: Iterable[Mapping[str, Any]],
     ) -> None:
+        self._wait()
+        values = vars(state)
+        if self._states and record["stamps"]:
+            self._states.sync(record["stamps"])
+        if self._writer and not record["stamps"] and messages.size(values) <= BEHIND_BYTES:
+            saved = {"state": messages.copy(values), "scores": scores}
+            self._writing = self._writer.submit(self._write, record, saved, metrics)
+        else:
+            self._write(record, {"state": values, "scores": scores}, metrics)
+        self._remember(record)
+
+    def _wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def _write(self, record: Record, saved: object, metrics: Iterable[Mapping[str, Any]]) -> None:
         with disk.replacing(self._path(record["round"])) as draft:
-            messages.save({"state": vars(state), "scores": scores}, draft)
+            messages.save(saved, draft)
         metrics_bytes = disk.append(self._metrics, _json_lines(metrics))
         disk.append(
             self._journal, _json_lines([{"record": record, "metrics_bytes": metrics_bytes}])
         )
-        self._remember(record)
         needed = {self._path(kept["round"]) for kept in (record, record["best"]) if kept}
         for path in set(self.folder.glob("round-*.safetensors")) - needed:
             path.unlink()
 
     def load(self, round: int) -> tuple[State, dict[str, Scores]]:
         """The last or the best round's state, and its scores by split if it was evaluated."""
+        self._wait()
         try:
             saved = messages.load(self._path(round))
         except (OSError, messages.DamagedMessage) as error:

@@ -32,7 +32,10 @@ class Round:
         sizes: Mapping[str, int] | None = None,
         cohort_size: int | None = None,
         committed: Mapping[str, str] | None = None,
+        trainers: Sequence[str] = (),
     ) -> None:
+        """`trainers` lists the keys of `sizes`, which takes long for a large population."""
+        self._trainers = trainers
         self.round = round
         self.sites = backend.sites
         self.sizes = sizes or {}
@@ -50,9 +53,9 @@ class Round:
         return generator(self._seed, self.round, purpose)
 
     def sample(self) -> list[str]:
-        sites = list(self.sizes)
+        sites = self._trainers or list(self.sizes)
         if self._cohort_size is None or self._cohort_size >= len(sites):
-            return sites
+            return list(sites)
         if absent := self._backend.absent:
             present = [site for site in sites if site not in absent]
             sites = present if len(present) >= self._cohort_size else sites

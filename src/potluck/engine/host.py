@@ -2,6 +2,7 @@
 
 import logging
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
@@ -28,11 +29,18 @@ from potluck.engine.recipe import Recipe
 from potluck.engine.replica import Replica
 from potluck.engine.sitedata import Census, SiteData
 from potluck.engine.sitestates import SiteStates
-from potluck.tasks.contract import Agreement, Examples
+from potluck.tasks.contract import Agreement, Examples, Objective
 
 log = logging.getLogger(__name__)
 
 _POSITION = "potluck.position"
+
+
+class LazySites(Mapping[str, SiteData]):
+    """Sites whose data is only made when it is asked for."""
+
+    @abstractmethod
+    def encoded(self, objective: Objective) -> "LazySites": ...
 
 
 class Host:
@@ -60,16 +68,20 @@ class Host:
         compute = Compute.choose(recipe.device, recipe.precision, objective.gains_from_bf16)
         replica = Replica(objective, recipe.seed, compute.device)
         self.trainer = Trainer(objective, replica, compute, recipe.local, recipe.rounds)
-        self.sites = {name: data.encoded(objective) for name, data in self.sites.items()}
+        if isinstance(self.sites, LazySites):
+            self.sites = self.sites.encoded(objective)
+        else:
+            self.sites = {name: data.encoded(objective) for name, data in self.sites.items()}
         examples = max(next(iter(self.sites.values())).examples.values(), key=len)
         probe = examples.batch(torch.arange(min(2, len(examples)))).to(compute.device)
         speed_up_convolutions(replica.model, compute, lambda: objective.loss(replica.model, probe))
 
     def warn_of_small_sites(self) -> None:
         local = self.recipe.local
+        if not local.drop_last:
+            return
         sizes = {name: len(data.splits.get("train", ())) for name, data in self.sites.items()}
-        small = [name for name, size in sizes.items() if 0 < size < local.batch_size]
-        if local.drop_last and small:
+        if small := [name for name, size in sizes.items() if 0 < size < local.batch_size]:
             log.warning(
                 "local.drop_last is ignored where a site has fewer rows than one batch of %d: %s.",
                 local.batch_size,

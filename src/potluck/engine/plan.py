@@ -1,7 +1,7 @@
 """Before training: count the sites' rows, have them agree, and check the recipe against both."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -9,7 +9,7 @@ from potluck.core.errors import InputError, suggest
 from potluck.engine.calls import Backend
 from potluck.engine.federation import Round
 from potluck.engine.recipe import Recipe
-from potluck.engine.sitedata import COMMON_TEST, Census, Counts, Split
+from potluck.engine.sitedata import COMMON_TEST, SPLITS, Census, Counts, Split
 from potluck.tasks.contract import Agreement, Objective
 
 
@@ -27,8 +27,11 @@ class Plan:
 
     def sizes(self, split: Split) -> dict[str, int]:
         """The number of rows at each site that has any in a split."""
-        key = f"{split}_rows"
-        return {site: n for site, counts in self.counts.items() if (n := counts[key])}  # type: ignore[literal-required]
+        return self._sizes[split]
+
+    @cached_property
+    def _sizes(self) -> dict[Split, dict[str, int]]:
+        return {split: _rows(self.counts, split) for split in SPLITS}
 
     @property
     def cohort_size(self) -> int:
@@ -47,20 +50,29 @@ class Plan:
         }
 
 
-def make_plan(recipe: Recipe, backend: Backend) -> Plan:
+def make_plan(
+    recipe: Recipe, backend: Backend, represented: Mapping[str, Counts] | None = None
+) -> Plan:
+    """`represented` counts the run's sites, if those of the back end only speak for them."""
     fed = Round(backend, recipe.seed)
-    counts: dict[str, Counts] = dict(fed.call(Census().count, fed.sites)["counts"])
-    fed.sizes = {site: n["train_rows"] for site, n in counts.items() if n["train_rows"]}
-    _check_sites(recipe, list(counts), len(fed.sizes))
+    census: dict[str, Counts] = dict(fed.call(Census().count, fed.sites)["counts"])
+    fed.sizes = _rows(census, "train")
+    counts = represented or census
+    _check_sites(recipe, counts.keys(), len(_rows(counts, "train")))
     # Through JSON, so that a resumed run and a real site see what this one does.
     return Plan(recipe, counts, json.loads(json.dumps(recipe.task.agree(fed))))
 
 
-def _check_sites(recipe: Recipe, sites: list[str], training: int) -> None:
+def _rows(counts: Mapping[str, Counts], split: Split) -> dict[str, int]:
+    key = f"{split}_rows"
+    return {site: n for site, own in counts.items() if (n := own[key])}  # type: ignore[literal-required]
+
+
+def _check_sites(recipe: Recipe, sites: Collection[str], training: int) -> None:
     named = {"data.test_only": recipe.data.test_only}
     named |= {f"evaluate.groups.{group}": names for group, names in recipe.evaluate.groups.items()}
     for key, names in named.items():
-        if unknown := set(names) - set(sites):
+        if unknown := {name for name in names if name not in sites}:
             raise InputError(
                 f"{key}: there is no site {min(unknown)!r}. {suggest(min(unknown), sites)}"
             )

@@ -37,6 +37,7 @@ class Coordinator:
         self.checkpoints = checkpoints
         self.evaluation = Evaluation(plan.recipe.evaluate, plan.recipe.data.root)
         self._sizes = plan.sizes("train")
+        self._trainers = list(self._sizes)
 
     def run(self, progress: Progress = silent, title: str = "federated") -> dict[str, Scores]:
         """Run the rounds that remain, and return the last model's scores by split."""
@@ -60,7 +61,9 @@ class Coordinator:
         recipe = self.plan.recipe
         cohort_size = recipe.strategy.sites_per_round
         stamps = self.checkpoints.stamps
-        return Round(self.backend, recipe.seed, round, self._sizes, cohort_size, stamps)
+        return Round(
+            self.backend, recipe.seed, round, self._sizes, cohort_size, stamps, self._trainers
+        )
 
     def evaluate(self, fed: Round, weights: Weights) -> dict[str, Scores]:
         scores: dict[str, Scores] = {}

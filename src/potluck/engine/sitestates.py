@@ -1,6 +1,8 @@
 """Sites' private state on disk: provisional until a later call builds on it."""
 
 import hashlib
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from potluck.core import disk, messages
@@ -8,17 +10,21 @@ from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.engine.calls import Errand
 
+PARALLEL_SYNCS = 16
+
 
 class SiteStates:
     """A folder for each site, holding a file for each version that may still be asked for."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, *, durable: bool = True) -> None:
+        """Unless `durable`, a saved state is only safe from a power cut after `sync`."""
         self._folder = folder
+        self._durable = durable
 
     def load(self, errand: Errand) -> dict[str, Message]:
         if errand.base is None:
             return {}
-        path = self._site_folder(errand.site) / f"{errand.base}.safetensors"
+        path = self._path(errand.site, errand.base)
         try:
             return dict(messages.load(path))
         except (OSError, messages.DamagedMessage) as error:
@@ -28,16 +34,26 @@ class SiteStates:
             ) from error
 
     def save(self, errand: Errand, stamp: str, state: dict[str, Message]) -> None:
-        folder = self._site_folder(errand.site)
-        if not folder.exists():
-            folder.mkdir(parents=True)
-            disk.sync(self._folder)
-        for old in folder.iterdir():
+        path = self._path(errand.site, stamp)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        for old in path.parent.iterdir():
             if old.stem not in (errand.base, errand.committed):
                 old.unlink()
-        with disk.replacing(folder / f"{stamp}.safetensors") as draft:
+        if not self._durable:
+            messages.save(state, path)
+            return
+        with disk.replacing(path) as draft:
             messages.save(state, draft)
+        disk.sync(self._folder)
 
-    def _site_folder(self, site: str) -> Path:
+    def sync(self, stamps: Mapping[str, str]) -> None:
+        """Wait until these sites' states are on disk. Waits that overlap share their cost."""
+        files = [self._path(site, stamp) for site, stamp in stamps.items()]
+        with ThreadPoolExecutor(PARALLEL_SYNCS) as threads:
+            list(threads.map(disk.sync, [*files, *(file.parent for file in files), self._folder]))
+
+    def _path(self, site: str, stamp: str) -> Path:
         """A site's name is anybody's text, so it is never part of a path."""
-        return self._folder / hashlib.sha256(site.encode()).hexdigest()[:24]
+        return (
+            self._folder / hashlib.sha256(site.encode()).hexdigest()[:24] / f"{stamp}.safetensors"
+        )

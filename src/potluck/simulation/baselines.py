@@ -113,11 +113,12 @@ class Baselines:
         }
         plan = replace(self._plan, recipe=recipe, counts=counts)
         folder = self._folder / name
-        host = Host(recipe, self._sites, SiteStates(folder / "sites"))
+        host = Host(recipe, self._sites, SiteStates(folder / "sites", durable=False))
         host.adopt(plan.agreed)
         with share_machine(plan, host, self._workers).backend(plan, host) as backend:
             run = Coordinator(plan, backend, Checkpoints(folder, folder / "metrics.jsonl"))
-            run.run(self._progress, name)
+            with run.checkpoints.writing_behind(host.states):
+                run.run(self._progress, name)
             yield run
 
     def _score(self, run: Coordinator, weights: Weights, sites: list[str]) -> Scores:

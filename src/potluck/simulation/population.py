@@ -8,7 +8,7 @@ from potluck.core.seeds import generator
 from potluck.data.fingerprints import fingerprint
 from potluck.data.groups import Groups
 from potluck.data.partitions import Partition
-from potluck.data.rows import Rows, fold
+from potluck.data.rows import Indices, Rows, fold
 from potluck.engine.recipe import Recipe
 from potluck.engine.sitedata import (
     COMMON_TEST,
@@ -18,13 +18,15 @@ from potluck.engine.sitedata import (
     limit_rows,
     make_site,
     read_source,
+    split_indices,
     split_rows,
 )
+from potluck.simulation.crowd import MOST_SITES_APART, Crowd, Roster
 
 
 @dataclass
 class Population:
-    sites: dict[str, SiteData] = field(default_factory=dict)
+    sites: dict[str, SiteData] | Crowd = field(default_factory=dict)
     fingerprints: dict[str, str] = field(default_factory=dict)
     """By the recipe key that names the source."""
     dropped: int = 0
@@ -79,11 +81,16 @@ class _Reader:
             names = dropped.column(self._site_column).to_pylist()
             lost.update(fold(str(name)) for name in names)
         rows = self._without_site_column(rows)
+        if empty := [site for site, part in parts.items() if len(part) == 0]:
+            raise InputError(
+                f"data.partition leaves {empty[0]} without rows. Ask for fewer sites or labels."
+            )
+        if len(parts) > MOST_SITES_APART:
+            roster = Roster.of((site, self._split(groups, parts[site], site)) for site in parts)
+            lacking = {site: n for site in parts if lost and (n := lost[fold(site)])}
+            self.population.sites = Crowd(rows, roster, lacking, data.train_on_validation)
+            return
         for site, part in parts.items():
-            if len(part) == 0:
-                raise InputError(
-                    f"data.partition leaves {site} without rows. Ask for fewer sites or labels."
-                )
             splits = split_rows(rows.take(groups.rows(part)), task, data, seed, site)
             made = SiteData(splits, lost[fold(site)], data.train_on_validation)
             self.population.sites[site] = made
@@ -99,6 +106,11 @@ class _Reader:
         before = sites.get(site, SiteData({}))
         sites[site] = add_split(before, split, rows, self._task, self._data, self._seed, site)
         self.population.dropped += sites[site].dropped - before.dropped
+
+    def _split(self, groups: Groups, part: Indices, site: str) -> dict[str, Indices]:
+        """The rows that `split_rows` would give each split."""
+        sides = split_indices(len(part), self._data, self._seed, site)
+        return {split: groups.rows(part[side]) for split, side in sides.items()}
 
     def _read(self, source: str, key: str) -> Rows:
         rows = read_source(source, self._data, self._task.verbatim_columns())

@@ -15,6 +15,7 @@ from potluck.engine.runfolder import RunFolder
 from potluck.engine.sitestates import SiteStates
 from potluck.engine.summary import Summary
 from potluck.simulation.baselines import Baselines
+from potluck.simulation.crowd import Crowd
 from potluck.simulation.inprocess import InProcess
 from potluck.simulation.machine import share_machine
 from potluck.simulation.population import Population
@@ -25,8 +26,13 @@ log = logging.getLogger(__name__)
 def prepare(recipe: Recipe, population: Population, states: Path) -> tuple[Plan, Host]:
     """Do all that comes before training, so that any wrong input shows before a file is written."""
     torch.set_num_threads(1)
-    host = Host(recipe, population.sites, SiteStates(states))
-    plan = make_plan(recipe, InProcess(host))
+    sites = population.sites
+    host = Host(recipe, sites, SiteStates(states, durable=False))
+    if isinstance(sites, Crowd):
+        spokesmen = InProcess(Host(recipe, sites.spokesmen(), host.states))
+        plan = make_plan(recipe, spokesmen, sites.counts())
+    else:
+        plan = make_plan(recipe, InProcess(host))
     for warning in plan.objective.warnings():
         log.warning("%s", warning)
     host.adopt(plan.agreed)
@@ -64,7 +70,7 @@ def simulate(
         folder.claim(recipe, population.fingerprints) as checkpoints,
         Summary(folder, plan, checkpoints, facts) as summary,
     ):
-        with share.backend(plan, host) as backend:
+        with share.backend(plan, host) as backend, checkpoints.writing_behind(host.states):
             summary.scores = Coordinator(plan, backend, checkpoints).run(progress)
         if baselines:
             rivals = Baselines(plan, host, folder.private, workers, progress)

@@ -69,7 +69,8 @@ class Stack:
 
     def total_change(self, weights: Tensor) -> Tensor:
         """The weighted sum of the sites' changes. It uses the stack up."""
-        return torch.tensordot(weights, self.values.sub_(self._start), dims=1)
+        changes = self.values.sub_(self._start).reshape(len(weights), -1)
+        return (weights @ changes).view(self._start.shape)
 
     def _move(self, step: int, direction: Tensor) -> None:
         descent, values = self._descent, self.values[: len(direction)]

@@ -60,7 +60,7 @@ class Ensemble:
         if node.op == "get_attr":
             return self._leaves.get(str(node.target), self._tensors[str(node.target)])
         if node in self._trace.linear:
-            return self._linear(self._trace.linear[node], *fx.map_arg(node.args, values.get))  # type: ignore[arg-type, misc]
+            return self._linear(self._trace.linear[node], *fx.map_arg(node.args, values.get))  # type: ignore[arg-type]
         if node.target is functional.dropout:
             settings: Any = node.kwargs
             return self._dropout(values[node.all_input_nodes[0]], **settings)
@@ -101,4 +101,4 @@ class Ensemble:
         return outputs.flatten(0, 1)
 
     def _by_site(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (len(self._lengths), -1))
+        return torch.unflatten(rows, 0, (len(self._lengths), -1))

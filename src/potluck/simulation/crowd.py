@@ -1,0 +1,156 @@
+"""A population too large to keep apart: one source, and the numbers of each site's rows in it.
+
+A site's data is made when it is asked for, so a round costs the same however many sites sit out.
+"""
+
+import mmap
+import tempfile
+from array import array
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import IO, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from potluck.data.rows import Indices, Rows
+from potluck.engine.host import LazySites
+from potluck.engine.sitedata import SPLITS, Census, Counts, SiteData
+from potluck.tasks.contract import Examples, Objective
+from potluck.tasks.objective import SupervisedObjective, TensorExamples
+
+MOST_SITES_APART = 256
+"""A partition into more sites than this is a crowd."""
+EVERYONE = "(all sites)"
+
+
+@dataclass(frozen=True)
+class Roster:
+    """Which rows of the source each site has in each split."""
+
+    places: dict[str, int]
+    rows: Tensor
+    """Site after site, and within a site split after split."""
+    ends: Indices
+    """Where each of those stretches ends, after a leading 0."""
+
+    @classmethod
+    def of(cls, sites: Iterator[tuple[str, Mapping[str, Indices]]]) -> Self:
+        places: dict[str, int] = {}
+        ends = array("q", [0])
+        with tempfile.TemporaryFile() as file:
+            for site, splits in sites:
+                places[site] = len(places)
+                for split in SPLITS:
+                    rows = np.asarray(splits.get(split, ()), np.int32)
+                    ends.append(ends[-1] + file.write(rows.tobytes()) // rows.itemsize)
+            return cls(places, _map(file, torch.int32), np.asarray(ends))
+
+    def splits(self, site: str) -> dict[str, Tensor]:
+        first = self.places[site] * len(SPLITS)
+        ends = self.ends[first : first + len(SPLITS) + 1].tolist()
+        stretches = zip(SPLITS, ends, ends[1:], strict=False)
+        return {split: self.rows[start:end] for split, start, end in stretches if start < end}
+
+    def sizes(self) -> Indices:
+        """[sites, splits]."""
+        return np.diff(self.ends).reshape(-1, len(SPLITS))
+
+    def union(self) -> dict[str, Indices]:
+        """The rows that any site has in each split."""
+        sizes = self.sizes()
+        kinds = np.repeat(
+            np.resize(np.arange(len(SPLITS), dtype=np.int8), sizes.size), sizes.ravel()
+        )
+        used = np.zeros((len(SPLITS), int(self.rows.max()) + 1), bool)
+        used[kinds, self.rows.numpy()] = True
+        return {
+            split: np.flatnonzero(own) for split, own in zip(SPLITS, used, strict=True) if own.any()
+        }
+
+
+@dataclass(frozen=True)
+class Crowd(LazySites):
+    source: Rows | TensorExamples
+    roster: Roster
+    dropped: Mapping[str, int]
+    """Only where any rows were."""
+    train_on_validation: bool
+    others: dict[str, SiteData] = field(default_factory=dict)
+    """Sites that have rows from another source."""
+    objective: Objective | None = None
+
+    def __getitem__(self, site: str) -> SiteData:
+        if site in self.others:
+            return self.others[site]
+        splits = {split: self._take(rows) for split, rows in self.roster.splits(site).items()}
+        data = SiteData(splits, self.dropped.get(site, 0), self.train_on_validation)
+        return data.encoded(self.objective) if self.objective else data
+
+    def __setitem__(self, site: str, data: SiteData) -> None:
+        self.others[site] = data
+
+    def __contains__(self, site: object) -> bool:
+        return site in self.others or site in self.roster.places
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self.roster.places
+        yield from (site for site in self.others if site not in self.roster.places)
+
+    def __len__(self) -> int:
+        return len(self.roster.places) + sum(site not in self.roster.places for site in self.others)
+
+    def encoded(self, objective: Objective) -> "Crowd":
+        """Tables and images are encoded once, row by row. Other rows wait for their site's turn."""
+        source = self.source
+        if isinstance(source, Rows) and type(objective).encode is SupervisedObjective.encode:
+            examples: TensorExamples = objective.encode(source)  # type: ignore[assignment]
+            source = TensorExamples(_on_disk(examples.inputs), _on_disk(examples.targets))
+        others = {site: data.encoded(objective) for site, data in self.others.items()}
+        return replace(self, source=source, others=others, objective=objective)
+
+    def spokesmen(self) -> dict[str, SiteData]:
+        """The few sites that agree on the data for all: one has the rows of the whole crowd."""
+        splits = {
+            split: self._take(torch.from_numpy(rows)) for split, rows in self.roster.union().items()
+        }
+        return {EVERYONE: SiteData(splits, 0, self.train_on_validation), **self.others}
+
+    def counts(self) -> dict[str, Counts]:
+        """As a census would give them. Sites that are alike share an entry."""
+        alike: dict[tuple[int, ...], Counts] = {}
+        counts, sizes = {}, self.roster.sizes()
+        for site in self:
+            if site in self.others:
+                counts[site] = _count(self.others[site])
+                continue
+            key = (*sizes[self.roster.places[site]].tolist(), self.dropped.get(site, 0))
+            counts[site] = alike[key] = alike.get(key) or _count(self[site])
+        return counts
+
+    def _take(self, rows: Tensor) -> Rows | Examples:
+        if isinstance(self.source, Rows):
+            indices = rows.numpy()
+            whole = len(indices) == len(self.source)  # they are sorted, and none is there twice
+            return self.source if whole else self.source.take(indices)
+        inputs, targets = self.source.inputs, self.source.targets
+        return TensorExamples(inputs.index_select(0, rows), targets.index_select(0, rows))
+
+
+def _count(data: SiteData) -> Counts:
+    counts: Counts = Census().count(SimpleNamespace(data=data)).fields["counts"]
+    return counts
+
+
+def _on_disk(tensor: Tensor) -> Tensor:
+    """The same values in a file without a name, of which memory keeps only what is in use."""
+    with tempfile.TemporaryFile() as file:
+        file.write(tensor.contiguous().numpy().data)
+        return _map(file, tensor.dtype).view(tensor.shape)
+
+
+def _map(file: IO[bytes], dtype: torch.dtype) -> Tensor:
+    file.flush()
+    return torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=dtype)
