@@ -9,7 +9,6 @@ import shutil
 import signal
 import sys
 from functools import partial
-from pathlib import Path
 
 import pytest
 from support import hard_strategies, runs
@@ -138,5 +137,5 @@ def test_a_fault_at_a_site_names_the_site_and_round(recipe, tmp_path, workers):
 def test_a_worker_that_dies_fails_the_run_instead_of_hanging_it(recipe, tmp_path):
     with pytest.raises(potluck.RunError, match="worker ended with status -9"):
         simulated(recipe, tmp_path / "run", workers=2, strategy=Faulty(dies=True))
-    assert Path(tmp_path, "run", "model").is_dir()
+    assert (tmp_path / "run" / "model").is_dir()
     assert not multiprocessing.active_children()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from potluck import Gather, Mean, Reply, State, Strategy, Sum, step
+from potluck import Gather, Mean, Reply, RunError, State, Strategy, Sum, step
 
 
 class Personal(Strategy):
@@ -50,7 +50,7 @@ class TwoExchanges(Strategy):
         sizes = fed.call(self.prepare, cohort, send={"weights": state.weights})
         out = fed.call(self.finish, cohort, send={"size": sizes["size"]})
         if fed.round == 2 and self.tripwire and Path(self.tripwire).exists():
-            raise ConnectionError("tripped")
+            raise RunError("tripped")
         return state.replace(weights=state.weights + out["delta"])
 
     @step(size=Mean())

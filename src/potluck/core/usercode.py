@@ -1,9 +1,11 @@
 """Load the classes and functions that a recipe names as `file.py:Name`."""
 
 import hashlib
+import inspect
 import sys
+from functools import partial
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from potluck.core.errors import InputError, suggest
@@ -63,8 +65,41 @@ def run_file(path: Path) -> ModuleType:
 
 
 def describe_callable(function: object) -> str:
-    """What stands in a saved recipe for something that was passed from Python."""
-    return f"<{getattr(function, '__qualname__', type(function).__qualname__)}>"
+    """What stands in a saved recipe for something that was passed from Python.
+
+    Its digest lets a run folder refuse the same optimiser with another learning rate.
+    """
+    name = getattr(function, "__name__", type(function).__name__).strip("<>")
+    return f"<{name} {hashlib.sha256(repr(_traits(function)).encode()).hexdigest()[:8]}>"
+
+
+def _traits(function: object) -> list[object]:
+    """The names and plain values in a callable, which are the same in every process."""
+    match function:
+        case partial():
+            return [_traits(function.func), _plain(function.args), _plain(function.keywords)]
+        case FunctionType():
+            code, outside = function.__code__, inspect.getclosurevars(function)
+            values = [code.co_consts, function.__defaults__, outside.nonlocals, outside.globals]
+            return [function.__name__, code.co_names, *map(_plain, values)]
+        case type():
+            return [function.__name__]
+    modules = function.modules() if hasattr(function, "named_modules") else [function]  # type: ignore[attr-defined]
+    return [(type(part).__name__, _plain(_public_settings(part))) for part in modules]
+
+
+def _public_settings(thing: object) -> dict[str, object]:
+    attributes = getattr(thing, "__dict__", {})
+    return {k: v for k, v in attributes.items() if not k.startswith("_") and k != "training"}
+
+
+def _plain(value: object) -> object:
+    """Numbers and texts. Lists are left out, as they are more often records than settings."""
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items() if not isinstance(item, dict)}
+    return value if isinstance(value, int | float | str) else None
 
 
 def digest_reference(reference: str, root: Path) -> str:
