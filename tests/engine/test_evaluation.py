@@ -108,7 +108,7 @@ def test_your_own_metric_pools_exactly_by_row_and_is_marked_otherwise():
     [
         ({"metrics": {"mae": lambda y, p: 0}}, "'mae' is built in"),
         ({"metrics": {"odd": lambda y, p: [[1, 2]]}}, "one number, or one for each"),
-        ({"best": "mea"}, "Did you mean 'mae'"),
+        ({"best": "los"}, "Did you mean 'loss'"),
         ({"report": "group_avg", "groups": {"g": ["A"]}}, "no site 'A'. Did you mean 'a'"),
     ],
 )

@@ -30,7 +30,7 @@ def load(tmp_path):
         ("lr=0.1", "Did you mean 'local.lr'?"),
         ("local.seed=3", "Put 'seed' at the top"),
         ("task.lable=x", "Unknown key 'task.lable'. Did you mean 'label'?"),
-        ("strategy.mu=0.1", "Unknown key 'strategy.mu'. It is a setting of fedprox"),
+        ("strategy.mu=0.1", "Unknown key 'strategy.mu'. Choose from: name, sites_per_round"),
         ("strategy.name=fedprx", "Did you mean 'fedprox'?"),
         ("strategy=fedavg", "strategy should be a table"),
         ("task.kind=Regression", "Did you mean 'regression'?"),

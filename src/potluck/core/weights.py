@@ -76,7 +76,7 @@ class Weights(Mapping[str, Tensor]):
         return Weights(self._tensors | other._tensors, self.buffer_names | other.buffer_names)
 
     def __add__(self, other: "Weights") -> "Weights":
-        return self.map(lambda a, b: _like(a, a + b), other)
+        return self.map(_changed, other)
 
     def __sub__(self, other: "Weights") -> "Weights":
         self._require_names_of(other)
@@ -113,6 +113,12 @@ def _like(model: Tensor, value: Tensor) -> Tensor:
     if value.is_floating_point() and not model.is_floating_point():
         value = value.round()
     return value.to(model.dtype)
+
+
+def _changed(before: Tensor, change: Tensor) -> Tensor:
+    if change.is_floating_point() and not (before.is_floating_point() or before.is_complex()):
+        change = change.round().long()  # a float cannot hold every 64-bit integer
+    return _like(before, before + change)
 
 
 def _change(after: Tensor, before: Tensor) -> Tensor:

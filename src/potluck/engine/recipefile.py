@@ -35,7 +35,7 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
             raise InputError(
                 f"--set takes KEY=VALUE, as in local.lr=0.1, not {assignment!r}."
             ) from None
-        tables = overlay(tables, _with_leaf(table, _value(text)))
+        tables = overlay(tables, _with_leaf(table, _value(text.strip())))
     return tables
 
 
@@ -90,7 +90,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from error
     if len(raw) > MAX_RECIPE_BYTES:
         raise InputError(f"{path} is over {MAX_RECIPE_BYTES // 2**20} MB, too large for a recipe.")
-    text = _decode(raw)
+    text = re.sub(r"\r\n?", "\n", _decode(raw)) + "\n"
     try:
         return tomllib.loads(text)
     except RecursionError:

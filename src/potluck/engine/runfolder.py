@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ LOCK_WAIT_SECONDS = 3
 
 # These may change between two commands of one run. Data is known by its values, not its paths.
 _FREE = {
-    *("rounds", "device", "threads"),
+    *("rounds", "device", "threads", "cohort_path"),
     *(f"data.{key}" for key in ("root", "path", "sites", "test", "dataset")),
     *(f"evaluate.{key}" for key in ("every", "rounds", "batch_size", "report", "groups")),
     *(f"federation.{key}" for key in ("sites", "quorum", "deadline")),
@@ -34,6 +34,7 @@ class RunFolder:
         self.path = path
         self.private = path / "checkpoints"
         self._identity = self.private / "run.json"
+        self._summary = path / "summary.json"
 
     @contextmanager
     def claim(self, recipe: Recipe, fingerprints: Mapping[str, str]) -> Iterator[Checkpoints]:
@@ -49,13 +50,18 @@ class RunFolder:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
         try:
             self._start_or_resume(recipe, _identify(recipe, fingerprints))
+            checkpoints = Checkpoints(self.private, self.path / "metrics.jsonl")
+            if checkpoints.records:  # find any damage while the old summary still stands
+                checkpoints.load(checkpoints.rounds_done)
             disk.write_text(self.path / "recipe.toml", recipe.toml())
-            yield Checkpoints(self.private, self.path / "metrics.jsonl")
+            yield checkpoints
         finally:
             lock.release()
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        disk.write_text(self.path / "summary.json", json.dumps(summary, indent=2) + "\n")
+        with disk.replacing(self._summary) as draft, draft.open("w", encoding="utf-8") as file:
+            json.dump(summary, file, indent=2)
+            file.write("\n")
 
     def write_models(self, plan: Plan, checkpoints: Checkpoints) -> None:
         rounds = {"model": checkpoints.rounds_done}
@@ -77,16 +83,27 @@ class RunFolder:
 
     def _start_or_resume(self, recipe: Recipe, identity: dict[str, Any]) -> None:
         if self._identity.exists():
-            stored = read_stored(self._identity)["identity"]
-            lines, _ = read_journal(self.private / JOURNAL)
-            done = lines[-1]["record"]["round"] if lines else 0
-            if done:
+            stored = read_stored(self._identity, "identity")["identity"]
+            if done := self._rounds_done():
                 self._check_continuation(stored, identity, done, recipe.rounds)
                 return
             # No round was ever finished here, so there is nothing to lose.
             for stale in (self.private / JOURNAL, self.path / "model", self.path / "best"):
                 disk.remove(stale)
         disk.write_text(self._identity, json.dumps({"format": FORMAT, "identity": identity}))
+
+    def _rounds_done(self) -> int:
+        journal = self.private / JOURNAL
+        damaged = InputError(f"{journal} is missing or damaged. Restore it, or give another --out.")
+        lines, _ = read_journal(journal)
+        try:
+            done: int = lines[-1]["record"]["round"] if lines else 0
+        except (LookupError, TypeError):
+            raise damaged from None
+        with suppress(OSError, ValueError, LookupError, TypeError):  # a run needs no summary
+            if json.loads(self._summary.read_bytes())["rounds_done"] > done:
+                raise damaged
+        return done
 
     def _check_continuation(
         self, stored: dict[str, Any], identity: dict[str, Any], done: int, rounds: int

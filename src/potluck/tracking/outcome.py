@@ -15,6 +15,9 @@ def show_outcome(summary: Mapping[str, Any]) -> None:
         return
     models = _models(summary)
     rows = "the test rows" if summary["split"] == "test" else "all sites' validation rows"
+    flattered = ", WHICH WERE ALSO TRAINED ON" * summary.get("trained_on_validation", False)
+    if summary["split"] == "validation":
+        rows += flattered
     show_table(
         f"After {summary['rounds_done']} rounds, on {rows}",
         ["", *models],
@@ -28,8 +31,10 @@ def show_outcome(summary: Mapping[str, Any]) -> None:
     leading = next(name for name in _LEADING if name in summary["metrics"])
     sites = {name: site for name, site in summary["sites"].items() if site["metrics"]}
     if 1 < len(sites) <= MOST_SITES_SHOWN:
+        validated = any("test_rows" not in site for site in sites.values())
+        own_rows = f"validation rows{flattered}" if flattered and validated else "held-out rows"
         show_table(
-            f"Each site's {leading}, on its own held-out rows",
+            f"Each site's {leading}, on its own {own_rows}",
             ["site", "rows", *models],
             [
                 [

@@ -1,0 +1,51 @@
+"""Does federating help four real hospitals? Accuracy alone, federated and pooled, over seeds.
+
+Usage: python benchmarks/hospitals.py HEART_DISEASE_FOLDER [--seeds 10]
+
+The folder holds the four processed.*.data files that examples/heart-disease.toml names. The exit
+status is 1 unless federated accuracy is within 2 points of pooled and at least 5 above alone.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from statistics import mean, stdev
+
+import potluck
+
+RECIPE = Path(__file__).parents[1] / "examples" / "heart-disease.toml"
+MOST_BELOW_POOLED, LEAST_ABOVE_ALONE = 2, 5
+
+
+def accuracies(folder, seed):
+    """Alone, federated and pooled, in percent."""
+    result = potluck.run(RECIPE, baselines=True, seed=seed, data={"root": folder})
+    baselines = result.summary["baselines"]
+    return [100 * m["accuracy"] for m in (baselines["alone"], result.metrics, baselines["pooled"])]
+
+
+def show(label, values):
+    print(f"{label:<6}", *(f"{value:>10.1f}" for value in values))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--seeds", type=int, default=10)
+    options = parser.parse_args()
+    rows = [accuracies(options.data, seed) for seed in range(options.seeds)]
+
+    print(f"{'seed':<6}", *(f"{name:>10}" for name in ("alone", "federated", "pooled")))
+    for seed, row in enumerate(rows):
+        show(seed, row)
+    columns = list(zip(*rows, strict=True))
+    alone, federated, pooled = means = list(map(mean, columns))
+    show("mean", means)
+    if len(rows) > 1:
+        show("sd", map(stdev, columns))
+    print(f"Federated: {federated - pooled:+.1f} on pooled, {federated - alone:+.1f} on alone.")
+    sys.exit(pooled - federated > MOST_BELOW_POOLED or federated - alone < LEAST_ABOVE_ALONE)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,92 @@
+"""The progress bar and the closing tables."""
+
+import io
+from types import SimpleNamespace
+
+import pytest
+from rich.console import Console
+
+from potluck.tracking import progress
+from potluck.tracking.outcome import show_outcome
+
+
+@pytest.fixture
+def run_rounds(monkeypatch):
+    """Show rounds 11 to 20 of 20, each taking four seconds on a clock of the test's own."""
+
+    def run():
+        clock = SimpleNamespace(monotonic=iter(range(0, 1000, 4)).__next__)
+        monkeypatch.setattr(progress, "time", clock)
+        with progress.progress_bar("federated", 10, 20) as advance:
+            for number in range(11, 21):
+                advance({"round": number, "loss": 1 / number})
+
+    return run
+
+
+def test_a_log_gets_an_occasional_plain_line(run_rounds, capsys):
+    run_rounds()
+    out, err = capsys.readouterr()
+    assert out == ""
+    assert err.splitlines() == [
+        "The federated run resumes after round 10.",
+        "federated: round 13/20  loss 0.07692  0:00:28 left",
+        "federated: round 16/20  loss 0.0625  0:00:16 left",
+        "federated: round 19/20  loss 0.05263  0:00:04 left",
+        "federated: round 20/20  loss 0.05  took 0:00:40",
+    ]
+
+
+def test_a_terminal_gets_a_live_bar_with_loss_and_time_left(run_rounds, monkeypatch):
+    screen = Console(file=io.StringIO(), force_terminal=True, width=120, _environ={"TERM": "xterm"})
+    monkeypatch.setattr(progress, "notices", screen)
+    run_rounds()
+    assert "round 11/20  loss 0.09091  0:00:36 left" in screen.file.getvalue()
+    assert "━" in screen.file.getvalue()
+
+
+def scored(metric, alone, federated, pooled):
+    baselines = {"alone": {metric: alone}, "pooled": {metric: pooled}}
+    return {"metrics": {metric: federated}, "baselines": baselines, "validation_rows": 10}
+
+
+def outcome(capsys, overall, sites=None, **more):
+    facts = {"rounds_done": 3, "split": "validation", "site_means": [], "sites": sites or {}}
+    show_outcome(overall | facts | more)
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("metric", "alone", "federated", "verdict"),
+    [
+        ("accuracy", 0.7, 0.8, "is better than the average site alone: accuracy 80.0%"),
+        ("accuracy", 0.8, 0.8, "is no better than"),
+        ("mae", 2.0, 1.0, "is better than"),
+        ("mae", 1.0, 2.0, "is no better than"),
+    ],
+)
+def test_the_verdict_knows_which_way_is_better(capsys, metric, alone, federated, verdict):
+    assert verdict in outcome(capsys, scored(metric, alone, federated, 0.9))
+
+
+def test_sites_that_lose_by_federating_are_counted(capsys):
+    alone = {"a": 0.5, "b": 0.9, "c": 0.9, "d": 0.8}
+    sites = {name: scored("accuracy", value, 0.8, 0.85) for name, value in alone.items()}
+    shown = outcome(capsys, scored("accuracy", 0.7, 0.8, 0.9), sites)
+    assert "at 1 of 4 sites, and worse at 2" in shown
+    assert ["b", "10", "90.0%", "80.0%", "85.0%"] in [line.split() for line in shown.splitlines()]
+
+
+def test_figures_that_could_mislead_are_marked(capsys):
+    overall = {"metrics": {"loss": 0.5, "mine": 0.1}}
+    shown = outcome(capsys, overall, site_means=["mine"], trained_on_validation=True)
+    assert "mine*" in shown
+    assert "ALSO TRAINED ON" in shown
+    assert "ALSO" not in outcome(capsys, overall, split="test", trained_on_validation=True)
+
+
+def test_a_sites_name_is_only_ever_text(capsys):
+    sites = dict.fromkeys(["[red]a[/b]", "b\x1b[2J"], scored("loss", 1, 1, 1))
+    shown = outcome(capsys, scored("loss", 1, 1, 1), sites)
+    assert "[red]a[/b]" in shown
+    assert r"b\x1b[2J" in shown
