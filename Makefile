@@ -1,8 +1,9 @@
 PYTHON ?= python3
+PEERS ?= .peers
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test setup lint
+.PHONY: demo test setup lint bench
 
 demo: .venv/core
 	$(BIN)/potluck demo
@@ -17,6 +18,18 @@ lint: .venv/all
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Needs Linux and Fashion-MNIST: see docs/benchmarks.md. BENCH holds options of bench.py.
+bench: .venv/all $(PEERS)/pfl/installed $(PEERS)/flower/installed
+	benchmarks/isolated.sh $(BIN)/python benchmarks/bench.py --peers $(PEERS) $(BENCH)
+
+$(PEERS)/pfl/installed: PEER := pfl[pytorch]==0.6.0
+$(PEERS)/flower/installed: PEER := flwr[simulation]==1.42.0
+$(PEERS)/%/installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0
+	$(@D)/bin/python -m pip install --quiet torch==2.13.0 '$(PEER)'
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
