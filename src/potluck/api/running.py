@@ -41,9 +41,10 @@ def run(
     out: str | os.PathLike[str] | None = None,
     workers: int | None = None,
     baselines: bool = False,
+    ray: str | None = None,
     **settings: Any,
 ) -> Result:
-    """Simulate a federation on this machine.
+    """Simulate a federation on this machine, or on a Ray cluster.
 
     Args:
         recipe: A recipe's path, its settings as a dict, or your own module.
@@ -55,6 +56,7 @@ def run(
         out: The run folder. The same call again resumes the run. Without one, nothing is kept.
         workers: How many processes train. The default is one a core, if the job is big enough.
         baselines: Also train each site alone, and all data pooled.
+        ray: The address of a Ray cluster to train on: "HOST:PORT", or "auto".
         settings: Any of a recipe's, as `rounds=10` or `local={"lr": 0.1}`.
     """
     if isinstance(settings.get("strategy"), str):
@@ -77,7 +79,13 @@ def run(
             population = read_population(parsed)
         folder = Path(scratch, "run") if out is None else Path(out)
         summary = simulate(
-            parsed, population, folder, workers=workers, baselines=baselines, progress=progress_bar
+            parsed,
+            population,
+            folder,
+            workers=workers,
+            ray=ray,
+            baselines=baselines,
+            progress=progress_bar,
         )
         model = summary.plan.objective.load(folder / "model").eval()
     return Result(summary.values, summary.values["metrics"], model)

@@ -2,7 +2,7 @@
 
 import tempfile
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -23,9 +23,8 @@ def demo(
 
     notify("Ten sites hold 1,797 handwritten digits between them, each mostly of a few kinds.")
     with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
-        _simulate(
-            Path(__file__).with_name("demo") / "digits.toml", out or Path(scratch), [], None, True
-        )
+        recipe = Path(__file__).with_name("demo") / "digits.toml"
+        _simulate(recipe, out or Path(scratch), [], baselines=True)
     notify("\nNow with your own files: potluck init a.csv b.csv --label COLUMN")
 
 
@@ -75,12 +74,15 @@ def run(
     baselines: Annotated[
         bool, Option("--baselines", help="Also train each site alone, and all data pooled.")
     ] = False,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help='Train on a Ray cluster: HOST:PORT, or "auto".')
+    ] = None,
 ) -> None:
-    """Simulate a recipe on this machine. The same command again resumes it."""
+    """Simulate a recipe. The same command again resumes it."""
     from potluck.tracking.terminal import notify
 
     out = out or Path("runs", recipe.stem)
-    _simulate(recipe, out, changes or [], workers, baselines)
+    _simulate(recipe, out, changes or [], workers=workers, baselines=baselines, ray=ray)
     notify(f"The model and its metrics are in {out}.")
 
 
@@ -115,9 +117,7 @@ def export(
     say(folder)
 
 
-def _simulate(
-    path: Path, out: Path, changes: list[str], workers: int | None, baselines: bool
-) -> None:
+def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> None:
     from potluck.engine.recipefile import load_recipe, parse_assignments
     from potluck.simulation.population import read_population
     from potluck.simulation.simulate import simulate
@@ -126,7 +126,5 @@ def _simulate(
 
     recipe = load_recipe(path, parse_assignments(changes))
     population = read_population(recipe)
-    summary = simulate(
-        recipe, population, out, workers=workers, baselines=baselines, progress=progress_bar
-    )
+    summary = simulate(recipe, population, out, progress=progress_bar, **options)
     show_outcome(summary.values)

@@ -23,7 +23,7 @@ from potluck.engine.plan import Plan
 from potluck.engine.rounds import Coordinator, Progress
 from potluck.engine.sitedata import Counts, SiteData, Split
 from potluck.engine.sitestates import SiteStates
-from potluck.simulation.machine import share_machine
+from potluck.simulation.machine import Machines
 from potluck.strategies.fedavg import FedAvg
 from potluck.tasks.contract import Examples
 
@@ -51,11 +51,11 @@ class Baselines:
     """Each baseline's `pooled` scores are on the headline rows, and its `sites` on their own."""
 
     def __init__(
-        self, plan: Plan, host: Host, folder: Path, workers: int | None, progress: Progress
+        self, plan: Plan, host: Host, folder: Path, machines: Machines, progress: Progress
     ) -> None:
         self._plan = plan
         self._folder = folder
-        self._workers = workers
+        self._machines = machines
         self._progress = progress
         self._own_split: dict[str, Split] = {
             site: split for split in ("validation", "test") for site in plan.sizes(split)
@@ -115,7 +115,7 @@ class Baselines:
         folder = self._folder / name
         host = Host(recipe, self._sites, SiteStates(folder / "sites", durable=False))
         host.adopt(plan.agreed)
-        with share_machine(plan, host, self._workers).backend(plan, host) as backend:
+        with self._machines.share(plan, host).backend(plan, host) as backend:
             run = Coordinator(plan, backend, Checkpoints(folder, folder / "metrics.jsonl"))
             with run.checkpoints.writing_behind(host.states):
                 run.run(self._progress, name)

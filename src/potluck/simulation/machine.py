@@ -1,11 +1,11 @@
-"""Decide how much of this machine a simulation uses."""
+"""Decide how much of this machine, or of a cluster, a simulation uses."""
 
 import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from statistics import mean
+from statistics import fmean
 
 import torch
 
@@ -14,6 +14,8 @@ from potluck.engine.calls import Backend
 from potluck.engine.devices import cores, default_threads
 from potluck.engine.host import Host
 from potluck.engine.plan import Plan
+from potluck.simulation.cluster.backend import Cluster
+from potluck.simulation.cluster.connection import connected, node_resources, share_cluster
 from potluck.simulation.cohort.path import Route
 from potluck.simulation.inprocess import InProcess
 from potluck.simulation.workers import Workers, can_fork
@@ -28,44 +30,75 @@ WORTH_SPAWNING_SECONDS = 20.0
 @dataclass(frozen=True)
 class Share:
     workers: int
-    """1 means this process alone."""
+    """Off a cluster, 1 means this process alone."""
     threads: int
     route: Route
+    cluster_gpus: float | None = None
+    """On a cluster: each worker's share of a GPU."""
 
     def describe(self) -> dict[str, object]:
-        path = {"path": self.route.name, "path_reason": self.route.reason}
-        return {"workers": self.workers, "threads": self.threads, **path}
+        return {
+            "workers": self.workers,
+            "threads": self.threads,
+            "ray": self.cluster_gpus is not None,
+            "path": self.route.name,
+            "path_reason": self.route.reason,
+        }
 
     @contextmanager
     def backend(self, plan: Plan, host: Host) -> Iterator[Backend]:
         torch.set_num_threads(self.threads)
-        if self.workers == 1:
-            yield InProcess(host, self.route)
+        pool = host, self.route, plan.sizes("train"), self.workers, self.threads
+        context: AbstractContextManager[Backend]
+        if self.cluster_gpus is not None:
+            context = Cluster(*pool, self.cluster_gpus)
         else:
-            with Workers(
-                host, self.route, plan.sizes("train"), self.workers, self.threads
-            ) as workers:
-                yield workers
+            context = Workers(*pool) if self.workers > 1 else nullcontext(InProcess(*pool[:2]))
+        with context as backend:
+            yield backend
 
 
-def share_machine(plan: Plan, host: Host, workers: int | None) -> Share:
-    values = sum(parameter.numel() for parameter in host.trainer.replica.model.parameters())
-    threads = plan.recipe.threads or default_threads(values, plan.cohort_size)
-    if workers is None:
-        worthwhile = WORTH_FORKING_SECONDS if can_fork(host, threads) else WORTH_SPAWNING_SECONDS
-        on_cpu = host.trainer.compute.device.type == "cpu"
-        gains = os.name == "posix" and on_cpu and _training_seconds(plan, values) > worthwhile
-        workers = max(1, cores() // threads) if gains else 1
-    elif workers < 1:
-        raise InputError(f"workers is {workers}, but should be 1 or more.")
-    elif workers > 1 and os.name != "posix":
-        raise InputError("Worker processes need Linux or macOS. Use one worker, or WSL.")
-    return Share(min(workers, plan.cohort_size), threads, Route.choose(plan, host))
+@dataclass(frozen=True)
+class Machines:
+    """What the user asked for."""
+
+    workers: int | None = None
+    ray: str | None = None
+    """A cluster's address."""
+
+    def __post_init__(self) -> None:
+        if self.workers is not None and self.workers < 1:
+            raise InputError(f"workers is {self.workers}, but should be 1 or more.")
+        if (self.workers or 1) > 1 and self.ray is None and os.name != "posix":
+            raise InputError("Worker processes need Linux or macOS. Use one worker, or WSL.")
+
+    def connected(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.ray is None else connected(self.ray)
+
+    def share(self, plan: Plan, host: Host) -> Share:
+        values = sum(parameter.numel() for parameter in host.trainer.replica.model.parameters())
+        threads = plan.recipe.threads or default_threads(values, plan.cohort_size)
+        route = Route.choose(plan, host)
+        workers, gpus = self.workers and min(self.workers, plan.cohort_size), None
+        if self.ray is not None:
+            on_cpu = plan.recipe.device == "cpu"
+            workers, gpus = share_cluster(node_resources(), threads, workers, on_cpu)
+            if gpus and host.trainer.compute.device.type != "cuda":
+                route = Route(0, "the workers have GPUs, and this machine has none to try it on")
+        workers = workers or _worthwhile_workers(plan, host, values, threads)
+        return Share(min(workers, plan.cohort_size), threads, route, gpus)
+
+
+def _worthwhile_workers(plan: Plan, host: Host, values: int, threads: int) -> int:
+    worthwhile = WORTH_FORKING_SECONDS if can_fork(host, threads) else WORTH_SPAWNING_SECONDS
+    on_cpu = host.trainer.compute.device.type == "cpu"
+    gains = os.name == "posix" and on_cpu and _training_seconds(plan, values) > worthwhile
+    return max(1, cores() // threads) if gains else 1
 
 
 def _training_seconds(plan: Plan, values: int) -> float:
     local = plan.recipe.local
-    rows = mean(plan.sizes("train").values())
+    rows = fmean(plan.sizes("train").values())
     steps = local.steps or (local.epochs or 1) * math.ceil(rows / local.batch_size)
     step = SECONDS_PER_STEP + SECONDS_PER_ROW_AND_VALUE * min(rows, local.batch_size) * values
     return plan.recipe.rounds * plan.cohort_size * steps * step

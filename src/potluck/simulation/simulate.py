@@ -1,4 +1,4 @@
-"""Run a recipe on this machine, from its sources to its run folder."""
+"""Run a recipe on this machine or a cluster, from its sources to its run folder."""
 
 import logging
 from pathlib import Path
@@ -17,7 +17,7 @@ from potluck.engine.summary import Summary
 from potluck.simulation.baselines import Baselines
 from potluck.simulation.crowd import Crowd
 from potluck.simulation.inprocess import InProcess
-from potluck.simulation.machine import share_machine
+from potluck.simulation.machine import Machines
 from potluck.simulation.population import Population
 
 log = logging.getLogger(__name__)
@@ -47,11 +47,12 @@ def simulate(
     out: Path,
     *,
     workers: int | None = None,
+    ray: str | None = None,
     baselines: bool = False,
     progress: Progress = silent,
 ) -> Summary:
     """Start or resume the run in `out`, and return its summary."""
-    folder = RunFolder(out)
+    folder, machines = RunFolder(out), Machines(workers, ray)
     keep_freed_memory()
     plan, host = prepare(recipe, population, folder.private / "sites")
     if not plan.sizes(plan.headline_split):
@@ -59,20 +60,21 @@ def simulate(
         if baselines:
             raise InputError(f"The baselines need rows to be measured on. {problem}")
         log.warning("The model will not be measured. %s", problem)
-    share = share_machine(plan, host, workers)
-    log.info("Training takes the %s path: %s.", share.route.name, share.route.reason)
-    facts = {
-        "fingerprints": population.fingerprints,
-        "dropped_rows": population.dropped,
-        "machine": {"device": str(host.trainer.compute.device), **share.describe()},
-    }
-    with (
-        folder.claim(recipe, population.fingerprints) as checkpoints,
-        Summary(folder, plan, checkpoints, facts) as summary,
-    ):
-        with share.backend(plan, host) as backend, checkpoints.writing_behind(host.states):
-            summary.scores = Coordinator(plan, backend, checkpoints).run(progress)
-        if baselines:
-            rivals = Baselines(plan, host, folder.private, workers, progress)
-            summary.baselines = {"alone": rivals.alone(), "pooled": rivals.pooled()}
+    with machines.connected():
+        share = machines.share(plan, host)
+        facts = {
+            "fingerprints": population.fingerprints,
+            "dropped_rows": population.dropped,
+            "machine": {"device": str(host.trainer.compute.device), **share.describe()},
+        }
+        with (
+            folder.claim(recipe, population.fingerprints) as checkpoints,
+            Summary(folder, plan, checkpoints, facts) as summary,
+        ):
+            log.info("Training takes the %s path: %s.", share.route.name, share.route.reason)
+            with share.backend(plan, host) as backend, checkpoints.writing_behind(host.states):
+                summary.scores = Coordinator(plan, backend, checkpoints).run(progress)
+            if baselines:
+                rivals = Baselines(plan, host, folder.private, machines, progress)
+                summary.baselines = {"alone": rivals.alone(), "pooled": rivals.pooled()}
     return summary

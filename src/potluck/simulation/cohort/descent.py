@@ -18,6 +18,7 @@ class Descent:
     weight_decay: float
     pull: float
     """FedProx's mu: how strongly a tensor is drawn back to its start."""
+    clip: float
 
     @property
     def sites(self) -> int:

@@ -3,8 +3,8 @@
 The rows of all sites pass through it as one batch, site after site and equally many for each.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -49,12 +49,27 @@ class Ensemble:
     def descend(self, loss: Tensor) -> None:
         """One step at each site. `loss` is the sum of the sites' own."""
         loss.backward()
-        for name, leaf in self._leaves.items():
-            self._stacks[name].descend(self._step, leaf.grad)  # type: ignore[arg-type]
+        gradients = {name: cast(Tensor, leaf.grad) for name, leaf in self._leaves.items()}
+        clipped = self._clipping(gradients.values())
+        for name, gradient in gradients.items():
+            self._stacks[name].descend(self._step, clipped(gradient))
+        for own in self._matrices.values():
+            inputs, gradient = own.factors
+            own.descend(self._step, inputs, clipped(gradient))
 
     def total_change(self, weights: Tensor) -> dict[str, Tensor]:
         parts: dict[str, Stack | Matrices] = {**self._stacks, **self._matrices}
         return {name: part.total_change(weights) for name, part in parts.items()}
+
+    def _clipping(self, gradients: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:
+        """What `clip_grad_norm_` would do to a gradient at each site."""
+        if not self._descent.clip:
+            return lambda gradient: gradient
+        squares = [g.reshape(len(g), -1).square().sum(dim=1) for g in gradients]
+        squares += [own.squared_norms() for own in self._matrices.values()]
+        norms = torch.stack(squares).sum(dim=0).sqrt()
+        scales = torch.clamp(self._descent.clip / (norms + 1e-6), max=1)
+        return lambda gradient: gradient * scales.view(-1, *[1] * (gradient.ndim - 1))
 
     def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         if node.op == "get_attr":

@@ -1,4 +1,4 @@
-"""The weight matrix of a linear layer at many sites. It trains itself during the backward pass.
+"""The weight matrix of a linear layer at many sites.
 
 Inputs and gradients are [sites, rows, width].
 """
@@ -16,11 +16,21 @@ LOW_RANK_REACH = 2.0
 
 
 class Matrices(ABC):
+    factors: tuple[Tensor, Tensor]
+    """The inputs A and the output gradients G of the last backward pass. The gradient is G'A."""
+
     def __call__(self, step: int, inputs: Tensor) -> Tensor:
         # A first layer's inputs need no gradient, and autograd would skip it without the anchor.
         anchor = torch.empty(0, requires_grad=True)
         outputs: Tensor = _Product.apply(inputs, anchor, self, step)  # type: ignore[no-untyped-call]
         return outputs
+
+    def squared_norms(self) -> Tensor:
+        """Of each site's gradient."""
+        inputs, gradient = self.factors
+        if inputs.shape[1] > gradient.shape[2]:
+            return gradient.mT.bmm(inputs).square_().sum(dim=(1, 2))
+        return inputs.bmm(inputs.mT).mul_(gradient.bmm(gradient.mT)).sum(dim=(1, 2)).clamp_(min=0)
 
     @abstractmethod
     def forward(self, step: int, inputs: Tensor) -> Tensor: ...
@@ -66,9 +76,9 @@ class Stacked(Matrices):
 class LowRank(Matrices):
     """One shared matrix, and each site's history in place of a matrix of its own.
 
-    A step's gradient is G'A, for inputs A and output gradients G. So a site's matrix is
-    sW + (cG)'A over the rows of its steps so far, with the shares s and c of `Descent.mixes`. A
-    product with it is one large product with W for all sites, and a small correction for each.
+    A site's matrix is sW + (cG)'A over the rows of its steps so far, with the shares s and c of
+    `Descent.mixes`. A product with it is one large product with W for all sites, and a small
+    correction for each.
     """
 
     def __init__(self, start: Tensor, descent: Descent, rows: int) -> None:
@@ -122,5 +132,5 @@ class _Product(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, None]:
         own, step, gradient = context.own, context.step, gradient.contiguous()
         passed_on = own.backward(step, gradient) if context.needs_input_grad[0] else None
-        own.descend(step, *context.saved_tensors, gradient)
+        own.factors = context.saved_tensors[0].detach(), gradient
         return passed_on, None, None, None

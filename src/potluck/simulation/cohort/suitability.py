@@ -29,7 +29,7 @@ BLOCK_BYTES = 256 * 2**20
 
 # Any other setting, a future one too, must be at its default.
 _UNDERSTOOD = {
-    *("lr", "momentum", "weight_decay", "schedule", "warmup"),
+    *("lr", "momentum", "weight_decay", "schedule", "warmup", "clip"),
     *("batch_size", "epochs", "steps", "drop_last"),
 }
 _LOSSES_OF_OUTPUTS = (SupervisedObjective.loss, DatasetObjective.loss)
@@ -69,7 +69,8 @@ def prepare(host: Host, examples: Examples) -> Lockstep:
 
 
 def _check_settings(host: Host) -> None:
-    _pull(host.recipe.strategy)
+    if _pull(host.recipe.strategy) and host.recipe.local.clip:
+        raise Unsuited("FedProx is combined with local.clip")
     if type(host.trainer.objective).loss not in _LOSSES_OF_OUTPUTS:
         raise Unsuited("the task computes its loss in a way of its own")
     for key, value in host.recipe.local:

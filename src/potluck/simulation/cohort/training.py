@@ -57,4 +57,4 @@ class Lockstep:
         }
         rates = [[schedules[n][step] for n in counts if step < n] for step in range(counts[0])]
         tensors = list(map(like.new_tensor, rates))
-        return Descent(tensors, local.momentum, local.weight_decay, self.pull)
+        return Descent(tensors, local.momentum, local.weight_decay, self.pull, local.clip)

@@ -1,0 +1,1 @@
+"""Simulations on a Ray cluster, whose nodes need share no disk with this process."""

@@ -1,0 +1,67 @@
+"""A long-lived worker on one of the cluster's nodes. It keeps nothing that would be missed."""
+
+import tempfile
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+from potluck.core import messages
+from potluck.core.messages import Message
+from potluck.engine.calls import Call, Errand
+from potluck.engine.devices import keep_freed_memory
+from potluck.engine.sitestates import SiteStates
+from potluck.simulation.cluster.parcels import Cargo, Parcel
+from potluck.simulation.pool import Failure
+from potluck.simulation.runner import Runner
+
+
+@dataclass(frozen=True)
+class Order:
+    """One block's part of a call."""
+
+    call: Call
+    """Without what it sends."""
+    errands: Parcel
+    states: Parcel
+    at_once: bool
+
+
+class CarriedStates(SiteStates):
+    """The states that came with an order, and those that go back with its answers."""
+
+    def __init__(self) -> None:
+        self.given: dict[str, dict[str, Message]] = {}
+        self.saved: dict[str, dict[str, Message]] = {}
+
+    def load(self, errand: Errand) -> dict[str, Message]:
+        return dict(self.given[errand.site])
+
+    def save(self, errand: Errand, stamp: str, state: dict[str, Message]) -> None:
+        self.saved[errand.site] = messages.copy(state)
+
+
+class Actor:
+    def start(self, cargo: Cargo, threads: int) -> Failure | None:
+        torch.set_num_threads(threads)
+        keep_freed_memory()
+        self._states, self._scratch = (
+            CarriedStates(),
+            tempfile.TemporaryDirectory(prefix="potluck-"),
+        )
+        try:
+            self._runner = Runner(cargo.open(self._states, Path(self._scratch.name)))
+        except Exception as error:
+            return Failure.of(error)
+        return None
+
+    def answer(self, order: Order, send: Parcel) -> Parcel | Failure:
+        """The block's summed answers, and its sites' new states."""
+        self._states.given, self._states.saved = order.states.open(), {}
+        errands = {errand["site"]: Errand(**errand) for errand in order.errands.open()}
+        call = replace(order.call, send=send.open())
+        try:
+            answers = self._runner.answer(call, list(errands), errands.__getitem__, order.at_once)
+        except Exception as error:
+            return Failure.of(error)
+        return Parcel.of([vars(answers), self._states.saved])

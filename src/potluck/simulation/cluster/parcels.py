@@ -1,0 +1,97 @@
+"""What goes through Ray's object store. Tensors travel as arrays, which it does not copy."""
+
+import sys
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from potluck.core import messages, usercode
+from potluck.core.messages import Message
+from potluck.engine.host import Host
+from potluck.engine.sitestates import SiteStates
+from potluck.simulation import shipping
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """A message."""
+
+    outline: Any
+    tensors: list[tuple[NDArray[np.uint8], torch.dtype, torch.Size]]
+
+    @classmethod
+    def of(cls, message: Message) -> Self:
+        outline, tensors = messages.pack(message)
+        return cls(outline, [(_as_bytes(t), t.dtype, t.shape) for t in tensors])
+
+    def view(self) -> Message:
+        """Its tensors lie in the store, and must not be changed."""
+        return messages.unpack(self.outline, [_as_tensor(*tensor) for tensor in self.tensors])
+
+    def open(self) -> Message:
+        return messages.copy(self.view())
+
+
+def _as_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy()
+
+
+def _as_tensor(raw: NDArray[np.uint8], dtype: torch.dtype, shape: torch.Size) -> Tensor:
+    if raw.size == 0:
+        return torch.empty(shape, dtype=dtype)
+    with warnings.catch_warnings(action="ignore"):  # that the store's memory is read-only
+        return torch.from_numpy(raw).view(dtype).view(shape)
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """A host, with its examples and the user's code."""
+
+    outline: bytes
+    tensors: Parcel
+    code: dict[str, Path]
+    files: dict[Path, bytes]
+
+    @classmethod
+    def of(cls, host: Host) -> Self:
+        outline, tensors = shipping.pack((host.recipe, host.sites, host.agreed))
+        code = {name: path for name, path in usercode.loaded_files().items() if path.is_file()}
+        paths = [*code.values(), *_imported_from({path.parent for path in code.values()})]
+        return cls(outline, Parcel.of(tensors), code, {path: path.read_bytes() for path in paths})
+
+    def open(self, states: SiteStates, scratch: Path) -> Host:
+        """A node that lacks the user's files gets copies, under `scratch`."""
+        has_files = all(p.is_file() and p.read_bytes() == text for p, text in self.files.items())
+
+        def here(path: Path) -> Path:
+            return path if has_files else scratch / path.relative_to(path.anchor)
+
+        for path, text in self.files.items():
+            if not has_files:
+                here(path).parent.mkdir(parents=True, exist_ok=True)
+                here(path).write_bytes(text)
+        code = {name: here(path) for name, path in self.code.items()}
+        recipe, sites, agreed = shipping.unpack(self.outline, self.tensors.view(), code)
+        data = recipe.data.model_copy(update={"root": here(recipe.data.root)})
+        host = Host(recipe.model_copy(update={"data": data}), sites, states)
+        host.adopt(agreed)
+        return host
+
+
+def _imported_from(folders: set[Path]) -> list[Path]:
+    """The modules and packages that the user's files import from beside them."""
+    found = []
+    for name, module in list(sys.modules.items()):
+        if file := getattr(module, "__dict__", {}).get("__file__"):
+            path = Path(file)
+            depth = name.count(".") + (path.name == "__init__.py")
+            if path.suffix == ".py" and folders.intersection(path.parents[depth : depth + 1]):
+                found.append(path)
+    return found

@@ -1,0 +1,124 @@
+"""Two Ray nodes that see neither the run's folder nor the user's files, and workers that die.
+
+Ray runs only in a network namespace with nothing but loopback.
+"""
+
+import importlib.util
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from support import hard_strategies, runs
+from support.clinics import write_clinics
+
+import potluck
+from potluck.simulation.cluster.connection import share_cluster
+from potluck.strategies import STRATEGIES
+
+CLUSTER = Path(__file__).with_name("cluster")
+ISOLATED = Path(__file__).parents[2] / "benchmarks" / "isolated.sh"
+EVERY_STRATEGY = [*STRATEGIES, "hard_strategies.py:Personal", "hard_strategies.py:TwoExchanges"]
+
+needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+
+
+def make_jobs(folder, deaths):
+    recipe = write_clinics(folder / "clinics")
+    for file in (hard_strategies.__file__, CLUSTER / "mortal.py"):
+        shutil.copy(file, recipe.parent)
+    recipe.with_name("neighbour.py").write_text("WIDTH = 6\n")
+    recipe.write_text(recipe.read_text().replace("hidden = [8]", ""))
+    many = recipe.with_name("many.toml")
+    sites = next(line for line in recipe.read_text().splitlines() if line.startswith("sites"))
+    divided = 'path = "north.csv"\npartition = { sites = 300, rows = 20 }'
+    many.write_text(recipe.read_text().replace(sites, divided))
+
+    def job(recipe, after, strategy, cohort):
+        return {
+            "recipe": str(recipe),
+            "model": {"name": "mortal.py:Net", "args": {"deaths": str(deaths), "after": after}},
+            "strategy": {"name": strategy, "sites_per_round": cohort},
+            "local": {"steps": 4, "momentum": 0.5},
+            "evaluate": {"rounds": []},
+            "device": "cpu",
+        }
+
+    jobs = {name: job(recipe, 10, name, 2) for name in EVERY_STRATEGY}
+    return jobs | {"cohort": job(many, 1, "fedprox", 20), "doomed": job(recipe, 1, "fedavg", 1)}
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """Each job's settings and run folder."""
+    if sys.platform != "linux" or subprocess.run([ISOLATED, "true"], check=False).returncode:
+        pytest.skip("cannot make a loopback-only network namespace, and Ray must not run outside")
+    folder, deaths = tmp_path_factory.mktemp("hidden"), tmp_path_factory.mktemp("deaths")
+    jobs = make_jobs(folder, deaths)
+    outs = {name: folder / f"run-{number}" for number, name in enumerate(jobs)}
+    orders = [
+        jobs[name] | {"out": str(outs[name]), "deaths": 3 if name == "doomed" else 1}
+        for name in jobs
+    ]
+    (folder / "jobs.json").write_text(json.dumps(orders))
+    with tempfile.TemporaryDirectory() as home:  # short enough for the paths of Ray's sockets
+        subprocess.run(
+            [ISOLATED, sys.executable, CLUSTER / "driver.py", folder],
+            env=os.environ | {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home},
+            check=True,
+            timeout=900,
+        )
+    return {name: (jobs[name], outs[name]) for name in jobs}
+
+
+def ending(out):
+    return json.loads(out.with_suffix(".json").read_text())
+
+
+@needs_ray
+def test_runs_on_a_cluster_that_loses_workers_equal_those_in_process(finished, tmp_path):
+    """One test, so that parallel test processes do not each start a cluster."""
+    for name in [*EVERY_STRATEGY, "cohort"]:
+        job, out = finished[name]
+        potluck.run(**job, out=tmp_path / out.name, workers=1)
+        machine = runs.summary(out)["machine"]
+        assert ending(out) == {"error": None, "deaths_left": 0}, name
+        assert (machine["ray"], machine["workers"]) == (True, 2), name
+        assert (machine["path"] == "cohort") == (name == "cohort")
+        assert runs.result(out) == runs.result(tmp_path / out.name), name
+    assert "3 Ray workers in a row were lost" in ending(finished["doomed"][1])["error"]
+
+
+@needs_ray
+def test_an_address_without_a_cluster_is_refused_before_ray_starts(cli, clinics, tmp_path):
+    with socket.socket() as reserved:  # bound, but not listening
+        reserved.bind(("127.0.0.1", 0))
+        for address in (f"127.0.0.1:{reserved.getsockname()[1]}", "head"):
+            ended = cli("run", clinics, "--ray", address)
+            assert ended.status == 2
+            assert f"Cannot join a Ray cluster at '{address}'" in ended.err
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize(
+    ("threads", "workers", "on_cpu", "expected"),
+    [
+        (1, None, True, (11, 0)),
+        (2, None, True, (5, 0)),
+        (1, None, False, (2, 1)),
+        (1, 4, False, (4, 0.5)),
+        (1, 5, False, (5, 0.3333)),
+    ],
+)
+def test_workers_share_cpus_and_gpus(threads, workers, on_cpu, expected):
+    assert share_cluster([{"CPU": 8, "GPU": 2}, {"CPU": 3}], threads, workers, on_cpu) == expected
+
+
+def test_more_workers_than_fit_are_refused():
+    with pytest.raises(potluck.InputError, match="CPUs for 2 workers of 2 threads, not 3"):
+        share_cluster([{"CPU": 3}, {"CPU": 3}], 2, 3, on_cpu=True)
