@@ -101,6 +101,7 @@ class Host:
         arguments = {**call.send, **errand.send}
         try:
             reply = _run_step(step, visit, arguments)
+            messages.pack(vars(visit).get("state"))  # refuses a state that cannot be saved
         except PotluckError:
             raise
         except Exception as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import tomlkit
 from pydantic import Field, SerializeAsAny, model_validator
@@ -33,7 +33,7 @@ class Recipe(Settings):
     """"cpu", "cuda", "cuda:N" or "mps". "auto" takes a GPU if there is one."""
     precision: Precision = "auto"
     """The type that the forward pass runs in. "auto" is mixed where that is faster."""
-    threads: Count | None = None
+    threads: Annotated[Count, Field(le=1024)] | None = None
     """CPU threads for each worker. The default is 1, or a share of the cores for a large model."""
     cohort_path: bool = True
     """Whether a simulation trains many small sites at once, where the model allows it."""

@@ -48,6 +48,8 @@ class Coordinator:
                 state, scores = checkpoints.load(checkpoints.rounds_done)
             else:
                 state = recipe.strategy.start(Replica(self.plan.objective, recipe.seed).read())
+                if recipe.evaluate.best != "loss" and not recipe.evaluate.due(0, recipe.rounds):
+                    self._best(0, self.evaluate(self.federation(0), state.weights))  # finds a typo
                 scores = self._finish_round(self.federation(0), state)
             for number in range(checkpoints.rounds_done + 1, recipe.rounds + 1):
                 fed = self.federation(number)

@@ -39,12 +39,13 @@ class SiteStates:
         for old in path.parent.iterdir():
             if old.stem not in (errand.base, errand.committed):
                 old.unlink()
-        if not self._durable:
-            messages.save(state, path)
-            return
-        with disk.replacing(path) as draft:
-            messages.save(state, draft)
-        disk.sync(self._folder)
+        if self._durable:
+            with disk.replacing(path) as draft:
+                messages.save(state, draft)
+            disk.sync(self._folder)
+        else:
+            messages.save(state, draft := path.with_name(f".{path.name}.draft"))
+            draft.replace(path)
 
     def sync(self, stamps: Mapping[str, str]) -> None:
         """Wait until these sites' states are on disk. Waits that overlap share their cost."""

@@ -15,6 +15,7 @@ from potluck.engine.runfolder import RunFolder
 from potluck.engine.sitestates import SiteStates
 from potluck.engine.summary import Summary
 from potluck.simulation.baselines import Baselines
+from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND
 from potluck.simulation.crowd import Crowd
 from potluck.simulation.inprocess import InProcess
 from potluck.simulation.machine import Machines
@@ -71,7 +72,8 @@ def simulate(
             folder.claim(recipe, population.fingerprints) as checkpoints,
             Summary(folder, plan, checkpoints, facts) as summary,
         ):
-            log.info("Training takes the %s path: %s.", share.route.name, share.route.reason)
+            if plan.cohort_size >= FEWEST_IN_ROUND:  # with fewer, there is no choice to report
+                log.info("Training takes the %s path: %s.", share.route.name, share.route.reason)
             with share.backend(plan, host) as backend, checkpoints.writing_behind(host.states):
                 summary.scores = Coordinator(plan, backend, checkpoints).run(progress)
             if baselines:

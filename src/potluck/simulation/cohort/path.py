@@ -15,7 +15,7 @@ from potluck.engine.calls import Answers, Call, Errand
 from potluck.engine.host import Host, Visit
 from potluck.engine.plan import Plan
 from potluck.simulation.cohort.lessons import Lesson
-from potluck.simulation.cohort.suitability import FEWEST_SITES, block_size, prepare
+from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND, block_size, prepare
 from potluck.simulation.cohort.tracing import Unsuited
 from potluck.simulation.cohort.training import Lockstep
 
@@ -48,7 +48,7 @@ class Route:
         if not (self.block_size and trains and type(reducers["delta"]) is Mean):
             return None
         sites = [site for block in blocks for site in block]
-        if len(sites) < 2 * FEWEST_SITES:
+        if len(sites) < FEWEST_IN_ROUND:
             return None
         # An even number, which shares out evenly over more machines than an odd one.
         count = 2 * math.ceil(len(sites) / (2 * self.block_size))

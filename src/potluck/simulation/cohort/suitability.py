@@ -23,6 +23,7 @@ from potluck.tasks.custom import DatasetObjective
 from potluck.tasks.objective import SupervisedObjective
 
 FEWEST_SITES = 4
+FEWEST_IN_ROUND = 2 * FEWEST_SITES
 MOST_SITES = 32
 BLOCK_BYTES = 256 * 2**20
 """For the weights of a block's sites, and as much again for their rows."""
@@ -40,8 +41,8 @@ def block_size(plan: Plan, host: Host) -> int:
     if not plan.recipe.cohort_path:
         raise Unsuited("cohort_path is false")
     _check_settings(host)
-    if plan.cohort_size < 2 * FEWEST_SITES:
-        raise Unsuited(f"a round has fewer than {2 * FEWEST_SITES} sites")
+    if plan.cohort_size < FEWEST_IN_ROUND:
+        raise Unsuited(f"a round has fewer than {FEWEST_IN_ROUND} sites")
     local, sizes = plan.recipe.local, plan.sizes("train")
     examples = host.sites[next(iter(sizes))].examples["train"]
     model_bytes = sum(p.nbytes for p in host.trainer.replica.parameters.values())
