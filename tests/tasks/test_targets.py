@@ -32,7 +32,7 @@ def measured(task, *sites):
 
 def test_kinds():
     assert all(task().kind == kind for kind, task in TASKS.items())
-    assert Regression().defaults() == {"local": {"clip": 1.0}}
+    assert Regression().defaults({}) == {"local": {"clip": 1.0}}
 
 
 def test_labels_come_from_all_splits_in_their_usual_spelling():

@@ -46,7 +46,7 @@ class OwnModule(Task):
     def _describe_loss(self, loss: Loss | None) -> str | None:
         return None if loss is None else describe_callable(loss)
 
-    def defaults(self, model: Mapping[str, Any] = {}) -> dict[str, Any]:
+    def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
         return {"model": {"name": describe_callable(self.module)}}
 
     def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:

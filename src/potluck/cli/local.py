@@ -108,12 +108,15 @@ def export(
     run: RunPath,
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
     best: Best = False,
+    merge: Annotated[
+        bool, Option("--merge", help="Fold a LoRA adapter into its base, to make a whole model.")
+    ] = False,
 ) -> None:
     """Copy a run's model, with all that is needed to use it without Potluck."""
     from potluck.engine.trained import TrainedModel
     from potluck.tracking.terminal import say
 
-    TrainedModel.open(run, best).export(folder)
+    TrainedModel.open(run, best).export(folder, merge)
     say(folder)
 
 

@@ -14,6 +14,14 @@ class InputError(PotluckError):
     """A file, setting or argument is wrong. The message names it, and the fix."""
 
 
+class CellError(InputError):
+    """An error that quotes a site's cells. Only `redacted` may be sent to another party."""
+
+    def __init__(self, message: str, redacted: str = "") -> None:
+        super().__init__(message)
+        self.redacted = redacted
+
+
 class RunError(PotluckError):
     """The run could not go on. Its last checkpoint is intact."""
 

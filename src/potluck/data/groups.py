@@ -34,4 +34,5 @@ class Groups:
 
 def ranges(starts: Indices, lengths: Indices) -> Indices:
     """Several ranges of numbers, one after another."""
-    return np.repeat(starts - (lengths.cumsum() - lengths), lengths) + np.arange(lengths.sum())
+    shifts = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
+    return shifts + np.arange(len(shifts), dtype=np.int64)

@@ -79,7 +79,8 @@ class LocalSettings(Settings):
         if self.optimizer == "sgd":
             return Sgd(parameters, self.lr, self.momentum, self.weight_decay)
         kind = torch.optim.AdamW if self.optimizer == "adamw" else torch.optim.Adam
-        return kind(parameters, self.lr, weight_decay=self.weight_decay)
+        fused = all(p.is_floating_point() and p.is_contiguous() for p in parameters)
+        return kind(parameters, self.lr, weight_decay=self.weight_decay, fused=fused)
 
     def rate(self, step: int, steps: int) -> float:
         """The share of the learning rate in force at a step of the whole run, counting from 0."""
@@ -115,12 +116,15 @@ class Trainer:
         self.compute = compute
         self.settings = settings
         self.rounds = rounds
+        with compute.autocast():
+            objective.place(replica.model, compute.half)
 
     def fit(
         self, weights: Weights, examples: Examples, order: list[Tensor], round: int, hooks: Hooks
     ) -> Fit:
         """Train on the batches whose row indices `order` lists."""
         settings, model = self.settings, self.replica.model
+        self.objective.check_memory(model, examples, settings.batch_size)
         self.replica.write(weights)
         if not model.training:
             model.train()
@@ -163,9 +167,10 @@ class Trainer:
 
     def _groups(self, examples: Examples, order: list[Tensor]) -> Iterator[list[Batch]]:
         """The batches of each optimiser step."""
-        batches = (examples.batch(indices).to(self.compute.device) for indices in order)
+        batches = map(examples.batch, order)
         while group := list(islice(batches, self.settings.accumulate)):
-            yield group
+            pieces = (piece for batch in group for piece in self.objective.pieces(batch))
+            yield [piece.to(self.compute.device) for piece in pieces]
 
     def _backward(
         self, now: Iteration, share: float, hooks: Hooks, scaler: torch.amp.GradScaler | None

@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,7 @@ from potluck.core.errors import InputError
 from potluck.core.usercode import is_reference, reference_path
 from potluck.core.validation import validate
 from potluck.core.weights import Weights
+from potluck.data.conversations import Message
 from potluck.data.readers import ReadSettings, read_rows
 from potluck.data.rows import Rows, fold
 from potluck.engine.devices import Compute
@@ -53,6 +54,10 @@ def save_model(plan: Plan, weights: Weights, round: int, folder: Path) -> None:
         "reading": reading,
         "agreed": plan.agreed,
     }
+    _write_card(card, folder)
+
+
+def _write_card(card: Mapping[str, Any], folder: Path) -> None:
     (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
 
 
@@ -118,12 +123,31 @@ class TrainedModel:
         with torch.no_grad():
             return self.objective.predict(self.module.to(device), rows, device)
 
-    def export(self, target: Path) -> None:
+    def reply(self, messages: list[Message], show: Callable[[str], None]) -> str:
+        device = Compute.choose("auto", "fp32").device
+        with torch.no_grad():
+            return self.objective.reply(self.module.to(device), messages, show)
+
+    def export(self, target: Path, merge: bool = False) -> None:
+        """With `merge`, an adapter is folded into its base, which makes a whole model."""
+        if merge and "lora" not in self.card["model"]:
+            raise InputError(f"{self.folder} has no adapter to merge. Leave out --merge.")
         if target.exists() and (not target.is_dir() or any(target.iterdir())):
             raise InputError(f"{target} exists and is not an empty folder. Give another.")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             with disk.replacing(target.resolve()) as draft:
-                shutil.copytree(self.folder, draft)
+                if merge:
+                    self._write_merged(draft)
+                else:
+                    shutil.copytree(self.folder, draft)
         except OSError as error:
             raise InputError(f"Cannot write to {target}: {error}") from error
+
+    def _write_merged(self, folder: Path) -> None:
+        folder.mkdir()
+        self.objective.save(self.objective.merge(self.objective.load(self.folder)), folder)
+        for name in {"task.py", "opener.py"} & {path.name for path in self.folder.iterdir()}:
+            shutil.copyfile(self.folder / name, folder / name)
+        model = {key: value for key, value in self.card["model"].items() if key != "lora"}
+        _write_card(self.card | {"model": model}, folder)

@@ -3,5 +3,18 @@
 from potluck.tasks.classification import Classification
 from potluck.tasks.contract import Task
 from potluck.tasks.regression import Regression
+from potluck.tasks.text.chat import Chat
+from potluck.tasks.text.completion import Completion
+from potluck.tasks.text.extraction import ExtractiveQA
+from potluck.tasks.text.preference import Preference
+from potluck.tasks.text.seq2seq import Seq2Seq
 
-TASKS: dict[str, type[Task]] = {"classification": Classification, "regression": Regression}
+TASKS: dict[str, type[Task]] = {
+    "classification": Classification,
+    "regression": Regression,
+    "chat": Chat,
+    "completion": Completion,
+    "seq2seq": Seq2Seq,
+    "extractive-qa": ExtractiveQA,
+    "preference": Preference,
+}

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from potluck.core.errors import CellError as CellError
 from potluck.core.errors import InputError, abbreviate
 from potluck.data.readers.spelling import MISSING
 from potluck.data.rows import Indices, Rows, fold
@@ -28,14 +29,6 @@ LARGEST = 1e100
 _NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*|,([0-9]{1,2}|[0-9]{4,}))?|\.[0-9]+)")
 _SCIENTIFIC = re.compile(r"[+-]?(([0-9]+\.?[0-9]*|\.[0-9]+)e[+-]?[0-9]+|inf|infinity)")
 _COMMA_NUMBER = re.compile(r"[+-]?[0-9][0-9.]*,[0-9][0-9,.]*")
-
-
-class CellError(InputError):
-    """An error that quotes a site's cells. Only `redacted` may be sent to another party."""
-
-    def __init__(self, message: str, redacted: str = "") -> None:
-        super().__init__(message)
-        self.redacted = redacted
 
 
 def spell(value: object) -> str:

@@ -39,7 +39,8 @@ class Classification(SupervisedTask):
         return self
 
     def labelled(self, rows: Rows) -> Flags:
-        return np.asarray(np.all([labels.present(rows, name) for name in self.label], axis=0))
+        present = [labels.present(rows, name) for name in self.label]
+        return np.asarray(np.all([*present, super().labelled(rows)], axis=0))
 
     def classes(self, rows: Rows) -> Indices:
         if len(self.label) > 1 or self._form(rows) == "indicators":

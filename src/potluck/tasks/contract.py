@@ -17,6 +17,7 @@ from potluck.core import messages
 from potluck.core.errors import InputError
 from potluck.core.settings import Settings
 from potluck.core.steps import Federation
+from potluck.data.conversations import Message
 from potluck.data.rows import Indices, Rows
 from potluck.models.settings import ModelSettings
 
@@ -93,12 +94,25 @@ class DataSite(Protocol):
 class Objective(ABC):
     """A task once the sites have agreed on its details. Every party builds the same one."""
 
-    gains_from_bf16 = False
-    """Whether the model is large enough for bf16 to pay on a CPU that has it."""
+    @property
+    def gains_from_bf16(self) -> bool:
+        """Whether the model is wide enough for bf16 to pay on a CPU that has it."""
+        return False
 
     @abstractmethod
     def build(self) -> nn.Module:
         """A new model. Torch's global generator is seeded beforehand."""
+
+    def place(self, model: nn.Module, half: torch.dtype | None) -> None:  # noqa: B027
+        """Fit a new model, now on its device, to the mixed precision that it will run in."""
+
+    def check_memory(self, model: nn.Module, examples: Examples, batch_size: int) -> float | None:
+        """Roughly the bytes that training takes, if known. Raises if they are not there."""
+        return None
+
+    def pieces(self, batch: Batch) -> list[Batch]:
+        """A training batch as the parts that go through the model one after another."""
+        return [batch]
 
     @abstractmethod
     def encode(self, rows: Rows) -> Examples: ...
@@ -127,6 +141,10 @@ class Objective(ABC):
         """A row of predictions for each of these rows, which need no labels."""
         raise InputError(f"{type(self).__name__} has no predict method.")
 
+    def reply(self, model: nn.Module, messages: list[Message], show: Callable[[str], None]) -> str:
+        """Write the next message, showing each piece as it comes."""
+        raise InputError("This model writes no text. Use potluck predict.")
+
     def describe(self) -> dict[str, str]:
         """What was agreed, in plain words by heading, for `potluck check`."""
         return {}
@@ -143,6 +161,10 @@ class Objective(ABC):
         """Write the model into an empty folder, in a form that loads without Potluck."""
         messages.save_tensors(model.state_dict(), folder / MODEL_FILE, {"format": "pt"})
 
+    def merge(self, model: nn.Module) -> nn.Module:
+        """A loaded model with any adapter folded into its weights."""
+        return model
+
     def load(self, folder: Path) -> nn.Module:
         """Read what `save` wrote."""
         model = self.build()
@@ -156,7 +178,7 @@ class Task(Settings):
     kind: str = ""
     """A built-in task, or "file.py:Class"."""
 
-    def defaults(self, model: Mapping[str, Any] = {}) -> dict[str, Any]:
+    def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
         """Other settings that suit this task, as `{"rounds": 5, "local": {"clip": 1.0}}`.
 
         `model` is the recipe's `[model]` table as written.

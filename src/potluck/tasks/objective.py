@@ -102,10 +102,7 @@ class SupervisedObjective(Objective):
 
     def _tally(self, model: nn.Module, batch: Batch, observe: Observer | None) -> Tally:
         outputs, targets = _forward(model, batch.inputs).detach().cpu(), batch.targets.cpu()
-        if observe:
-            observe(self.target.truth(targets), self.target.decode(outputs))
-        loss = self.target.loss(outputs, targets).item() * batch.weight
-        return {"loss": loss, "weight": batch.weight} | self.target.tally(outputs, targets)
+        return self.target.measure(outputs, targets, observe)
 
     def metrics(self, tally: Tally) -> dict[str, float]:
         return metrics.summarise(tally)

@@ -21,12 +21,13 @@ QUANTILES = 10
 class Regression(SupervisedTask):
     kind: str = "regression"
 
-    def defaults(self, model: Mapping[str, Any] = {}) -> dict[str, Any]:
-        return {"local": {"clip": 1.0}}  # a squared error's gradient has no bound
+    def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
+        # A squared error's gradient has no bound.
+        return {"local": {"clip": 1.0}} | super().defaults(model)
 
     def labelled(self, rows: Rows) -> Flags:
         _, values = self._values(rows)
-        return np.asarray(~np.isnan(values).any(axis=0))
+        return np.asarray(~np.isnan(values).any(axis=0) & super().labelled(rows))
 
     def classes(self, rows: Rows) -> Indices:
         """Quantile bins of the first label."""

@@ -1,8 +1,9 @@
 """What classification and regression share: their inputs, a table's columns or images."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, model_validator
 
@@ -10,15 +11,19 @@ from potluck.aggregation.reducers import Gather, Sum
 from potluck.core.errors import InputError
 from potluck.core.settings import Count, OneOrMore
 from potluck.core.steps import Federation, Reply, step
-from potluck.data.rows import fold
+from potluck.data.rows import Rows, fold
+from potluck.data.texts import filled
+from potluck.models.pretrained import ENCODER
 from potluck.models.settings import ModelSettings
 from potluck.tasks import features, pictures
 from potluck.tasks.contract import Agreement, DataSite, Objective, Task
 from potluck.tasks.inputs import agreed_inputs
+from potluck.tasks.metrics import Flags
 from potluck.tasks.objective import SupervisedObjective
 from potluck.tasks.targets import agreed_target
+from potluck.tasks.text.labelling import LabellingObjective
+from potluck.tasks.text.settings import Columns, Length, text_defaults
 
-Columns = Annotated[OneOrMore[str], Field(min_length=1)]
 Side = Annotated[Count, Field(le=4096)]
 
 
@@ -31,6 +36,22 @@ class SupervisedTask(Task):
     """Columns whose numbers are categories, not quantities."""
     image_size: Annotated[OneOrMore[Side], Field(min_length=1, max_length=2)] | None = None
     """The side, or [height, width], that images are resized to. The default is their median."""
+    text: Columns | None = None
+    """Predict from the text in these columns instead, with a Hugging Face model."""
+    max_length: Length | None = None
+    """The most tokens of a text. The default is 512, or the model's limit if that is lower."""
+
+    @model_validator(mode="after")
+    def _check_text(self) -> Self:
+        if self.text and (self.features or self.categorical or self.image_size):
+            raise ValueError(
+                "task.text is the only input. Remove features, categorical and image_size."
+            )
+        if not set(map(fold, self.text or [])).isdisjoint(map(fold, self.label)):
+            raise ValueError("task.text names the label. Give it the column to predict from.")
+        if self.max_length and not self.text:
+            raise ValueError("task.max_length is only for task.text. Remove it.")
+        return self
 
     @model_validator(mode="after")
     def _check_columns(self) -> Self:
@@ -47,22 +68,31 @@ class SupervisedTask(Task):
                 raise ValueError(f"{column!r} is in task.categorical. Add it to task.features.")
         return self
 
+    def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
+        return text_defaults(model, ENCODER, batch_size=32) if self.text else {}
+
     def named_columns(self) -> list[str]:
-        return [*self.label, *(self.features or self.categorical)]
+        return [*self.label, *(self.text or self.features or self.categorical)]
 
     def verbatim_columns(self) -> list[str]:
-        return list(self.categorical)
+        return list(self.text or self.categorical)
+
+    def labelled(self, rows: Rows) -> Flags:
+        return filled(rows, *self.text) if self.text else super().labelled(rows)
 
     def agree(self, fed: Federation) -> Agreement:
-        return {"target": self.agree_on_target(fed), "inputs": self._agree_on_inputs(fed)}
+        target = {"target": self.agree_on_target(fed)}
+        return target if self.text else target | {"inputs": self._agree_on_inputs(fed)}
 
     @abstractmethod
     def agree_on_target(self, fed: Federation) -> Agreement:
         """What `targets.agreed_target` reads."""
 
     def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
-        inputs, target = agreed_inputs(agreed["inputs"]), agreed_target(agreed["target"])
-        return SupervisedObjective(inputs, target, model, root)
+        target = agreed_target(agreed["target"])
+        if self.text:
+            return LabellingObjective(self.text, self.max_length, target, model, root)
+        return SupervisedObjective(agreed_inputs(agreed["inputs"]), target, model, root)
 
     @step(header=Gather(), columns=Sum(), images=Sum())
     def survey(self, site: DataSite) -> Reply:

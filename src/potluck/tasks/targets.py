@@ -15,7 +15,7 @@ from torch.nn import functional
 from potluck.core.errors import InputError, abbreviate
 from potluck.data.rows import Indices, Rows
 from potluck.tasks import cells, labels, metrics
-from potluck.tasks.contract import Agreement, Tally
+from potluck.tasks.contract import Agreement, Observer, Tally
 
 Array = NDArray[Any]
 
@@ -25,6 +25,10 @@ AS_CLASSES = 'If the label holds classes, set task.kind = "classification".'
 class Target(ABC):
     widths: tuple[int, ...]
     """The numbers of outputs that a model may give. Built-in networks give the first."""
+    names: list[str]
+    """What each of that first number of outputs stands for."""
+    problem: str
+    """The kind of target, as transformers calls it."""
 
     @abstractmethod
     def encode(self, rows: Rows) -> Tensor: ...
@@ -34,6 +38,13 @@ class Target(ABC):
 
     @abstractmethod
     def tally(self, outputs: Tensor, targets: Tensor) -> Tally: ...
+
+    def measure(self, outputs: Tensor, targets: Tensor, observe: Observer | None) -> Tally:
+        """A batch's whole tally."""
+        if observe:
+            observe(self.truth(targets), self.decode(outputs))
+        loss = self.loss(outputs, targets).item() * len(targets)
+        return {"loss": loss, "weight": len(targets)} | self.tally(outputs, targets)
 
     @abstractmethod
     def decode(self, outputs: Tensor) -> Array:
@@ -73,6 +84,7 @@ class Classes(Target):
         self._positive: list[str] = agreed.get("positive", [])
         self._notes: list[str] = agreed.get("notes", [])
         self.widths = (2, 1) if len(self._labels) == 2 else (len(self._labels),)
+        self.names, self.problem = list(map(str, self._labels)), "single_label_classification"
 
     def encode(self, rows: Rows) -> Tensor:
         names = cells.names(rows, self._column)
@@ -124,6 +136,7 @@ class Labels(Target):
         self._flag_columns: list[str] = agreed.get("flags_from", [])
         self._places = {cells.key(label): place for place, label in enumerate(self._labels)}
         self.widths = (len(self._labels),)
+        self.names, self.problem = self._labels, "multi_label_classification"
 
     def encode(self, rows: Rows) -> Tensor:
         if self._flag_columns:
@@ -169,6 +182,7 @@ class Values(Target):
         self._means = np.array([column["mean"] for column in agreed["columns"]])
         self._scales = np.array([column["scale"] for column in agreed["columns"]])
         self.widths = (len(self._columns),)
+        self.names, self.problem = self._columns, "regression"
 
     def encode(self, rows: Rows) -> Tensor:
         values = cells.numbers(labels.unpacked(rows, self._sources), self._columns, AS_CLASSES).T

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from potluck.core.errors import InputError
 from potluck.data.readers import limits, spelling
 from potluck.data.readers.header import refuse_duplicates
+from potluck.data.readers.inference import whole_if_possible
 from potluck.data.readers.settings import ReadSettings
 from potluck.data.readers.source import Source
 from potluck.data.rows import Rows, fold
@@ -36,7 +37,8 @@ def tidy(rows: Rows, settings: ReadSettings) -> Rows:
     for name, stored in zip(names, rows.table.columns, strict=True):
         column = _without_missing(_standard_type(stored), missing)
         if fold(name) in as_text and column.type in (pa.int64(), pa.float64(), pa.bool_()):
-            column = column.cast(pa.string())
+            whole = whole_if_possible(column) if column.type == pa.float64() else column
+            column = whole.cast(pa.string())
         if column.type == pa.float64() and (at := pc.index(pc.is_inf(column), True).as_py()) >= 0:
             raise InputError(
                 f"Column {name!r} is infinite in row {rows.numbers[at]} of {rows.origin}. "

@@ -1,0 +1,200 @@
+"""Chat: learn to give the answers in conversations."""
+
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from potluck.core.errors import InputError
+from potluck.core.steps import Federation, Reply, step
+from potluck.data.conversations import Conversations, Lists, Message, Posts, Turns, ending_with
+from potluck.data.rows import Indices, Rows, fold
+from potluck.data.trees import Flags, Forest
+from potluck.models.pretrained import CHAT_MODEL
+from potluck.models.settings import ModelSettings
+from potluck.tasks.contract import Agreement, Batch, DataSite, Objective
+from potluck.tasks.text.decoding import DecoderObjective
+from potluck.tasks.text.dialogue import Dialogue, Markers, TrainOn
+from potluck.tasks.text.examples import MARKS, Sample, chunks
+from potluck.tasks.text.settings import Columns, DecoderTask, text_defaults
+from potluck.tasks.text.writing import ANSWER_FIELDS
+
+
+class ConversationTask(DecoderTask):
+    """What chat and preference share: rows that may follow one another."""
+
+    system: str | None = None
+    """The column of system text. Only a conversation's first row counts."""
+    prompt: Columns | None = None
+    """The prompt's column, or several, which are joined by a blank line."""
+    id: str | None = None
+    """The column that `parent` refers to."""
+    parent: str | None = None
+    """The column with the id of the row before. It is empty where a conversation starts."""
+    markers: Markers | None = None
+    """Lay conversations out with these. The default is the model's chat template, if it has one."""
+
+    @model_validator(mode="after")
+    def _check_links(self) -> Self:
+        if bool(self.id) != bool(self.parent):
+            raise ValueError("id and parent need each other. Give both, or neither.")
+        columns = list(map(fold, self.named_columns()))
+        if twice := [name for name in self.named_columns() if columns.count(fold(name)) > 1]:
+            raise ValueError(f"the column {twice[0]!r} is named twice. Give each key its own.")
+        return self
+
+    @abstractmethod
+    def read(self, rows: Rows) -> Conversations: ...
+
+    def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
+        return text_defaults(model, CHAT_MODEL, batch_size=8)
+
+    def named_columns(self) -> list[str]:
+        return list(filter(None, [self.system, *(self.prompt or []), self.id, self.parent]))
+
+    def forest(self, rows: Rows) -> Forest:
+        """Rows without the parent column, as in a separate validation file, stand alone."""
+        if self.id and self.parent and rows.has(self.parent):
+            return Forest.of(rows, self.id, self.parent)
+        return Forest.flat(len(rows))
+
+    def labelled(self, rows: Rows) -> Flags:
+        conversations = self.read(rows)
+        forest = conversations.forest
+        if forest.orphans and max(forest.parents) < 0:
+            raise InputError(
+                f"No value in column {self.parent!r} of {rows.origin} is an id in column "
+                f"{self.id!r}. Check task.id and task.parent."
+            )
+        return conversations.usable()
+
+    def leaders(self, rows: Rows) -> Indices:
+        return self.forest(rows).leaders()
+
+    def agree(self, fed: Federation) -> Agreement:
+        fed.call(self.check_columns, list(fed.sizes))
+        return {}
+
+    @step()
+    def check_columns(self, site: DataSite) -> Reply:
+        """Training rows need even the columns that held-out rows may lack."""
+        for column in self.named_columns():
+            site.rows["train"].column(column)
+        return Reply()
+
+
+class Chat(ConversationTask):
+    kind: str = "chat"
+    answer: str | None = None
+    """The answer's column. Of a list in a cell, the first is trained and all are references."""
+    messages: str | None = None
+    """Or a column with a list of messages in each row."""
+    role: str | None = None
+    """Or, with one message in each row, the column that says whose it is."""
+    text: str | None = None
+    """With `role`, the message's column."""
+    samples: Literal["turns", "leaves"] = "turns"
+    """With `parent`: a sample for each answer, or only for those that nothing follows."""
+    train_on: TrainOn = "answers"
+    """The tokens that count in the loss."""
+
+    @model_validator(mode="after")
+    def _check_layout(self) -> Self:
+        given = {k for k in ("prompt", "answer", "messages", "role", "text") if getattr(self, k)}
+        if given not in ({"prompt", "answer"}, {"messages"}, {"role", "text"}):
+            raise ValueError(
+                "chat needs prompt and answer; or messages; or role, text, id and parent."
+            )
+        if self.role and not self.parent:
+            raise ValueError("role needs id and parent, to tell which message follows which.")
+        return self
+
+    def named_columns(self) -> list[str]:
+        own = [self.answer, self.messages, self.role, self.text]
+        return [*super().named_columns(), *filter(None, own)]
+
+    def read(self, rows: Rows) -> Conversations:
+        if self.messages:
+            return Lists(rows, self.forest(rows), self.system, self.messages)
+        if self.role and self.text:
+            forest = Forest.of(rows, str(self.id), str(self.parent))
+            return Posts(rows, forest, self.system, self.role, self.text)
+        return Turns(rows, self.forest(rows), self.system, self.prompt or [], str(self.answer))
+
+    def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
+        return ChatObjective(self, model, root)
+
+
+class ConversationObjective(DecoderObjective):
+    def __init__(self, task: ConversationTask, model: ModelSettings, root: Path) -> None:
+        super().__init__(task, model, root)
+        self._task = task
+
+    @cached_property
+    def dialogue(self) -> Dialogue:
+        return Dialogue(self.tokenizer, self._task.markers)
+
+    def fields(self) -> dict[str, pa.DataType]:
+        return {"trained": MARKS, "answer_at": pa.int32()} | ANSWER_FIELDS
+
+    def encoding(self) -> object:
+        unused = {"generate", "max_new_tokens", "judge", "packing", "trim", "beta"}
+        return [self._task.model_dump(mode="json", exclude=unused), self.dialogue.end_of_turn]
+
+    def encode_at(self, found: Conversations, ends: Indices, train_on: TrainOn) -> Iterator[Sample]:
+        for rows in chunks(ends.tolist()):
+            talks = [ending_with("assistant", found.up_to(row, self.max_length)) for row in rows]
+            encodings = self.dialogue.encode(talks, train_on, self.max_length)
+            for row, talk, encoded in zip(rows, talks, encodings, strict=True):
+                yield vars(encoded) | {
+                    "weight": encoded.trained.sum(),
+                    "question": ending_with("user", talk)[-1].content,
+                    "references": [talk[-1].content, *found.other_answers(row)],
+                }
+
+    def conversations(self, rows: Rows) -> Iterable[list[Message]]:
+        found = self._task.read(rows)
+        for row in range(len(rows)):
+            if not (asked := ending_with("user", found.up_to(row, self.longest_prompt))):
+                raise InputError(f"There is no prompt to answer in {rows.locate(np.array([row]))}.")
+            yield asked
+
+    def prompts(self, conversations: list[list[Message]]) -> list[Tensor]:
+        return list(map(torch.tensor, self.dialogue.prompts(conversations, self.longest_prompt)))
+
+    def held_out_prompts(self, batch: Batch) -> list[Tensor]:
+        pairs = zip(batch.inputs["ids"], batch.inputs["answer_at"], strict=True)
+        return [ids[:answer_at] for ids, answer_at in pairs]
+
+    def stop_tokens(self) -> list[int]:
+        return sorted({self.dialogue.end_of_turn, self.tokenizer.eos_token_id} - {None})
+
+    def describe(self) -> dict[str, str]:
+        return {"Layout": "markers" if self.dialogue.uses_markers else "the model's chat template"}
+
+    def save(self, model: Any, folder: Path) -> None:
+        model.generation_config.eos_token_id = self.stop_tokens()
+        super().save(model, folder)
+
+    def instructions(self) -> str:
+        return (
+            "Lay a conversation out with `tokenizer.apply_chat_template(messages, "
+            'add_generation_prompt=True, return_tensors="pt")`, and call '
+            f"`model.generate(**inputs, eos_token_id={self.stop_tokens()})`."
+        )
+
+
+class ChatObjective(ConversationObjective):
+    _task: Chat
+
+    def samples(self, rows: Rows) -> Iterable[Sample]:
+        found = self._task.read(rows)
+        ends = found.ends(leaves_only=self._task.samples == "leaves")
+        return self.encode_at(found, ends, self._task.train_on)

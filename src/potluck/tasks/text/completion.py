@@ -1,0 +1,94 @@
+"""Completion: learn to continue plain text."""
+
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+import torch
+from pydantic import model_validator
+from torch import Tensor
+
+from potluck.core.errors import InputError
+from potluck.data.conversations import Message
+from potluck.data.rows import Rows
+from potluck.data.texts import filled, texts
+from potluck.data.trees import Flags
+from potluck.models.settings import ModelSettings
+from potluck.tasks.contract import Agreement, Objective
+from potluck.tasks.text.decoding import DecoderObjective
+from potluck.tasks.text.examples import MARKS, Sample, chunks
+from potluck.tasks.text.settings import DecoderTask, text_defaults
+
+
+class Completion(DecoderTask):
+    kind: str = "completion"
+    text: str = "text"
+    """The column of text. A long text becomes several samples, so none of it is lost."""
+
+    @model_validator(mode="after")
+    def _check_scores(self) -> Self:
+        if self.generate or self.judge:
+            raise ValueError("plain text has no answers to score. Remove generate and judge.")
+        return self
+
+    def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
+        return text_defaults(model, "HuggingFaceTB/SmolLM2-135M", batch_size=8)
+
+    def named_columns(self) -> list[str]:
+        return [self.text]
+
+    def labelled(self, rows: Rows) -> Flags:
+        return filled(rows, self.text)
+
+    def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
+        return CompletionObjective(self, model, root)
+
+
+class CompletionObjective(DecoderObjective):
+    def __init__(self, task: Completion, model: ModelSettings, root: Path) -> None:
+        super().__init__(task, model, root)
+        self._column = task.text
+
+    def fields(self) -> dict[str, pa.DataType]:
+        return {"trained": MARKS}
+
+    def encoding(self) -> object:
+        return self._column
+
+    def samples(self, rows: Rows) -> Iterable[Sample]:
+        for chunk in chunks(texts(rows, self._column)):
+            for tokens in self._tokens(chunk):
+                tokens.append(self._end)
+                # A window starts with the last token of the one before, so each is predicted once.
+                for start in range(0, len(tokens) - 1, self.max_length - 1):
+                    ids = tokens[start : start + self.max_length]
+                    trained = [False] + [True] * (len(ids) - 1)
+                    yield {
+                        "ids": ids,
+                        "trained": trained,
+                        "weight": len(ids) - 1,
+                        "truncated": False,
+                    }
+
+    def conversations(self, rows: Rows) -> Iterable[list[Message]]:
+        return ([Message("user", text)] for text in texts(rows, self._column))
+
+    def prompts(self, conversations: list[list[Message]]) -> list[Tensor]:
+        tokens = self._tokens([messages[-1].content for messages in conversations])
+        return [torch.tensor(ids[-self.longest_prompt :] or [self._end]) for ids in tokens]
+
+    def instructions(self) -> str:
+        return 'Continue a text with `model.generate(**tokenizer(text, return_tensors="pt"))`.'
+
+    def _tokens(self, chunk: list[str]) -> list[list[int]]:
+        """With the token that opens a text, if the model has one, but not the one that ends it."""
+        tokens = self.tokenizer(chunk, verbose=False)["input_ids"]
+        return [ids[:-1] if ids[-1:] == [self._end] else ids for ids in tokens]
+
+    @cached_property
+    def _end(self) -> int:
+        if self.tokenizer.eos_token_id is None:
+            raise InputError("The model's tokenizer has no token to end a text. Choose another.")
+        return int(self.tokenizer.eos_token_id)

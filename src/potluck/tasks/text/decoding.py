@@ -1,0 +1,72 @@
+"""Next-token prediction, which chat, completion and preference share."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from potluck.models import packing
+from potluck.models.pretrained import Pretrained
+from potluck.models.settings import ModelSettings
+from potluck.tasks.contract import Batch
+from potluck.tasks.text.examples import Sample, select
+from potluck.tasks.text.settings import DecoderTask, Trim
+from potluck.tasks.text.writing import WritingObjective
+
+# On a CPU, more than this at once only costs memory, and time to fault it in.
+CPU_PIECE_TOKENS = 512
+CPU_PIECE_VALUES = 2**18
+
+
+class DecoderObjective(WritingObjective):
+    """Samples have `ids`, and `trained` to mark the tokens that count in the loss."""
+
+    def __init__(self, task: DecoderTask, model: ModelSettings, root: Path) -> None:
+        super().__init__(task, Pretrained(model, root, "CausalLM"), root)
+        self._packing = task.packing
+        self._trim = task.trim
+        self._piece_tokens = math.inf
+
+    def place(self, model: Any, half: torch.dtype | None) -> None:
+        super().place(model, half)
+        if model.device.type == "cpu":
+            width = model.get_input_embeddings().weight.shape[1]
+            self._piece_tokens = max(CPU_PIECE_TOKENS, CPU_PIECE_VALUES // width)
+        if self._packing:
+            packing.try_packing(model)
+
+    def pieces(self, batch: Batch) -> list[Batch]:
+        batch = _trimmed(batch, self._trim) if self._trim else batch
+        rows = enumerate(zip(batch.inputs["ids"], batch.inputs["weight"], strict=True))
+        lengths = {row: len(ids) for row, (ids, weight) in rows if weight}
+        return [select(batch, part) for part in packing.bins(lengths, self._piece_tokens)]
+
+    def tokens_at_once(self, batch_tokens: float, longest: int) -> float:
+        return min(batch_tokens, max(self._piece_tokens, longest))
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        losses = packing.row_losses(model, batch.inputs["ids"], batch.inputs["trained"])
+        return losses.sum() / batch.weight
+
+    def marked(self, sample: Sample) -> tuple[list[int], list[bool]]:
+        return sample["ids"], sample["trained"]
+
+    @property
+    def longest_prompt(self) -> int:
+        """When the model is used, a prompt may fill all that its answer does not need."""
+        longest = self.pretrained.longest
+        return max(longest - self._max_new_tokens, longest // 2)
+
+
+def _trimmed(batch: Batch, trim: Trim) -> Batch:
+    ids = batch.inputs["ids"]
+    length = math.ceil(np.quantile([len(row) for row in ids], trim.quantile))
+    kept = slice(-length, None) if trim.side == "left" else slice(length)
+    trained = [functional.pad(row[kept][1:], (1, 0)) for row in batch.inputs["trained"]]
+    weights = [int(row.sum()) for row in trained]
+    inputs = {"ids": [row[kept] for row in ids], "trained": trained, "weight": weights}
+    return Batch(inputs, None, sum(weights))

@@ -1,0 +1,84 @@
+"""Tokenised samples in an Arrow table, and their batches."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Self
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+from torch import Tensor
+
+from potluck.data.rows import Indices
+from potluck.data.texts import is_list
+from potluck.tasks.contract import Batch
+
+Sample = dict[str, Any]
+
+TOKENS = pa.large_list(pa.int32())
+MARKS = pa.large_list(pa.bool_())
+COMMON_FIELDS = {"ids": TOKENS, "weight": pa.int32(), "truncated": pa.bool_()}
+"""The model's input, how many things the sample's loss counts, and whether it lost text."""
+
+_CHUNK = 512
+
+
+@dataclass(frozen=True)
+class TextExamples:
+    """A batch's `inputs` has a list for each field, with lists of numbers as tensors."""
+
+    samples: pa.RecordBatch
+    targets: Tensor | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence[Any]) -> Self:
+        samples = _one_batch([part.samples for part in parts], parts[0].samples.schema)
+        targets = [part.targets for part in parts if part.targets is not None]
+        return cls(samples, torch.cat(targets) if targets else None)
+
+    def __len__(self) -> int:
+        return int(self.samples.num_rows)
+
+    def batch(self, indices: Tensor) -> Batch:
+        chosen = self.samples.take(indices.numpy())
+        inputs = {name: _values(chosen[name]) for name in chosen.schema.names}
+        targets = None if self.targets is None else self.targets[indices]
+        return Batch(inputs, targets, sum(inputs["weight"]))
+
+    def lengths(self) -> Indices:
+        return np.asarray(pc.list_value_length(self.samples["ids"]), np.int64)
+
+    def total(self, field: str) -> int:
+        return int(pc.sum(self.samples[field]).as_py() or 0)
+
+
+def select(batch: Batch, rows: list[int]) -> Batch:
+    """Some rows of a batch that has no targets."""
+    inputs = {name: [values[row] for row in rows] for name, values in batch.inputs.items()}
+    return Batch(inputs, None, sum(inputs["weight"]))
+
+
+def tabulate(samples: Iterable[Sample], fields: dict[str, pa.DataType]) -> pa.RecordBatch:
+    schema = pa.schema(fields)
+    return _one_batch([pa.RecordBatch.from_pylist(c, schema) for c in chunks(samples)], schema)
+
+
+def chunks(items: Iterable[Any], size: int = _CHUNK) -> Iterable[list[Any]]:
+    remaining = iter(items)
+    while chunk := list(islice(remaining, size)):
+        yield chunk
+
+
+def _one_batch(parts: list[pa.RecordBatch], schema: pa.Schema) -> pa.RecordBatch:
+    table = pa.Table.from_batches(parts, schema)
+    return pa.record_batch([column.combine_chunks() for column in table.columns], schema=schema)
+
+
+def _values(column: pa.Array) -> list[Any]:
+    if not is_list(column.type) or pa.types.is_large_string(column.type.value_type):
+        return list(column.to_pylist())
+    flat = torch.tensor(column.flatten().to_numpy(zero_copy_only=False))
+    flat = flat.long() if flat.dtype is torch.int32 else flat
+    return list(flat.split(column.value_lengths().to_pylist()))

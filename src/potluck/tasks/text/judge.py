@@ -1,0 +1,162 @@
+"""Have another model score answers, over an OpenAI-compatible endpoint.
+
+MT-Bench is from Zheng et al. 2023 (arXiv:2306.05685). Only each question's first turn is asked,
+with prompts of our own, so scores approximate the published ones.
+"""
+
+import logging
+import os
+import re
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from pydantic import field_validator
+
+from potluck.core.errors import InputError
+from potluck.core.settings import Settings
+from potluck.data.readers import ReadSettings, read_rows
+from potluck.data.texts import texts
+from potluck.tasks import metrics
+from potluck.tasks.contract import Tally
+
+log = logging.getLogger(__name__)
+
+KEY_VARIABLE = "POTLUCK_JUDGE_KEY"
+PARALLEL_CALLS = 8
+TIMEOUT_SECONDS = 60
+RETRY_PAUSES = (1.0, 2.0, 4.0)
+WITH_REFERENCE = ("math", "reasoning", "coding")
+
+_RUBRIC = (
+    "You are an impartial judge. Rate the answer to the question for helpfulness, relevance, "
+    "accuracy and detail. If a reference answer is given, compare with it. Explain briefly, then "
+    "end with a line of the form 'SCORE: x', where x is a number from {} to {}."
+)
+_SCORE = re.compile(r"[\s*\[]*(\d+(?:\.\d+)?)")
+
+
+class JudgeSettings(Settings):
+    url: str
+    """The endpoint's base, as "https://api.example.com/v1". POTLUCK_JUDGE_KEY holds its key."""
+    model: str
+    """The judge's name at that endpoint."""
+    questions: str | None = None
+    """An MT-Bench question file, to ask instead of the held-out prompts."""
+
+    @field_validator("url")
+    @classmethod
+    def _check_url(cls, url: str) -> str:
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError('should be like "https://api.example.com/v1".')
+        if parts.username or parts.query or parts.fragment:
+            raise ValueError(f"takes no user, query or fragment. Put a key in {KEY_VARIABLE}.")
+        return url
+
+
+@dataclass(frozen=True)
+class Question:
+    text: str
+    reference: str = ""
+    category: str = ""
+
+
+class Judge:
+    def __init__(self, settings: JudgeSettings, root: Path) -> None:
+        self._settings = settings
+        self._root = root
+        self._scale = (1, 10) if settings.questions else (0, 1)
+
+    @cached_property
+    def questions(self) -> list[Question]:
+        """Those of the MT-Bench file, if there is one."""
+        if self._settings.questions is None:
+            return []
+        rows = read_rows(self._settings.questions, self._root, ReadSettings(text=["category"]))
+        turns = rows.column("turns").to_pylist()
+        known = rows.column("reference").to_pylist() if rows.has("reference") else [[]] * len(rows)
+        if not all(map(_first, turns)):
+            raise InputError(f"task.judge.questions: each row of {rows.origin} needs its turns.")
+        return [
+            Question(_first(own), _first(answers) if category in WITH_REFERENCE else "", category)
+            for own, answers, category in zip(turns, known, texts(rows, "category"), strict=True)
+        ]
+
+    def warnings(self) -> list[str]:
+        sent = "The model's answers" if self._settings.questions else "Held-out text and answers"
+        return [f"{sent} go from each site to the judge at {self._settings.url}."]
+
+    def tally(self, questions: Sequence[Question], answers: Sequence[str]) -> Tally:
+        import httpx
+
+        key = os.environ.get(KEY_VARIABLE, "").strip()
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        with (
+            httpx.Client(headers=headers, timeout=TIMEOUT_SECONDS) as client,
+            ThreadPoolExecutor(PARALLEL_CALLS) as pool,
+        ):
+            verdicts = list(pool.map(partial(self._verdict, client), questions, answers))
+        if failures := [verdict for verdict in verdicts if isinstance(verdict, str)]:
+            log.warning(
+                "The judge gave no score for %d of %d answers, which are left out: %s.",
+                *(len(failures), len(verdicts), failures[0]),
+            )
+        return {"means": metrics.add(map(_tally, questions, verdicts))}
+
+    def _verdict(self, client: Any, question: Question, answer: str) -> float | str:
+        """A score, or why there is none."""
+        import httpx
+
+        url = self._settings.url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
+        for pause in (0, *RETRY_PAUSES):
+            time.sleep(pause)
+            try:
+                response = client.post(url, json=self._request(question, answer))
+            except httpx.HTTPError as error:
+                failure = type(error).__name__
+                continue
+            if response.is_success:
+                return self._score(response)
+            failure = f"HTTP {response.status_code}"
+            if not (response.is_server_error or response.status_code in (408, 429)):
+                break
+        return failure
+
+    def _request(self, question: Question, answer: str) -> dict[str, Any]:
+        parts = {"Question": question.text, "Reference answer": question.reference}
+        shown = "".join(f"[{title}]\n{text}\n\n" for title, text in parts.items() if text)
+        messages = [
+            {"role": "system", "content": _RUBRIC.format(*self._scale)},
+            {"role": "user", "content": f"{shown}[Answer]\n{answer}"},
+        ]
+        model = self._settings.model
+        return {"model": model, "messages": messages, "temperature": 0, "max_tokens": 1024}
+
+    def _score(self, response: Any) -> float | str:
+        try:
+            _, marker, rest = response.json()["choices"][0]["message"]["content"].rpartition(
+                "SCORE:"
+            )
+        except (ValueError, LookupError, TypeError, AttributeError):
+            return "its reply is no chat completion"
+        low, high = self._scale
+        if marker and (found := _SCORE.match(rest)) and low <= float(found[1]) <= high:
+            return float(found[1])
+        return f"its reply has no SCORE from {low} to {high}"
+
+
+def _first(cell: Any) -> str:
+    return str((cell[0] if isinstance(cell, list) and cell else cell) or "")
+
+
+def _tally(question: Question, verdict: float | str) -> Tally:
+    values: dict[str, float] = {"judge_missing": float(isinstance(verdict, str))}
+    if not isinstance(verdict, str):
+        values |= dict.fromkeys({"judge", f"judge_{question.category}".rstrip("_")}, verdict)
+    return {name: {"sum": value, "count": 1} for name, value in sorted(values.items())}

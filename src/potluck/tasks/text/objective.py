@@ -1,0 +1,173 @@
+"""What every objective on a Hugging Face model does alike."""
+
+import hashlib
+import json
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from potluck.core.errors import InputError
+from potluck.data.fingerprints import fingerprint
+from potluck.data.rows import Rows, fold
+from potluck.data.tokencache import cached
+from potluck.models import adapters, memory
+from potluck.models.pretrained import Pretrained
+from potluck.tasks.contract import Batch, Examples, Objective
+from potluck.tasks.text.examples import COMMON_FIELDS, Sample, TextExamples, chunks, tabulate
+
+DEFAULT_LENGTH = 512
+PREDICT_ROWS = 16
+WIDE = 384
+"""From this hidden size, a model's time goes into its matrix products."""
+
+_README = """\
+# A model trained with Potluck
+
+It needs only {libraries}. In this folder:
+
+```python
+{imports}from transformers import {auto}, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained(".")
+{loading}
+```
+
+{instructions}
+"""
+
+
+class TextObjective(Objective):
+    def __init__(self, pretrained: Pretrained, max_length: int | None, columns: list[str]) -> None:
+        self.pretrained = pretrained
+        self._max_length = max_length
+        self._columns = columns
+
+    @abstractmethod
+    def fields(self) -> dict[str, pa.DataType]:
+        """What a sample holds besides the common fields."""
+
+    @abstractmethod
+    def samples(self, rows: Rows) -> Iterable[Sample]: ...
+
+    @abstractmethod
+    def encoding(self) -> object:
+        """The settings that decide the samples, as JSON."""
+
+    @abstractmethod
+    def instructions(self) -> str:
+        """How to use the model without Potluck, in Markdown."""
+
+    def marked(self, sample: Sample) -> tuple[list[int], list[bool]]:
+        """A sample's tokens, and which of them the model learns to give."""
+        return sample["ids"], [False] * len(sample["ids"])
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.pretrained.tokenizer
+
+    @cached_property
+    def max_length(self) -> int:
+        longest = self.pretrained.longest
+        if (self._max_length or 0) > longest:
+            raise InputError(
+                f"task.max_length is {self._max_length}, but {self.pretrained.settings.name} "
+                f"takes at most {longest} tokens. Lower it."
+            )
+        return self._max_length or min(DEFAULT_LENGTH, longest)
+
+    @property
+    def gains_from_bf16(self) -> bool:
+        return getattr(self.pretrained.config.get_text_config(), "hidden_size", 0) >= WIDE
+
+    def build(self) -> Any:
+        return self.pretrained.build()
+
+    def place(self, model: Any, half: torch.dtype | None) -> None:
+        adapters.cast_base(model, half)
+
+    def check_memory(self, model: Any, examples: Any, batch_size: int) -> float:
+        rows, lengths = min(batch_size, len(examples)), examples.lengths()
+        heavy = min(rows * lengths.max(), rows * lengths.mean() + 2 * rows**0.5 * lengths.std())
+        heavy = self.tokens_at_once(heavy, lengths.max())
+        predicted = examples.total("weight") / lengths.sum() * self.pretrained.head.endswith("LM")
+        return memory.check_training(model, self.pretrained.settings, heavy, heavy * predicted)
+
+    def tokens_at_once(self, batch_tokens: float, longest: int) -> float:
+        """How many of a training batch's tokens go through the model together."""
+        return batch_tokens
+
+    def encode(self, rows: Rows) -> TextExamples:
+        named = rows.table.select([n for n in rows.table.column_names if self._reads(n)])
+        key = json.dumps([self._identity, fingerprint(named)])
+        fields = COMMON_FIELDS | self.fields()
+        examples = TextExamples(cached(key, lambda: tabulate(self.samples(rows), fields)))
+        if not examples.total("weight"):
+            raise InputError(
+                f"No token of {rows.origin} would be trained. Check the columns that [task] "
+                "names, or raise task.max_length."
+            )
+        return examples
+
+    def unlabelled_batches(
+        self, samples: Iterable[Sample], device: torch.device
+    ) -> Iterator[Batch]:
+        """Batches to predict for. They are not cached."""
+        for chunk in chunks(samples, PREDICT_ROWS):
+            fields = {
+                k: kind for k, kind in (COMMON_FIELDS | self.fields()).items() if k in chunk[0]
+            }
+            yield TextExamples(tabulate(chunk, fields)).batch(torch.arange(len(chunk))).to(device)
+
+    def cut(self, *texts: list[str], **named: list[str]) -> list[Any]:
+        """The texts' encodings, each within `max_length`. What does not fit is `overflowing`."""
+        limits = {"truncation": True, "max_length": self.max_length}
+        return list(self.tokenizer(*texts, **named, **limits).encodings)
+
+    def pool(self, parts: Sequence[Examples]) -> TextExamples:
+        return TextExamples.joined(parts)
+
+    def verbatim_columns(self) -> list[str]:
+        return self._columns
+
+    def save(self, model: Any, folder: Path) -> None:
+        self.pretrained.save(model, folder)
+        (folder / "README.md").write_text(self._readme(model), encoding="utf-8")
+
+    def load(self, folder: Path) -> Any:
+        return self.pretrained.load(folder)
+
+    def merge(self, model: Any) -> Any:
+        return model.merge_and_unload() if adapters.has_adapter(model) else model
+
+    def _reads(self, column: str) -> bool:
+        return fold(column) in map(fold, self._columns)
+
+    @cached_property
+    def _identity(self) -> str:
+        tokenizer = self.tokenizer
+        backend = json.loads(tokenizer.backend_tokenizer.to_str())
+        backend |= {"truncation": None, "padding": None}  # which each call sets anew
+        parts = [version("potluck"), type(self).__name__, self.encoding(), self.max_length]
+        parts += [backend, tokenizer.special_tokens_map, tokenizer.chat_template]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+    def _readme(self, model: Any) -> str:
+        auto, lora = f"AutoModelFor{self.pretrained.head}", adapters.has_adapter(model)
+        loading = f'model = {auto}.from_pretrained(".")'
+        if lora:
+            base = self.pretrained.arguments()
+            loading = f"base = {auto}.from_pretrained({base})\n"
+            loading += 'model = PeftModel.from_pretrained(base, ".")'
+        return _README.format(
+            libraries="transformers and peft" if lora else "transformers",
+            imports="from peft import PeftModel\n" * lora,
+            auto=auto,
+            loading=loading,
+            instructions=self.instructions(),
+        )

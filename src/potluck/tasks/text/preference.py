@@ -1,0 +1,133 @@
+"""Preference: direct preference optimisation (Rafailov et al. 2023, arXiv:2305.18290)."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+import pyarrow as pa
+import torch
+from pydantic import model_validator
+from torch import Tensor
+from torch.nn import functional
+
+from potluck.core.settings import Positive
+from potluck.data.conversations import Conversations, Lists, Turns
+from potluck.data.rows import Rows
+from potluck.data.trees import Flags
+from potluck.models import adapters, packing
+from potluck.models.settings import ModelSettings
+from potluck.tasks.contract import Agreement, Batch, Objective, Tally
+from potluck.tasks.text.chat import ConversationObjective, ConversationTask
+from potluck.tasks.text.examples import MARKS, TOKENS, Sample, select
+
+
+class Preference(ConversationTask):
+    kind: str = "preference"
+    chosen: str = "chosen"
+    """The column of the better answer; without `prompt`, of the messages that end in it."""
+    rejected: str = "rejected"
+    """The column of the worse one."""
+    beta: Positive = 0.2
+    """The larger it is, the closer the model stays to the one that it started from."""
+
+    @model_validator(mode="after")
+    def _check_pairs(self) -> Self:
+        if self.trim:
+            raise ValueError("trim would cut a pair's answers unequally. Lower max_length instead.")
+        if self.parent and not self.prompt:
+            raise ValueError("parent needs prompt.")
+        return self
+
+    def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
+        defaults = super().defaults(model)
+        local = defaults["local"]
+        return defaults | {"local": local | {"lr": local["lr"] / 5, "clip": 10.0, "batch_size": 4}}
+
+    def named_columns(self) -> list[str]:
+        return [*super().named_columns(), self.chosen, self.rejected]
+
+    def read(self, rows: Rows) -> Conversations:
+        return self.side(rows, self.chosen)
+
+    def side(self, rows: Rows, column: str) -> Conversations:
+        """The conversations that end in a column's answers. Earlier answers are the chosen ones."""
+        forest = self.forest(rows)
+        if self.prompt:
+            return Turns(rows, forest, self.system, self.prompt, column, earlier=self.chosen)
+        return Lists(rows, forest, self.system, column)
+
+    def labelled(self, rows: Rows) -> Flags:
+        usable, worse = super().labelled(rows), self.side(rows, self.rejected)
+        leaves = usable & ~worse.forest.above(usable) & worse.answers()
+        return leaves | worse.forest.above(leaves)
+
+    def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
+        return PreferenceObjective(self, model, root)
+
+
+class PreferenceObjective(ConversationObjective):
+    _task: Preference
+    _start: Any = None
+    """A frozen copy of the first model. With LoRA, the base serves as that."""
+
+    def fields(self) -> dict[str, pa.DataType]:
+        return super().fields() | {"rejected_ids": TOKENS, "rejected_trained": MARKS}
+
+    def samples(self, rows: Rows) -> Iterable[Sample]:
+        sides = [self._task.side(rows, name) for name in (self._task.chosen, self._task.rejected)]
+        ends = sides[0].ends(leaves_only=True)
+        encoded = (self.encode_at(side, ends, "last-answer") for side in sides)
+        for chosen, rejected in zip(*encoded, strict=True):
+            yield chosen | {
+                "rejected_ids": rejected["ids"],
+                "rejected_trained": rejected["trained"],
+                "weight": 1,
+                "truncated": chosen["truncated"] or rejected["truncated"],
+            }
+
+    def place(self, model: Any, half: torch.dtype | None) -> None:
+        super().place(model, half)
+        if not adapters.has_adapter(model):
+            self._start = copy.deepcopy(model).requires_grad_(False)
+
+    def pieces(self, batch: Batch) -> list[Batch]:
+        pairs = zip(batch.inputs["ids"], batch.inputs["rejected_ids"], strict=True)
+        lengths = {row: len(chosen) + len(rejected) for row, (chosen, rejected) in enumerate(pairs)}
+        return [select(batch, rows) for rows in packing.bins(lengths, self._piece_tokens)]
+
+    def tokens_at_once(self, batch_tokens: float, longest: int) -> float:
+        return super().tokens_at_once(2 * batch_tokens, 2 * longest)
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        margins, _ = self._compare(model, batch)
+        return -functional.logsigmoid(margins).mean()
+
+    def tally_loss(self, model: Any, batch: Batch) -> Tally:
+        margins, chosen = self._compare(model, batch)
+        return {
+            "loss": -functional.logsigmoid(margins).sum().item(),
+            "weight": batch.weight,
+            "preferred": ((margins.sign() + 1) / 2).sum().item(),  # a tie counts as half
+            "token_loss": chosen.sum().item(),
+            "tokens": sum(int(row.sum()) for row in batch.inputs["trained"]),
+        }
+
+    def _compare(self, model: Any, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Each pair's reward margin, and the cross-entropy of its chosen answer."""
+        ids = batch.inputs["ids"] + batch.inputs["rejected_ids"]
+        trained = batch.inputs["trained"] + batch.inputs["rejected_trained"]
+        before = self._losses_at_start(model, ids, trained)
+        now = packing.row_losses(model, ids, trained)
+        chosen, rejected = (before - now).chunk(2)
+        return self._task.beta * (chosen - rejected), now.chunk(2)[0]
+
+    @torch.no_grad()
+    def _losses_at_start(self, model: Any, ids: list[Tensor], trained: list[Tensor]) -> Tensor:
+        if not adapters.has_adapter(model):
+            return packing.row_losses(self._start, ids, trained)
+        training = model.training
+        with model.disable_adapter():
+            losses = packing.row_losses(model.eval(), ids, trained)
+        model.train(training)
+        return losses

@@ -1,0 +1,105 @@
+"""Sequence to sequence: an encoder reads the prompt, and a decoder writes the answer."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from potluck.data.conversations import Message
+from potluck.data.rows import Rows
+from potluck.data.texts import alternatives, filled, texts
+from potluck.data.trees import Flags
+from potluck.models.padding import pad, padded_inputs, similar_lengths
+from potluck.models.pretrained import SEQ2SEQ_MODEL, Pretrained
+from potluck.models.settings import ModelSettings
+from potluck.tasks.contract import Agreement, Batch, Objective
+from potluck.tasks.text.examples import TOKENS, Sample, chunks
+from potluck.tasks.text.settings import Columns, WritingTask, text_defaults
+from potluck.tasks.text.writing import ANSWER_FIELDS, WritingObjective
+
+IGNORED = -100
+"""The label of padding, in transformers."""
+
+
+class Seq2Seq(WritingTask):
+    kind: str = "seq2seq"
+    prompt: Columns
+    """The input's column, or several, which are joined by a blank line."""
+    answer: str
+    """The output's column. Of a list in a cell, the first is trained and all are references."""
+    prefix: str = ""
+    """Put before each input, as "summarize: "."""
+    generate: bool = True
+    """Write an answer to each held-out prompt, for BLEU, ROUGE, exact match and F1."""
+
+    def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
+        return text_defaults(model, SEQ2SEQ_MODEL, batch_size=8)
+
+    def named_columns(self) -> list[str]:
+        return [*self.prompt, self.answer]
+
+    def labelled(self, rows: Rows) -> Flags:
+        return filled(rows, *self.prompt) & filled(rows, self.answer)
+
+    def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
+        return Seq2SeqObjective(self, Pretrained(model, root, "Seq2SeqLM"), root)
+
+
+class Seq2SeqObjective(WritingObjective):
+    def __init__(self, task: Seq2Seq, pretrained: Pretrained, root: Path) -> None:
+        super().__init__(task, pretrained, root)
+        self._task = task
+
+    def fields(self) -> dict[str, pa.DataType]:
+        return {"labels": TOKENS} | ANSWER_FIELDS
+
+    def encoding(self) -> object:
+        return [self._task.prompt, self._task.answer, self._task.prefix]
+
+    def samples(self, rows: Rows) -> Iterable[Sample]:
+        prompts, answers = texts(rows, *self._task.prompt), alternatives(rows, self._task.answer)
+        for chunk in chunks(zip(prompts, answers, strict=True)):
+            inputs = self.cut([self._task.prefix + prompt for prompt, _ in chunk])
+            outputs = self.cut(text_target=[accepted[0] for _, accepted in chunk])
+            for (prompt, accepted), read, written in zip(chunk, inputs, outputs, strict=True):
+                labels = self._ended(written.ids)
+                yield {
+                    "ids": read.ids or [self.tokenizer.pad_token_id],
+                    "labels": labels,
+                    "weight": len(labels),
+                    "truncated": bool(read.overflowing or written.overflowing),
+                    "question": self._task.prefix + prompt,
+                    "references": accepted,
+                }
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        ids, labels = batch.inputs["ids"], batch.inputs["labels"]
+        losses = []
+        for group in similar_lengths([len(row) for row in ids]):
+            inputs = padded_inputs([ids[row] for row in group], self.tokenizer.pad_token_id)
+            wanted = [labels[row] for row in group]
+            mean = model(**inputs, labels=pad(wanted, IGNORED), use_cache=False).loss
+            losses.append(mean.float() * sum(map(len, wanted)))
+        return torch.stack(losses).sum() / batch.weight
+
+    def marked(self, sample: Sample) -> tuple[list[int], list[bool]]:
+        ids, labels = sample["ids"], sample["labels"]
+        return ids + labels, [False] * len(ids) + [True] * len(labels)
+
+    def conversations(self, rows: Rows) -> Iterable[list[Message]]:
+        return ([Message("user", text)] for text in texts(rows, *self._task.prompt))
+
+    def prompts(self, conversations: list[list[Message]]) -> list[Tensor]:
+        read = self.cut([self._task.prefix + messages[-1].content for messages in conversations])
+        return [torch.tensor(one.ids or [self.tokenizer.pad_token_id]) for one in read]
+
+    def instructions(self) -> str:
+        text = f"{self._task.prefix!r} + text" if self._task.prefix else "text"
+        return f'Write an answer with `model.generate(**tokenizer({text}, return_tensors="pt"))`.'
+
+    def _ended(self, ids: list[int]) -> list[int]:
+        end = self.tokenizer.eos_token_id
+        return ids if end is None or end in ids[-2:] else [*ids[: self.max_length - 1], end]
