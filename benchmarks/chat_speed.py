@@ -122,8 +122,8 @@ def main():
     seconds = time.perf_counter() - started
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(
-        f"{options.form} {options.precision}: {seconds:.1f} s, {gigabytes:.2f} GB, loss {loss:.5f}, "
-        f"{examples.lengths().sum()} tokens, {torch.get_num_threads()} threads"
+        f"{options.form} {options.precision}: {seconds:.1f} s, {gigabytes:.2f} GB, "
+        f"loss {loss:.5f}, {examples.lengths().sum()} tokens, {torch.get_num_threads()} threads"
     )
 
 

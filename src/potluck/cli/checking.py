@@ -1,13 +1,19 @@
 """`potluck check`."""
 
 import json
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from potluck.engine.host import Host
 from potluck.engine.recipe import Recipe
+from potluck.engine.sitedata import SPLITS
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import prepare
+from potluck.tasks.contract import Objective
+from potluck.tasks.text.objective import TextObjective
 from potluck.tracking.outcome import MOST_SITES_SHOWN
-from potluck.tracking.terminal import say, show_table
+from potluck.tracking.terminal import results, say, show_table, text
 
 
 def check_recipe(recipe: Recipe, as_json: bool) -> None:
@@ -15,6 +21,7 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
     plan, host = prepare(recipe, population, states=Path())  # no step here keeps state
     shared = host.trainer.replica.read()
     parameters = sum(tensor.numel() for tensor in shared.parameters.values())
+    review = _review_text(plan.objective, host)
     if as_json:
         report = {
             "sites": plan.describe_sites(),
@@ -24,7 +31,7 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
             "agreed": plan.agreed,
             "warnings": plan.objective.warnings(),
         }
-        print(json.dumps(report, indent=2))
+        print(json.dumps(report | ({"text": review.figures} if review else {}), indent=2))
         return
     rows = [[site, *counts.values()] for site, counts in plan.counts.items()]
     totals = [sum(column) for column in list(zip(*rows, strict=True))[1:-1]]
@@ -36,3 +43,45 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
         say(f"{heading}: {description}")
     megabytes = sum(tensor.nbytes for tensor in shared.values()) / 1e6
     say(f"Model: {recipe.model.name}, {parameters:,} trained parameters ({megabytes:.2g} MB)")
+    if review:
+        _show_text(review)
+
+
+@dataclass(frozen=True)
+class _Review:
+    figures: dict[str, Any]
+    example: list[tuple[str, bool]]
+    """Stretches of text, and whether each is trained."""
+
+
+def _review_text(objective: Objective, host: Host) -> _Review | None:
+    if not isinstance(objective, TextObjective):
+        return None
+    held = [data.examples for data in host.sites.values()]
+    splits = {split: [own[split] for own in held if split in own] for split in SPLITS}
+    figures: dict[str, Any] = {
+        split: objective.figures(parts) for split, parts in splits.items() if parts
+    }
+    trainer = host.trainer
+    model, batch_size = trainer.replica.model, trainer.settings.batch_size
+    memory = max(
+        trainer.objective.check_memory(model, own, batch_size) or 0 for own in splits["train"]
+    )
+    figures |= {"max_length": objective.max_length, "memory_bytes": round(memory)}
+    return _Review(figures, objective.example(splits["train"][0]))
+
+
+def _show_text(review: _Review) -> None:
+    figures = review.figures
+    say(f"Memory: roughly {figures['memory_bytes'] / 1e9:.2g} GB to train\n")
+    show_table(
+        f"Tokens (task.max_length is {figures['max_length']})",
+        ["", *figures["train"]],
+        [[split, *figures[split].values()] for split in SPLITS if split in figures],
+    )
+    marked = any(trained for _, trained in review.example)
+    say("An example" + ", with what is trained in [[double brackets]]" * marked, "bold")
+    for stretch, trained in review.example:
+        shown = text(f"[[{stretch}]]", "green") if trained else text(stretch)
+        results.print(shown, end="", soft_wrap=True)
+    results.print()

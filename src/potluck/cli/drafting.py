@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tomlkit
 
+from potluck.cli.recognising import is_free_text, text_inputs, unlabelled_task
 from potluck.core.errors import InputError
 from potluck.core.validation import validate
 from potluck.data.images import is_image
@@ -18,6 +19,7 @@ from potluck.data.readers import ReadSettings, read_rows, source_path
 from potluck.data.rows import Rows, fold
 from potluck.engine.recipe import parse_recipe
 from potluck.engine.recipefile import overlay
+from potluck.tasks import TASKS
 from potluck.tracking.terminal import notify, say
 
 MOST_NUMBERED_CLASSES = 20
@@ -32,9 +34,10 @@ _COMMENTS = {
     "data.partition": "by: iid, dirichlet, labels, quantity or column",
     "data.test": "the headline metrics are measured on it",
     "data.validation": "the share of each site's rows held out",
-    "task.kind": "classification or regression",
-    "task.label": "every other column is a feature, unless you list features = [...]",
-    "model.name": 'linear, mlp, lenet, resnet18, or your own "net.py:Net"',
+    "task.kind": ", ".join(TASKS),
+    "task.label": "the inputs are all other columns, unless features or text names them",
+    "model.lora": "train small adapters; without this line, the whole model trains",
+    "model.name": 'linear, mlp, lenet, resnet18, "net.py:Net"; for text, a Hugging Face id',
     "local.optimizer": "sgd, adam or adamw",
     "local.epochs": "in each round; or steps = 100",
     "strategy.name": "fedavg, fedprox, fedavgm, fedadam, fedyogi or scaffold",
@@ -53,7 +56,7 @@ def write_recipe(files: Sequence[str], given: Mapping[str, Any], out: Path) -> N
         "rounds": 0,
         "data": {"validation": 0},
         "task": {},
-        "model": {},
+        "model": {"name": ""},
         "local": dict.fromkeys(["optimizer", "lr", "batch_size", "epochs", "steps"]),
         "strategy": {"name": ""},
         "evaluate": {"every": 0},
@@ -79,12 +82,24 @@ def _guess(files: Sequence[str], given: Mapping[str, Any], folder: Path) -> dict
         how = " Here, give such a key as --set KEY=VALUE, or column names as --columns A,B,C."
         raise InputError(f"{error}{how * (' data.' in str(error))}") from error
 
+    if task := unlabelled_task(read[0], chosen["task"]):
+        if "kind" not in chosen["task"]:
+            notify(f"The task is taken to be {task['kind']}. Change it with --set task.kind=...")
+        data = _guess_sources(files, read[0], None, folder, images=False)
+        adapted = task["kind"] != "extractive-qa" and "pretrained" not in given.get("model", {})
+        return {"data": data, "task": task, "model": {"lora": {"rank": 8}} if adapted else {}}
+
     label = chosen["task"].get("label") or _guess_label(read[0])
     labels = [rows.column(label[0] if isinstance(label, list) else str(label)) for rows in read]
     images = any(is_image(column.type) for column in read[0].table.schema)
     kind = "regression" if all(map(_is_quantity, labels)) and not images else "classification"
+    data = _guess_sources(files, read[0], label, folder, images)
+    text = chosen["task"].get("text") or text_inputs(read[0], label)
+    if text and "features" not in chosen["task"]:
+        one = text[0] if isinstance(text, list) and len(text) == 1 else text
+        return {"data": data, "task": {"kind": kind, "label": label, "text": one}}
     return {
-        "data": _guess_sources(files, read[0], label, folder, images),
+        "data": data,
         "task": {"kind": kind, "label": label},
         "model": {"name": "lenet" if images else "mlp"},
         "local": {"optimizer": "adam"} if images else {},
@@ -96,7 +111,8 @@ def _guess_label(rows: Rows) -> str:
     by_fold = {fold(name): name for name in names}
     if len(names) < 2:
         raise InputError(f"{rows.origin} has one column only, so there is no label to learn.")
-    label: str = next((by_fold[name] for name in _LABEL_NAMES if name in by_fold), names[-1])
+    last = next((name for name in reversed(names) if not is_free_text(rows, name)), names[-1])
+    label: str = next((by_fold[name] for name in _LABEL_NAMES if name in by_fold), last)
     notify(f"The label is taken to be {label!r}. Choose another with --label.")
     return label
 
@@ -160,7 +176,8 @@ def _filled_in(
     for name in {**shown, **chosen}:
         if isinstance(filled[name], dict):
             defaults = {key: filled[name][key] for key in shown[name] if key in filled[name]}
-            tables[name] = chosen.get(name, {}) | defaults
+            first = {"name": defaults["name"]} if "name" in defaults else {}
+            tables[name] = first | chosen.get(name, {}) | defaults
         else:
             tables[name] = filled[name]
     return tables

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from potluck.cli import local
+from potluck.cli import chatting, local
 from potluck.core.errors import InputError, RunError
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app = typer.Typer(
 )
 for command in (local.demo, local.init, local.check, local.run, local.predict, local.export):
     app.command()(command)
+app.command()(chatting.chat)
 
 
 def _show_version(asked: bool) -> None:

@@ -148,7 +148,8 @@ class Trainer:
                 loss_weights.append(now.batch.weight)
             if scaler:
                 scaler.unscale_(optimizer)
-            self._edit_gradients(now, hooks)
+            if not scaler or _finite(parameters):  # else the scaler skips this step
+                self._edit_gradients(now, hooks)
             rate = settings.rate((round - 1) * steps + now.number, self.rounds * steps)
             for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
                 group["lr"] = peak * rate
@@ -189,3 +190,7 @@ class Trainer:
                 hooks.edit_gradients(now)
         if self.settings.clip:
             nn.utils.clip_grad_norm_(list(now.parameters.values()), self.settings.clip)
+
+
+def _finite(parameters: list[Tensor]) -> bool:
+    return all(p.grad is None or p.grad.isfinite().all() for p in parameters)

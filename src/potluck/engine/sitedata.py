@@ -91,12 +91,13 @@ def drop_unlabelled(rows: Rows, task: Task, data: DataSettings) -> tuple[Rows, R
     """The rows that have labels, and the others."""
     labelled = task.labelled(rows) if len(rows) else np.zeros(0, bool)
     if not labelled.any():
-        problem = "no row with a label" if len(rows) else "no rows"
+        problem = f"no row with {task.needs()}" if len(rows) else "no rows"
         raise InputError(f"{rows.origin} has {problem}. Fill it, or take it out of the recipe.")
     lacking = np.flatnonzero(~labelled)
     if len(lacking) == 0:
         return rows, rows.take(lacking)
-    problem = f"{len(lacking)} of {len(rows)} rows have no label: {rows.locate(lacking)}."
+    needed = task.needs().partition(" ")[2]
+    problem = f"{len(lacking)} of {len(rows)} rows have no {needed}: {rows.locate(lacking)}."
     if data.unlabelled == "error":
         raise InputError(f'{problem} Fill them in, or set data.unlabelled = "drop".')
     log.warning("%s They are dropped.", problem)

@@ -4,7 +4,7 @@ import json
 import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,6 +29,7 @@ from potluck.engine.stored import FORMAT, read_stored
 from potluck.models.settings import ModelSettings
 from potluck.tasks import TASKS
 from potluck.tasks.contract import Objective
+from potluck.tasks.text.writing import WritingObjective
 
 CARD = "potluck.json"
 
@@ -123,10 +124,12 @@ class TrainedModel:
         with torch.no_grad():
             return self.objective.predict(self.module.to(device), rows, device)
 
-    def reply(self, messages: list[Message], show: Callable[[str], None]) -> str:
-        device = Compute.choose("auto", "fp32").device
-        with torch.no_grad():
-            return self.objective.reply(self.module.to(device), messages, show)
+    @property
+    def writer(self) -> Callable[[list[Message], Callable[[str], None]], str]:
+        """From a conversation to its next message, of which each piece is shown as it comes."""
+        if not isinstance(self.objective, WritingObjective):
+            raise InputError(f"The model in {self.folder} writes no text. Use potluck predict.")
+        return partial(self.objective.reply, self.module.to(Compute.choose("auto", "fp32").device))
 
     def export(self, target: Path, merge: bool = False) -> None:
         """With `merge`, an adapter is folded into its base, which makes a whole model."""

@@ -94,7 +94,8 @@ class Pretrained:
         if settings.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise InputError(f"{settings.name} lacks model.gradient_checkpointing. Remove it.")
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            enable = getattr(model, "activation_checkpointing_enable", None)  # its newer name
+            (enable or model.gradient_checkpointing_enable)()
         return adapters.attach(model, settings.lora, self.head, fresh) if settings.lora else model
 
     def save(self, model: Any, folder: Path) -> None:

@@ -17,7 +17,6 @@ from potluck.core import messages
 from potluck.core.errors import InputError
 from potluck.core.settings import Settings
 from potluck.core.steps import Federation
-from potluck.data.conversations import Message
 from potluck.data.rows import Indices, Rows
 from potluck.models.settings import ModelSettings
 
@@ -141,10 +140,6 @@ class Objective(ABC):
         """A row of predictions for each of these rows, which need no labels."""
         raise InputError(f"{type(self).__name__} has no predict method.")
 
-    def reply(self, model: nn.Module, messages: list[Message], show: Callable[[str], None]) -> str:
-        """Write the next message, showing each piece as it comes."""
-        raise InputError("This model writes no text. Use potluck predict.")
-
     def describe(self) -> dict[str, str]:
         """What was agreed, in plain words by heading, for `potluck check`."""
         return {}
@@ -196,6 +191,10 @@ class Task(Settings):
     def verbatim_columns(self) -> list[str]:
         """Columns that stay text, though they may look like numbers."""
         return []
+
+    def needs(self) -> str:
+        """What `labelled` looks for in a row, with its article, for messages."""
+        return "a label"
 
     def labelled(self, rows: Rows) -> NDArray[np.bool_]:
         """Which rows have what training needs. The others are dropped, and reported."""

@@ -77,6 +77,9 @@ class SupervisedTask(Task):
     def verbatim_columns(self) -> list[str]:
         return list(self.text or self.categorical)
 
+    def needs(self) -> str:
+        return "a text with a label" if self.text else "a label"
+
     def labelled(self, rows: Rows) -> Flags:
         return filled(rows, *self.text) if self.text else super().labelled(rows)
 

@@ -18,6 +18,7 @@ from potluck.data.readers import (
     image_folder,
     opener,
     parquet,
+    prose,
     records,
     workbook,
 )
@@ -40,6 +41,7 @@ _BY_SUFFIX: dict[str, Reader] = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], records),
     **dict.fromkeys([".parquet", ".pq"], parquet),
     **dict.fromkeys([".xlsx", ".xlsm"], workbook),
+    **dict.fromkeys([".md", ".text"], prose),
     **dict.fromkeys([".npy", ".npz"], arrays),
 }
 _WITH_PARTS: list[Reader] = [workbook, records, arrays, huggingface]
@@ -94,14 +96,16 @@ def _file_reader(source: Source) -> Reader:
         return parquet
     if suffix in ("", ".txt") and start.lstrip(b"[ \r\n").startswith(b"{"):
         return records
+    if suffix == ".txt" and prose.is_prose(source):
+        return prose
     if suffix in _BY_SUFFIX:
         return _BY_SUFFIX[suffix]
     if not suffix or source.settings.delimiter:
         return delimited
     raise InputError(
         f"Cannot read {source.origin}: {suffix} is not a known format. Use CSV, TSV, Parquet, "
-        "JSON, JSON Lines, xlsx, NumPy, IDX or a folder of images; set data.delimiter if it is "
-        "delimited text; or read it with data.opener."
+        "JSON, JSON Lines, xlsx, NumPy, IDX, .txt or a folder of images; set data.delimiter "
+        "if it is delimited text; or read it with data.opener."
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from potluck.core.errors import InputError
-from potluck.data.readers import limits
+from potluck.data.readers import limits, squad
 from potluck.data.readers.decoding import read_first_lines, read_text
 from potluck.data.readers.source import Source
 from potluck.data.readers.values import columns_of, rows_of
@@ -33,7 +33,7 @@ def names(source: Source) -> list[str]:
         with suppress(InputError):  # The text ends in the middle of a record.
             for _, record in _values(text, _BETWEEN_ITEMS, source):
                 records.append(record)
-    if len(records) < 2:
+    if len(records) < 2 or squad.holds_articles(records):
         records, _ = _records(text if whole else read_text(source), source)
     return list(columns_of(records, np.arange(1, len(records) + 1), source.origin))
 
@@ -48,7 +48,10 @@ def _records(text: str, source: Source) -> tuple[list[Any], Indices]:
     elif source.part:
         raise InputError(f"{source.origin} is not one JSON object, so it has no keys to pick.")
     if len(records) == 1 and isinstance(records[0], list):
-        return records[0], np.arange(1, len(records[0]) + 1)
+        (records,) = records
+        if squad.holds_articles(records):
+            records = squad.questions(records, source.origin)
+        return records, np.arange(1, len(records) + 1)
     return records, np.array([line for line, _ in values], dtype=np.int64)
 
 

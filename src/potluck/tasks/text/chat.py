@@ -65,6 +65,9 @@ class ConversationTask(DecoderTask):
             return Forest.of(rows, self.id, self.parent)
         return Forest.flat(len(rows))
 
+    def needs(self) -> str:
+        return "an answer to learn"
+
     def labelled(self, rows: Rows) -> Flags:
         conversations = self.read(rows)
         forest = conversations.forest

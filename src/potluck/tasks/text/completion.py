@@ -39,6 +39,9 @@ class Completion(DecoderTask):
     def named_columns(self) -> list[str]:
         return [self.text]
 
+    def needs(self) -> str:
+        return "any text"
+
     def labelled(self, rows: Rows) -> Flags:
         return filled(rows, self.text)
 

@@ -59,6 +59,9 @@ class ExtractiveQA(TextTask):
     def named_columns(self) -> list[str]:
         return [self.question, self.context, self.answer]
 
+    def needs(self) -> str:
+        return "a question with an answer"
+
     def labelled(self, rows: Rows) -> Flags:
         answers = self.answers(rows)
         if absent := [at for at, found in enumerate(answers) if found.accepted and found.start < 0]:

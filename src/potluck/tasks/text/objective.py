@@ -6,9 +6,11 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from importlib.metadata import version
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 
@@ -131,6 +133,23 @@ class TextObjective(Objective):
 
     def pool(self, parts: Sequence[Examples]) -> TextExamples:
         return TextExamples.joined(parts)
+
+    def figures(self, parts: Sequence[Any]) -> dict[str, int]:
+        """The lengths of some sites' samples, for `potluck check`."""
+        lengths = np.concatenate([part.lengths() for part in parts])
+        figures = {"samples": len(lengths), "median": np.median(lengths)}
+        figures |= {"95%": np.quantile(lengths, 0.95), "longest": lengths.max()}
+        figures["truncated"] = sum(part.total("truncated") for part in parts)
+        return {name: round(value) for name, value in figures.items()}
+
+    def example(self, examples: Any) -> list[tuple[str, bool]]:
+        """A fairly short sample as stretches of text, and whether each is trained."""
+        row = int(np.argsort(examples.lengths())[len(examples) // 4])
+        pairs = zip(*self.marked(examples.samples.slice(row, 1).to_pylist()[0]), strict=True)
+        return [
+            (self.tokenizer.decode([token for token, _ in stretch]), trained)
+            for trained, stretch in groupby(pairs, key=lambda pair: pair[1])
+        ]
 
     def verbatim_columns(self) -> list[str]:
         return self._columns

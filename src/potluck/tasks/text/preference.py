@@ -57,6 +57,9 @@ class Preference(ConversationTask):
             return Turns(rows, forest, self.system, self.prompt, column, earlier=self.chosen)
         return Lists(rows, forest, self.system, column)
 
+    def needs(self) -> str:
+        return "a pair of answers"
+
     def labelled(self, rows: Rows) -> Flags:
         usable, worse = super().labelled(rows), self.side(rows, self.rejected)
         leaves = usable & ~worse.forest.above(usable) & worse.answers()

@@ -41,6 +41,9 @@ class Seq2Seq(WritingTask):
     def named_columns(self) -> list[str]:
         return [*self.prompt, self.answer]
 
+    def needs(self) -> str:
+        return "a prompt with an answer"
+
     def labelled(self, rows: Rows) -> Flags:
         return filled(rows, *self.prompt) & filled(rows, self.answer)
 
