@@ -117,13 +117,13 @@ def main():
     rows = read_source(options.dolly, recipe.data, recipe.task.verbatim_columns())
     examples = objective.encode(rows.take(np.arange(ROWS)))
     train = forms[options.form](recipe, objective, examples, options)
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     loss = train()
-    seconds = time.perf_counter() - started
+    seconds, used = time.perf_counter() - started, time.process_time() - used
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(
-        f"{options.form} {options.precision}: {seconds:.1f} s, {gigabytes:.2f} GB, "
-        f"loss {loss:.5f}, {examples.lengths().sum()} tokens, {torch.get_num_threads()} threads"
+        f"{options.form} {options.precision}: {seconds:.1f} s ({used:.1f} of CPU), "
+        f"{gigabytes:.2f} GB, loss {loss:.5f}, {examples.lengths().sum()} tokens, {torch.get_num_threads()} threads"
     )
 
 

@@ -31,7 +31,7 @@ def measured(task, *sites):
 
 
 def test_kinds():
-    assert all(task().kind == kind for kind, task in TASKS.items())
+    assert all(task.model_fields["kind"].default == kind for kind, task in TASKS.items())
     assert Regression().defaults({}) == {"local": {"clip": 1.0}}
 
 

@@ -35,6 +35,7 @@ def _pieces(array: pa.Array) -> Iterator[bytes | memoryview]:
     if isinstance(array, pa.ExtensionArray):
         array = array.storage
     if array.null_count:
+        yield f"{array.null_count} missing".encode()
         yield from _pieces(pc.indices_nonzero(array.is_null()))
         array = array.drop_null()
     kind = array.type

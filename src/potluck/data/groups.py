@@ -35,4 +35,4 @@ class Groups:
 def ranges(starts: Indices, lengths: Indices) -> Indices:
     """Several ranges of numbers, one after another."""
     shifts = np.repeat(starts - (lengths.cumsum() - lengths), lengths)
-    return shifts + np.arange(len(shifts), dtype=np.int64)
+    return np.asarray(shifts + np.arange(len(shifts)))

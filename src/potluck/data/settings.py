@@ -1,5 +1,6 @@
 """The `[data]` table of a recipe."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -59,6 +60,13 @@ class DataSettings(ReadSettings):
         if isinstance(sources, dict) and not all(str(name).strip() for name in sources):
             raise ValueError("a site needs a name.")
         return sources
+
+    @field_validator("validation")
+    @classmethod
+    def _check_share(cls, given: Any) -> Any:
+        if isinstance(given, str) and re.fullmatch(r"[\d.,]+ *%?", given):
+            raise ValueError("write a share as a number without quotes, such as 0.2.")
+        return given
 
     @model_validator(mode="after")
     def _check_sources(self) -> Self:

@@ -101,6 +101,9 @@ class Evaluation:
             name: load_reference(metric, root) if isinstance(metric, str) else metric
             for name, metric in settings.metrics.items()
         }
+        for name, metric in self._own.items():
+            if not callable(metric):
+                raise InputError(f"evaluate.metrics: {settings.metrics[name]} is no function.")
 
     def run(
         self,

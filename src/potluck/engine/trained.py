@@ -77,7 +77,7 @@ class TrainedModel:
             raise InputError(f"{path} has no best model, as it had no validation rows.")
         elif not (folder / CARD).exists():
             raise InputError(f"{path} holds no trained model. Give the folder of a finished run.")
-        return cls(folder, read_stored(folder / CARD))
+        return cls(folder, read_stored(folder / CARD, "task", "model", "reading", "agreed"))
 
     @cached_property
     def objective(self) -> Objective:

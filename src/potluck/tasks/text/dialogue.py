@@ -35,7 +35,7 @@ class Markers(Settings):
         if tokenizer.eos_token is None:
             raise InputError("The model's tokenizer has no token to end a turn. Choose another.")
         roles = {"system": self.system, "user": self.prompt, "assistant": self.answer}
-        opens = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
+        opens: bool = tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id
         return (
             "{{ bos_token }}"
             * opens
@@ -136,8 +136,8 @@ class Dialogue:
         closes += [len(self._ending) * (message.role == "assistant") for message in messages]
         firsts = np.searchsorted(ends, opens, side="right")
         lasts = np.maximum(np.searchsorted(starts, closes, side="left"), firsts)
-        roles = [message.role for message in messages]
-        return list(map(_Span, roles, firsts.tolist(), lasts.tolist()))
+        each = zip(messages, np.array([firsts, lasts]).T.tolist(), strict=True)
+        return [_Span(message.role, *edges) for message, edges in each]
 
 
 def _fit(ids: Indices, spans: list[_Span], train_on: TrainOn, limit: int) -> Encoded:

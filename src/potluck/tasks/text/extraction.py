@@ -66,7 +66,8 @@ class ExtractiveQA(TextTask):
         answers = self.answers(rows)
         if absent := [at for at, found in enumerate(answers) if found.accepted and found.start < 0]:
             log.warning("The answer is not in the context in %s.", rows.locate(np.array(absent)))
-        return np.array([found.start >= 0 for found in answers]) & filled(rows, self.question)
+        placed: Flags = np.array([found.start >= 0 for found in answers], bool)
+        return placed & filled(rows, self.question)
 
     def leaders(self, rows: Rows) -> Indices:
         """Questions about one context stay together."""

@@ -58,7 +58,9 @@ class WritingObjective(TextObjective):
 
     def tally(self, model: Any, batches: Iterable[Batch], observe: Observer | None) -> Tally:
         judged = self._judge and not self._judge.questions
-        tallies, questions, answers = [], [], []
+        tallies: list[Tally] = []
+        questions: list[Question] = []
+        answers: list[str] = []
         for batch in batches:
             tallies.append(self.tally_loss(model, batch))
             if "references" in batch.inputs and (self._generate or judged or observe):
