@@ -43,7 +43,7 @@ def main():
     show("mean", means)
     if len(rows) > 1:
         show("sd", map(stdev, columns))
-    print(f"Federated: {federated - pooled:+.1f} on pooled, {federated - alone:+.1f} on alone.")
+    print(f"Federated: {federated - pooled:+.2f} on pooled, {federated - alone:+.2f} on alone.")
     sys.exit(pooled - federated > MOST_BELOW_POOLED or federated - alone < LEAST_ABOVE_ALONE)
 
 

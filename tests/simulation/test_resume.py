@@ -82,7 +82,7 @@ def test_a_run_killed_again_and_again_ends_the_same(recipe, unbroken, tmp_path, 
     ("event", "name"),
     [
         ("os.rename", ".run.json.draft"),
-        ("os.rename", ".2-1.safetensors.draft"),  # a site's state
+        ("open", "2-1.safetensors"),  # a site's state
         ("os.rename", ".round-2.safetensors.draft"),
         ("os.remove", "round-1.safetensors"),
         ("os.rename", ".model.draft"),
