@@ -47,6 +47,12 @@ def recipe(tmp_path_factory):
     return path
 
 
+@pytest.fixture(autouse=True)
+def _threads_sleep(monkeypatch):
+    """Spawned workers have more threads than a small machine has cores, so none may spin."""
+    monkeypatch.setenv("OMP_WAIT_POLICY", "passive")
+
+
 def settings(strategy, threads=1, **more):
     """A sampled cohort and a batch position to carry, so that all that can differ is in play."""
     return {
