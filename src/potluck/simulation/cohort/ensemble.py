@@ -4,6 +4,7 @@ The rows of all sites pass through it as one batch, site after site and equally 
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from potluck.core.weights import Weights
+from potluck.simulation.cohort.convolution import convolve, group, grouped_nodes, ungroup
 from potluck.simulation.cohort.descent import Descent, Stack
 from potluck.simulation.cohort.linear import Matrices, matrices
 from potluck.simulation.cohort.tracing import Trace, apply
@@ -22,6 +24,7 @@ class Ensemble:
     ) -> None:
         """`seeds` are those of the sites' own generators, from which dropout draws."""
         self._trace = trace
+        self._grouped = grouped_nodes(trace)
         self._tensors = {**trace.tensors, **start}
         self._descent = descent
         self._seeds = seeds
@@ -37,14 +40,13 @@ class Ensemble:
             name: stack.values[: len(lengths)].requires_grad_()
             for name, stack in self._stacks.items()
         }
-        values: dict[fx.Node, Any] = {}
+        self._values: dict[fx.Node, Any] = {}
         for node in self._trace.nodes:
             if node.op == "placeholder":
-                values[node] = node.args[0] if values else inputs
+                self._values[node] = node.args[0] if self._values else inputs
             else:
-                values[node] = self._evaluate(node, values)
-        outputs: Tensor = values[node]
-        return outputs
+                self._values[node] = self._evaluate(node)
+        return cast(Tensor, self._values[node])
 
     def descend(self, loss: Tensor) -> None:
         """One step at each site. `loss` is the sum of the sites' own."""
@@ -71,17 +73,30 @@ class Ensemble:
         scales = torch.clamp(self._descent.clip / (norms + 1e-6), max=1)
         return lambda gradient: gradient * scales.view(-1, *[1] * (gradient.ndim - 1))
 
-    def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
+    def _evaluate(self, node: fx.Node) -> Any:
         if node.op == "get_attr":
             return self._leaves.get(str(node.target), self._tensors[str(node.target)])
+        if node in self._grouped:
+            return self._on_groups(node)
         if node in self._trace.linear:
-            return self._linear(self._trace.linear[node], *fx.map_arg(node.args, values.get))  # type: ignore[arg-type]
+            return apply(node, self._value, partial(self._linear, self._trace.linear[node]))
         if node.target is functional.dropout:
-            settings: Any = node.kwargs
-            return self._dropout(values[node.all_input_nodes[0]], **settings)
+            return apply(node, self._value, self._dropout)
         if any(map(self._trace.trains, node.all_input_nodes)):
-            return self._at_each_site(node, values)
-        return apply(node, values.__getitem__)
+            return self._at_each_site(node)
+        return apply(node, self._value)
+
+    def _value(self, node: fx.Node) -> Any:
+        value = self._values[node]
+        return ungroup(value, len(self._lengths)) if node in self._grouped else value
+
+    def _on_groups(self, node: fx.Node) -> Any:
+        def value(source: fx.Node) -> Any:
+            if source in self._trace.batched and source not in self._grouped:
+                return group(self._values[source], len(self._lengths))
+            return self._values[source]
+
+        return apply(node, value, convolve if node.target is functional.conv2d else None)
 
     def _linear(self, name: str, x: Tensor, start: Tensor, bias: Tensor | None = None) -> Tensor:
         inputs = x.reshape(len(self._lengths), -1, x.shape[-1])
@@ -92,7 +107,9 @@ class Ensemble:
             outputs = outputs + bias.unsqueeze(-2)
         return outputs.view(*x.shape[:-1], -1)
 
-    def _dropout(self, x: Tensor, p: float = 0.5, training: bool = True, **_: bool) -> Tensor:
+    def _dropout(
+        self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
+    ) -> Tensor:
         """With the very masks that each site would draw on its own."""
         if not training or p == 0:
             return x
@@ -103,11 +120,11 @@ class Ensemble:
             own[: self._lengths[site]].bernoulli_(1 - p, generator=self._generators[site])
         return x * masks.div_(1 - p)
 
-    def _at_each_site(self, node: fx.Node, values: dict[fx.Node, Any]) -> Tensor:
-        """Any other use of trained tensors. For a convolution, the sites become its groups."""
-        own = {n: values[n] for n in node.all_input_nodes if self._trace.trains(n)}
-        batched = self._trace.batched.intersection(node.all_input_nodes)
-        own |= {n: self._by_site(values[n]) for n in batched}
+    def _at_each_site(self, node: fx.Node) -> Tensor:
+        """Any other use of trained tensors, such as a norm's or an embedding's."""
+        values = {source: self._value(source) for source in node.all_input_nodes}
+        own = {n: value for n, value in values.items() if self._trace.trains(n)}
+        own |= {n: self._by_site(value) for n, value in values.items() if n in self._trace.batched}
 
         def at_one_site(*tensors: Tensor) -> Any:
             return apply(node, (values | dict(zip(own, tensors, strict=True))).__getitem__)

@@ -49,12 +49,14 @@ class Trace:
         return isinstance(node, fx.Node) and node.op == "get_attr" and node.target in self.trained
 
 
-def apply(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
-    """Carry out one operation."""
+def apply(
+    node: fx.Node, value_of: Callable[[fx.Node], Any], instead: Callable[..., Any] | None = None
+) -> Any:
+    """Carry out one operation, or call something else with its arguments."""
     args: Any = fx.map_arg(node.args, value_of)
     kwargs: Any = fx.map_arg(node.kwargs, value_of)
     if callable(node.target):
-        return node.target(*args, **kwargs)
+        return (instead or node.target)(*args, **kwargs)
     if node.op == "output":
         return args[0]
     return getattr(args[0], node.target)(*args[1:], **kwargs)
