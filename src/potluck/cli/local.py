@@ -1,6 +1,10 @@
 """The commands for one machine."""
 
+import gc
+import sys
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -120,12 +124,27 @@ def export(
     say(folder)
 
 
+@contextmanager
+def _importing() -> Iterator[None]:
+    """PyTorch's import makes many objects that last. Searching them for garbage takes a second."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> None:
-    from potluck.engine.recipefile import load_recipe, parse_assignments
-    from potluck.simulation.population import read_population
-    from potluck.simulation.simulate import simulate
-    from potluck.tracking.outcome import show_outcome
-    from potluck.tracking.progress import progress_bar
+    with _importing():
+        from potluck.engine.recipefile import load_recipe, parse_assignments
+        from potluck.simulation.population import read_population
+        from potluck.simulation.simulate import simulate
+        from potluck.tracking.outcome import show_outcome
+        from potluck.tracking.progress import progress_bar
 
     recipe = load_recipe(path, parse_assignments(changes))
     population = read_population(recipe)

@@ -98,6 +98,7 @@ class Host:
     def answer(self, call: Call, errand: Errand) -> Answers:
         step = self.find_step(call.step)
         visit = Visit(self, call, errand)
+        visit.seed_globals()
         arguments = {**call.send, **errand.send}
         try:
             reply = _run_step(step, visit, arguments)
@@ -148,7 +149,9 @@ class Visit:
         self._call = call
         self._errand = errand
         self.seed = self._seed("globals", call.number)
-        seed_globals(self.seed, self.device if hasattr(host, "trainer") else CPU)
+
+    def seed_globals(self) -> None:
+        seed_globals(self.seed, self.device if hasattr(self._host, "trainer") else CPU)
 
     @property
     def size(self) -> int:

@@ -24,7 +24,7 @@ import torch
 from potluck.core import messages, usercode
 from potluck.core.errors import PotluckError, RunError
 from potluck.engine.calls import Answers, Call, Errand
-from potluck.engine.devices import keep_freed_memory
+from potluck.engine.devices import cores, keep_freed_memory
 from potluck.engine.host import Host
 from potluck.simulation import shipping
 from potluck.simulation.cohort.path import Route
@@ -102,12 +102,14 @@ class Workers(Pool):
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
         runner = self._runner if forks else _Shipment.of(self.host)
         self._shared = Mailbox()
-        for _ in range(self._count):
+        for number in range(self._count):
             (ours, theirs), box = context.Pipe(), Mailbox()
             arguments = (runner, self._threads, theirs, self._shared, box)
             process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
+            if forks and self._count == cores():
+                _pin(process.pid, number)
             self._workers.append(_Worker(process, ours, box))
         return self
 
@@ -144,6 +146,11 @@ class Workers(Pool):
 def can_fork(host: Host, threads: int) -> bool:
     """GPUs, OpenMP's threads and macOS's system libraries do not survive a fork."""
     return sys.platform == "linux" and threads == 1 and host.trainer.compute.device.type == "cpu"
+
+
+def _pin(process: int, number: int) -> None:
+    """Woken for a short block, two workers often land on one core and leave another unused."""
+    os.sched_setaffinity(process, [sorted(os.sched_getaffinity(0))[number]])
 
 
 def _serve(

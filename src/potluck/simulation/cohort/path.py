@@ -18,6 +18,7 @@ from potluck.simulation.cohort.lessons import Lesson
 from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND, block_size, prepare
 from potluck.simulation.cohort.tracing import Unsuited
 from potluck.simulation.cohort.training import Lockstep
+from potluck.tasks.objective import TensorExamples
 
 
 @dataclass(frozen=True)
@@ -69,16 +70,17 @@ class CohortStep:
         if self._lockstep is None:
             examples = self._host.sites[errands[0].site].examples["train"]
             self._lockstep = prepare(self._host, examples)
-        visits, lessons = [], []
-        for errand in errands:  # a visit seeds the generators that its dataset may draw from
-            visit = Visit(self._host, call, errand)
-            examples = visit.data.examples["train"]
-            visits.append(visit)
-            lessons.append(
-                Lesson.of(examples, visit.next_batches(examples), visit.size, visit.seed)
-            )
+        visits = [Visit(self._host, call, errand) for errand in errands]
+        lessons = list(map(_lesson, visits))
         total, losses = self._lockstep.fit(weights, lessons, call.round)
         for visit, lesson, loss in zip(visits, lessons, losses, strict=True):
             visit.record(len(lesson.rows), loss)
         size = messages.size(weights - weights if weights.buffer_names else weights)
         return Answers({v.name: v.finish(v.size, size) for v in visits}, {"delta": total})
+
+
+def _lesson(visit: Visit) -> Lesson:
+    examples = visit.data.examples["train"]
+    if type(examples) is not TensorExamples:  # a user's dataset may augment at random
+        visit.seed_globals()
+    return Lesson.of(examples, visit.next_batches(examples), visit.size, visit.seed)
