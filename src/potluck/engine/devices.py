@@ -1,6 +1,7 @@
 """Where the arithmetic runs, and how the process is tuned for it."""
 
 import ctypes
+import mmap
 import os
 import platform
 import random
@@ -85,6 +86,19 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(mmap_threshold, 32 * 2**20)  # the most that it accepts
         libc.mallopt(trim_threshold, 256 * 2**20)
+
+
+def use_huge_pages() -> None:
+    """Ask for 2 MiB pages in the heap's next 128 MiB, since large products miss the TLB often.
+
+    It follows `keep_freed_memory`, without which glibc would hand that stretch straight back.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        libc, size = ctypes.CDLL(None), ctypes.c_size_t(16 * 2**20)
+        libc.valloc.restype = ctypes.c_void_p
+        for stretch in [ctypes.c_void_p(libc.valloc(size)) for _ in range(8)]:
+            libc.madvise(stretch, size, mmap.MADV_HUGEPAGE)
+            libc.free(stretch)
 
 
 def seed_globals(seed: int, device: torch.device) -> None:

@@ -24,7 +24,7 @@ import torch
 from potluck.core import messages, usercode
 from potluck.core.errors import PotluckError, RunError
 from potluck.engine.calls import Answers, Call, Errand
-from potluck.engine.devices import cores, keep_freed_memory
+from potluck.engine.devices import cores, keep_freed_memory, use_huge_pages
 from potluck.engine.host import Host
 from potluck.simulation import shipping
 from potluck.simulation.cohort.path import Route
@@ -161,6 +161,7 @@ def _serve(
     gc.freeze()  # a collection would touch, and so copy, all that the parent shares
     torch.set_num_threads(threads)
     keep_freed_memory()
+    use_huge_pages()
     while True:
         try:
             call, send, slip, at_once = pipe.recv()
