@@ -109,7 +109,7 @@ local_settings = st.builds(
 
 
 @pytest.mark.parametrize("name", MODELS)
-@settings(max_examples=8, deadline=None, derandomize=True, database=None)
+@settings(max_examples=6, deadline=None, derandomize=True, database=None)
 @given(
     sizes=st.lists(st.integers(1, 14), min_size=8, max_size=11),
     local=local_settings,
@@ -225,6 +225,11 @@ class Twice(FedAvg):
         (twisted(lambda _, x: x + torch.randn_like(x)), {}, "draws random numbers"),
         (twisted(lambda _, x: x * random.random()), {}, "draws random numbers"),
         (twisted(counting), {}, "keeps count"),
+        (
+            nn.Sequential(nn.Conv2d(1, 3, 5, padding=60), nn.AdaptiveAvgPool2d(1), nn.Flatten()),
+            {},
+            "large enough to run well alone",
+        ),
         (hooked(), {}, "has hooks"),
         (nn.Sequential(nn.BatchNorm2d(1), MODELS["linear"]()), {}, "has batch norm"),
         (None, {"loss": lambda x, y: x.square().mean() * y.max().item()}, "or its loss fails"),

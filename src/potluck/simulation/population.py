@@ -109,7 +109,10 @@ class _Reader:
 
     def _split(self, groups: Groups, part: Indices, site: str) -> dict[str, Indices]:
         """The rows that `split_rows` would give each split."""
-        sides = split_indices(len(part), self._data, self._seed, site)
+        data = self._data
+        if not data.held_out and data.sample == 1 and site not in data.test_only:
+            return {"train": groups.rows(part)}  # spares a large crowd seconds of shuffling
+        sides = split_indices(len(part), data, self._seed, site)
         return {split: groups.rows(part[side]) for split, side in sides.items()}
 
     def _read(self, source: str, key: str) -> Rows:

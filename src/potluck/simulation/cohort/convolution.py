@@ -27,9 +27,8 @@ def grouped_nodes(trace: Trace) -> set[fx.Node]:
         if node.target is functional.conv2d:
             if not node.kwargs and first in trace.batched and all(map(trace.trains, others)):
                 grouped.add(node)
-        elif node.op != "get_attr" and node.target in _CHANNEL_BY_CHANNEL:
-            if first in grouped and not others:
-                grouped.add(node)
+        elif node.target in _CHANNEL_BY_CHANNEL and first in grouped and not others:
+            grouped.add(node)
     return grouped
 
 

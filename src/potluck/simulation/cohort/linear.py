@@ -11,7 +11,7 @@ from torch import Tensor
 
 from potluck.simulation.cohort.descent import Descent, Stack
 
-LOW_RANK_REACH = 2.0
+LOW_RANK_REACH = 1.5
 """The low-rank form wins until a site's history is about this many times the matrix's size."""
 
 

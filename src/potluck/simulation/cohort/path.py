@@ -51,8 +51,9 @@ class Route:
         sites = [site for block in blocks for site in block]
         if len(sites) < FEWEST_IN_ROUND:
             return None
-        # An even number, which shares out evenly over more machines than an odd one.
+        # An even number shares out well on most machines, and four suit a laptop.
         count = 2 * math.ceil(len(sites) / (2 * self.block_size))
+        count = max(count, 4 * (len(sites) >= 4 * FEWEST_IN_ROUND))
         return [block.tolist() for block in np.array_split(np.array(sites, object), count)]
 
 

@@ -27,6 +27,8 @@ FEWEST_IN_ROUND = 2 * FEWEST_SITES
 MOST_SITES = 32
 BLOCK_BYTES = 256 * 2**20
 """For the weights of a block's sites, and as much again for their rows."""
+CONVOLUTION_WORK = 10_000_000
+"""The multiplications in a site's batch up to which grouping gains: LeNet at 32 rows, not 64."""
 
 # Any other setting, a future one too, must be at its default.
 _UNDERSTOOD = {
@@ -53,7 +55,10 @@ def block_size(plan: Plan, host: Host) -> int:
     if site_bytes * FEWEST_SITES > BLOCK_BYTES:
         raise Unsuited("the sites are too large to hold several at once")
     try:
-        _try_out(prepare(host, examples), examples)
+        lockstep = prepare(host, examples)
+        if lockstep.trace.convolution_work * min(rows, local.batch_size) > CONVOLUTION_WORK:
+            raise Unsuited("one site's convolutions are large enough to run well alone")
+        _try_out(lockstep, examples)
     except Unsuited:
         raise
     except Exception as error:  # a real fault in the user's code shows again in training

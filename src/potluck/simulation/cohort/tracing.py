@@ -30,8 +30,18 @@ class Trace:
     tensors: dict[str, Tensor]
     """The parameters, buffers and constants that the nodes read, by name."""
     trained: frozenset[str]
-    batched: frozenset[fx.Node]
-    """The nodes whose values have a place for each row along their first axis."""
+    batched: dict[fx.Node, int]
+    """The nodes whose values have rows as their first axis, and how many numbers one row has."""
+
+    @property
+    def convolution_work(self) -> int:
+        """The multiplications that the convolutions take for one row."""
+        work = 0
+        for node, outputs in self.batched.items():
+            if node.target in (functional.conv1d, functional.conv2d, functional.conv3d):
+                weight = self.tensors.get(str(node.all_input_nodes[1].target))
+                work += 0 if weight is None else outputs * weight[0].numel()
+        return work
 
     @cached_property
     def linear(self) -> dict[fx.Node, str]:
@@ -41,7 +51,7 @@ class Trace:
             if node.target is functional.linear and not node.kwargs:
                 inputs, weight, *bias = node.args
                 private = self.trains(weight) and len(weight.users) == 1  # type: ignore[union-attr]
-                if private and inputs in self.batched and self.batched.isdisjoint(bias):
+                if private and inputs in self.batched and self.batched.keys().isdisjoint(bias):
                     found[node] = weight.target  # type: ignore[union-attr]
         return found  # type: ignore[return-value]
 
@@ -112,7 +122,7 @@ def generator_states() -> list[object]:
 
 def _batched_nodes(
     nodes: list[fx.Node], tensors: Mapping[str, Tensor], trained: frozenset[str], example: Tensor
-) -> frozenset[fx.Node]:
+) -> dict[fx.Node, int]:
     """Run a few rows together and the last alone. Every value on the way must agree."""
     rng = torch.Generator().manual_seed(0)
 
@@ -124,15 +134,15 @@ def _batched_nodes(
     rows = example[torch.arange(PROBE_ROWS) % len(example)]
     rows = jitter(rows) if rows.is_floating_point() else rows
     together, alone = _values(nodes, tensors, rows), _values(nodes, tensors, rows[-1:].clone())
-    batched = set()
+    batched = {}
     for node in nodes:
         whole, part = together[node], alone[node]
         if node.op == "get_attr" or not any(map(torch.is_tensor, _items(whole))):
             continue
         if not all(map(_is_last_row, _items(whole), _items(part))):
             raise Unsuited(f"the model's step {node.name!r} does not work on each row alone")
-        batched.add(node)
-    return frozenset(batched)
+        batched[node] = sum(item.numel() for item in _items(part))
+    return batched
 
 
 @torch.no_grad()
