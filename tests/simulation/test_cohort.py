@@ -176,6 +176,19 @@ def test_a_dataset_augments_as_it_would_on_the_ordinary_path(tmp_path):
     assert_paths_agree(tmp_path, MODELS["linear"](), sites, local={"batch_size": 4, "epochs": 2})
 
 
+class OwnStarts(FedAvg):
+    def round(self, state, fed):
+        def each(site):
+            return {"weights": state.weights * (1 + fed.sites.index(site))}
+
+        out = fed.call(self.train, fed.sample(), send={"weights": state.weights}, each=each)
+        return self.update(state, out["delta"])
+
+
+def test_a_strategy_may_still_send_each_site_its_own_weights(tmp_path):
+    assert_paths_agree(tmp_path, MODELS["linear"](), datasets(SIZES), strategy=OwnStarts())
+
+
 def test_neither_workers_nor_a_restart_change_a_bit(tmp_path):
     arguments = MODELS["wide"](), datasets(SIZES * 10)
     chosen = {"local": {"batch_size": 4, "steps": 3}, "strategy": {"sites_per_round": 70}}

@@ -23,6 +23,8 @@ class Runner:
         if not at_once:
             return self._in_turn(call, sites, errand)
         errands = {site: errand(site) for site in sites}
+        if any(own.send for own in errands.values()):  # then they do not start alike
+            return self._in_turn(call, sites, errands.__getitem__)
         try:
             return self._cohort.answer(call, list(errands.values()))
         except (RunError, OSError):

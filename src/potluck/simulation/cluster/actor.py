@@ -1,8 +1,6 @@
 """A long-lived worker on one of the cluster's nodes. It keeps nothing that would be missed."""
 
-import tempfile
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 
@@ -45,12 +43,9 @@ class Actor:
     def start(self, cargo: Cargo, threads: int) -> Failure | None:
         torch.set_num_threads(threads)
         keep_freed_memory()
-        self._states, self._scratch = (
-            CarriedStates(),
-            tempfile.TemporaryDirectory(prefix="potluck-"),
-        )
+        self._states = CarriedStates()
         try:
-            self._runner = Runner(cargo.open(self._states, Path(self._scratch.name)))
+            self._runner = Runner(cargo.open(self._states))
         except Exception as error:
             return Failure.of(error)
         return None

@@ -1,6 +1,7 @@
 """What goes through Ray's object store. Tensors travel as arrays, which it does not copy."""
 
 import sys
+import tempfile
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,15 +67,16 @@ class Cargo:
         paths = [*code.values(), *_imported_from({path.parent for path in code.values()})]
         return cls(outline, Parcel.of(tensors), code, {path: path.read_bytes() for path in paths})
 
-    def open(self, states: SiteStates, scratch: Path) -> Host:
-        """A node that lacks the user's files gets copies, under `scratch`."""
+    def open(self, states: SiteStates) -> Host:
+        """A node that lacks the user's files gets copies in a temporary folder."""
         has_files = all(p.is_file() and p.read_bytes() == text for p, text in self.files.items())
+        scratch = None if has_files else Path(tempfile.mkdtemp(prefix="potluck-"))
 
         def here(path: Path) -> Path:
-            return path if has_files else scratch / path.relative_to(path.anchor)
+            return scratch / path.relative_to(path.anchor) if scratch else path
 
-        for path, text in self.files.items():
-            if not has_files:
+        if scratch:
+            for path, text in self.files.items():
                 here(path).parent.mkdir(parents=True, exist_ok=True)
                 here(path).write_bytes(text)
         code = {name: here(path) for name, path in self.code.items()}
