@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from potluck.aggregation.reducers import Gather, Mean, Sum
+    from potluck.api.federation import Client
     from potluck.api.reading import predict, read_table
     from potluck.api.running import Result, run
     from potluck.core.errors import InputError, RunError
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Batch",
+    "Client",
     "Federation",
     "Gather",
     "InputError",
@@ -41,6 +43,7 @@ __all__ = [
 # Names load on first use, so that `potluck --help` does not wait for PyTorch.
 _HOMES = {
     "aggregation.reducers": ("Gather", "Mean", "Sum"),
+    "api.federation": ("Client",),
     "api.reading": ("predict", "read_table"),
     "api.running": ("Result", "run"),
     "core.errors": ("InputError", "RunError"),

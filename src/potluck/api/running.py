@@ -14,7 +14,7 @@ from potluck.core.errors import InputError
 from potluck.engine.devices import borrowed_process
 from potluck.engine.local import OptimizerFactory
 from potluck.engine.recipe import parse_recipe
-from potluck.engine.recipefile import load_recipe, overlay
+from potluck.engine.recipefile import overlay, recipe_from
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import simulate
 from potluck.tasks.custom import Loss
@@ -72,10 +72,7 @@ def run(
         else:
             if not (sites is None and test is None and loss is None):
                 raise InputError("sites, test and loss go with a module. A recipe names its own.")
-            if isinstance(recipe, Mapping):
-                parsed = parse_recipe(overlay(recipe, settings), Path())
-            else:
-                parsed = load_recipe(Path(recipe), settings)
+            parsed = recipe_from(recipe, settings)
             population = read_population(parsed)
         folder = Path(scratch, "run") if out is None else Path(out)
         summary = simulate(

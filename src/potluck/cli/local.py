@@ -10,6 +10,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from potluck.core.errors import InputError
+
 RecipePath = Annotated[Path, Argument(metavar="RECIPE", help="A recipe's TOML file.")]
 RunPath = Annotated[Path, Argument(metavar="RUN", help="A run's folder, or an exported model's.")]
 Changes = Annotated[
@@ -81,12 +83,23 @@ def run(
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help='Train on a Ray cluster: HOST:PORT, or "auto".')
     ] = None,
+    rehearse: Annotated[
+        bool, Option("--rehearse", help="Use a real coordinator and site processes, on loopback.")
+    ] = False,
 ) -> None:
     """Simulate a recipe. The same command again resumes it."""
     from potluck.tracking.terminal import notify
 
-    out = out or Path("runs", recipe.stem)
-    _simulate(recipe, out, changes or [], workers=workers, baselines=baselines, ray=ray)
+    if not rehearse:
+        out = out or Path("runs", recipe.stem)
+        _simulate(recipe, out, changes or [], workers=workers, baselines=baselines, ray=ray)
+    elif workers is None and ray is None and not baselines:
+        out = out or Path("runs", f"{recipe.stem}-rehearsal")
+        _rehearse(recipe, out, changes or [])
+    else:
+        raise InputError(
+            "--workers, --ray and --baselines are for simulations, not for --rehearse."
+        )
     notify(f"The model and its metrics are in {out}.")
 
 
@@ -150,3 +163,20 @@ def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> None
     population = read_population(recipe)
     summary = simulate(recipe, population, out, progress=progress_bar, **options)
     show_outcome(summary.values)
+
+
+def _rehearse(path: Path, out: Path, changes: list[str]) -> None:
+    from potluck.engine.recipefile import load_recipe, parse_assignments
+    from potluck.network.rehearsal import rehearse
+    from potluck.simulation.machine import Machines
+    from potluck.simulation.population import read_population
+    from potluck.simulation.simulate import prepare
+    from potluck.tracking.outcome import show_outcome
+    from potluck.tracking.progress import progress_bar
+
+    recipe = load_recipe(path, parse_assignments(changes))
+    population = read_population(recipe)
+    sites = population.sites
+    # Wrong input shows here, before any process starts. Equal threads give equal bits.
+    threads = Machines(workers=1).share(*prepare(recipe, population, states=Path())).threads
+    show_outcome(rehearse(recipe, sites, threads, out, progress_bar))

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from potluck.cli import chatting, local
+from potluck.cli import chatting, coordinating, local, owning, submitting
 from potluck.core.errors import InputError, RunError
 
 app = typer.Typer(
@@ -16,9 +16,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (local.demo, local.init, local.check, local.run, local.predict, local.export):
+for command in (
+    *(local.demo, local.init, local.check, local.run, local.predict, chatting.chat, local.export),
+    *(coordinating.serve, coordinating.invite, coordinating.revoke),
+    *(coordinating.approve, coordinating.audit, owning.join, owning.whoami),
+    *(submitting.datasets, submitting.submit, submitting.status),
+    *(submitting.cancel, submitting.resume, submitting.pull),
+):
     app.command()(command)
-app.command()(chatting.chat)
+app.add_typer(owning.site, name="site")
 
 
 def _show_version(asked: bool) -> None:

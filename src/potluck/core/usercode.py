@@ -1,5 +1,6 @@
 """Load the classes and functions that a recipe names as `file.py:Name`."""
 
+import ast
 import hashlib
 import inspect
 import sys
@@ -11,6 +12,7 @@ from typing import Any
 from potluck.core.errors import InputError, suggest
 
 _MODULE_PREFIX = "potluck_user_"
+_neighbours: dict[str, bytes] = {}
 
 
 def is_reference(text: str) -> bool:
@@ -41,13 +43,19 @@ def loaded_files() -> dict[str, Path]:
 
 def run_file(path: Path) -> ModuleType:
     try:
-        source = path.read_bytes()
+        source, *neighbours = (file.read_bytes() for file in with_neighbours(path))
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
-    name = f"{_MODULE_PREFIX}{hashlib.sha256(source).hexdigest()[:16]}"
+    name = (
+        f"{_MODULE_PREFIX}{hashlib.sha256(repr([source, *neighbours]).encode()).hexdigest()[:16]}"
+    )
     if name in sys.modules:
         sys.modules[name].__file__ = str(path)  # an earlier copy of the file may be gone
         return sys.modules[name]
+    for neighbour, text in zip(with_neighbours(path)[1:], neighbours, strict=True):
+        if _neighbours.get(neighbour.stem, text) != text:  # another run's file of that name
+            sys.modules.pop(neighbour.stem, None)
+        _neighbours[neighbour.stem] = text
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     # The file may import its neighbours. It often lies beside data, so leave no bytecode there.
@@ -62,6 +70,28 @@ def run_file(path: Path) -> ModuleType:
         sys.path.remove(str(path.parent))
         sys.dont_write_bytecode = writes_no_bytecode
     return module
+
+
+def with_neighbours(path: Path) -> list[Path]:
+    """The file, and then the files beside it that it imports, directly or not."""
+    found = [path]
+    for file in found:
+        beside = (path.with_name(f"{module}.py") for module in imported_modules(file.read_bytes()))
+        found += [
+            neighbour for neighbour in beside if neighbour not in found and neighbour.is_file()
+        ]
+    return found
+
+
+def imported_modules(source: str | bytes) -> list[str]:
+    """Their top-level names. Text that is not Python imports nothing, and fails when it is run."""
+    try:
+        nodes = list(ast.walk(ast.parse(source)))
+    except (SyntaxError, ValueError):
+        return []
+    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]
+    return sorted({name.partition(".")[0] for name in names})
 
 
 def describe_callable(function: object) -> str:

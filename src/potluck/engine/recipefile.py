@@ -1,6 +1,7 @@
 """Read a recipe's TOML, and apply `--set` to it."""
 
 import json
+import os
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -22,6 +23,15 @@ def load_recipe(path: Path, changes: Mapping[str, Any] | None = None) -> Recipe:
         return parse_recipe(overlay(tables, changes or {}), path.parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
+
+
+def recipe_from(
+    given: str | os.PathLike[str] | Mapping[str, Any], changes: Mapping[str, Any]
+) -> Recipe:
+    """From a file's path, or from the same settings as a dict."""
+    if isinstance(given, Mapping):
+        return parse_recipe(overlay(given, changes), Path())
+    return load_recipe(Path(given), changes)
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """From the `[model]` table to a class, its arguments and its source."""
 
-import ast
 import inspect
 import math
 from collections.abc import Callable
@@ -11,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from potluck.core.errors import InputError, suggest
-from potluck.core.usercode import is_reference, load_reference, reference_path
+from potluck.core.usercode import is_reference, load_reference, reference_path, with_neighbours
 from potluck.models.networks.lenet import LeNet
 from potluck.models.networks.linear import Linear
 from potluck.models.networks.mlp import MLP
@@ -117,22 +116,5 @@ def _required(make: Callable[..., object]) -> list[str]:
 
 
 def _sources(path: Path) -> dict[str, bytes]:
-    sources = {NETWORK_FILE: path.read_bytes()}
-    unread = [NETWORK_FILE]
-    while unread:
-        for module in _imports(sources[unread.pop()]):
-            neighbour = path.with_name(f"{module}.py")
-            if neighbour.name not in sources and neighbour != path and neighbour.is_file():
-                sources[neighbour.name] = neighbour.read_bytes()
-                unread.append(neighbour.name)
-    return sources
-
-
-def _imports(source: bytes) -> list[str]:
-    modules = []
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            modules += [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom) and node.module:
-            modules.append(node.module)
-    return modules
+    neighbours = {file.name: file.read_bytes() for file in with_neighbours(path)[1:]}
+    return neighbours | {NETWORK_FILE: path.read_bytes()}

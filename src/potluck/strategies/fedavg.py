@@ -17,6 +17,7 @@ class FedAvg(Strategy):
 
     @step(delta=Mean())
     def train(self, site: Site, weights: Weights) -> Reply:
+        """The change that training on the site's rows made to the model."""
         return Reply(delta=self.fit(site, weights).weights - weights, weight=site.size)
 
     def fit(self, site: Site, weights: Weights) -> Fit:

@@ -36,6 +36,7 @@ class Scaffold(Strategy):
 
     @step(delta=Mean(), control_delta=Mean())
     def train(self, site: Site, weights: Weights, control: Weights) -> Reply:
+        """The changes that training made to the model, and to the site's mean gradient."""
         own = site.state.get("control") or control.zeros()
         correction = (control - own).to(site.device)
         met = correction.zeros()

@@ -1,0 +1,58 @@
+"""`potluck.Client`."""
+
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from potluck.core.errors import RunError
+from potluck.engine.recipefile import recipe_from
+from potluck.network.client import Runs
+from potluck.network.home import Home
+from potluck.network.protocol import RunStatus
+
+
+class Client:
+    """A member of a real federation, who joined with `potluck join` from the folder `home`."""
+
+    def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
+        self._runs = Runs(Home(None if home is None else Path(home)))
+
+    def submit(
+        self,
+        recipe: str | os.PathLike[str] | Mapping[str, Any],
+        *,
+        share_code: Sequence[str] = (),
+        **settings: Any,
+    ) -> str:
+        """Ask the sites to run a recipe, with any `settings` laid over it. Returns the run's id."""
+        return self._runs.submit(recipe_from(recipe, settings), share_code)
+
+    def status(self, run: str) -> dict[str, Any]:
+        """What `potluck status RUN --json` prints."""
+        return self._runs.status(run).model_dump()
+
+    def wait(self, run: str, timeout: float | None = None) -> dict[str, Any]:
+        """The status of the run once it is done. A run that ends otherwise is a RunError."""
+        started = time.monotonic()
+        for news in self._runs.watch(run):
+            if isinstance(news, RunStatus) and news.state == "done":
+                return news.model_dump()
+            if isinstance(news, RunStatus) and news.state in ("failed", "cancelled"):
+                raise RunError(f"Run {run} has ended as {news.state}. {news.detail}".strip())
+            if timeout is not None and time.monotonic() - started > timeout:
+                break
+        raise TimeoutError(f"Run {run} has not ended within {timeout} s. It goes on.")
+
+    def cancel(self, run: str) -> None:
+        self._runs.cancel(run)
+
+    def resume(self, run: str) -> None:
+        """Take a failed run up again from its last round."""
+        self._runs.resume(run)
+
+    def pull(self, run: str, out: str | os.PathLike[str]) -> Path:
+        """Download an ended run's folder, as far as the data's owners allow."""
+        self._runs.pull(run, Path(out))
+        return Path(out)

@@ -1,0 +1,130 @@
+"""The commands of whoever runs the coordinator."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from potluck.cli.options import AsJson, Code, Models, Run, StorePath, Tethered, end_with_input
+
+if TYPE_CHECKING:
+    from potluck.network.administration import Administration
+
+Remotely = Annotated[
+    Path | None,
+    Option("--home", metavar="DIR", help="Act from afar, as the administrator who joined there."),
+]
+Name = Annotated[str, Argument(metavar="NAME", help="The member's name.")]
+
+
+def serve(
+    url: Annotated[
+        str | None, Option(metavar="PUBLIC_URL", help="Where sites reach it. It is remembered.")
+    ] = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int | None, Option(help="[default: the URL's, the last one, or 8443]")] = None,
+    cert: Annotated[Path | None, Option(metavar="FILE", help="Your own certificate.")] = None,
+    key: Annotated[Path | None, Option(metavar="FILE", help="Its private key.")] = None,
+    behind_proxy: Annotated[
+        bool, Option("--behind-proxy", help="Speak plain HTTP to a proxy that ends TLS.")
+    ] = False,
+    models: Models = None,
+    max_runs: Annotated[int, Option(min=1, help="Runs at once. Others queue.")] = 4,
+    keep_days: Annotated[
+        float, Option(min=0, help="Days to keep an ended run's checkpoints.")
+    ] = 30,
+    store: StorePath = None,
+    tethered: Tethered = False,
+) -> None:
+    """Run the coordinator. After a stop of any kind, the same command resumes every run."""
+    if tethered:
+        end_with_input()
+    from potluck.network.coordinator import server
+    from potluck.network.coordinator.store import store_path
+    from potluck.network.recipes import parse_models
+
+    serving = server.Serving(
+        url=url,
+        host=host,
+        port=port,
+        cert=cert,
+        key=key,
+        behind_proxy=behind_proxy,
+        models=parse_models(models or []),
+        max_runs=max_runs,
+        keep_days=keep_days,
+    )
+    server.serve(store_path(store), serving)
+
+
+def invite(
+    name: Name,
+    role: Annotated[str, Option(help="owner (of data), submitter or administrator.")] = "owner",
+    hours: Annotated[float, Option(help="How long it can be used.")] = 72,
+    store: StorePath = None,
+    home: Remotely = None,
+) -> None:
+    """Print an invitation that one member can use once. Send it privately."""
+    from potluck.network.protocol import Invite, validate
+
+    print(_administration(store, home).invite(validate(Invite, name=name, role=role, hours=hours)))
+
+
+def revoke(name: Name, store: StorePath = None, home: Remotely = None) -> None:
+    """Shut a member out at once, or withdraw an invitation."""
+    from potluck.tracking.terminal import say
+
+    _administration(store, home).revoke(name)
+    say(f"{name} is revoked.")
+
+
+def approve(run: Run, code: Code = None, store: StorePath = None, home: Remotely = None) -> None:
+    """Show a run's own code, or let it run on the coordinator's machine."""
+    from potluck.core.errors import InputError
+    from potluck.tracking.terminal import notify, say
+
+    administration = _administration(store, home)
+    signed = administration.order(run)
+    if signed.order.code is None or signed.bundle is None:
+        raise InputError(f"Run {signed.id} carries no code. Only its sites' owners approve it.")
+    if code:
+        administration.approve_code(signed.id, code)
+        say(f"The code of run {signed.id} may run at the coordinator.")
+        return
+    for name, source in signed.bundle.files.items():
+        say(f"# {name}", "bold")
+        say(source)
+    notify(f"From {signed.order.submitter}. It can do anything that the coordinator's account can.")
+    notify(f"To allow that: potluck approve {signed.id} --code {signed.order.code}")
+
+
+def audit(
+    expect: Annotated[
+        str | None, Option(metavar="HASH", help="A hash that you noted earlier must be in it.")
+    ] = None,
+    as_json: AsJson = False,
+    store: StorePath = None,
+    home: Remotely = None,
+) -> None:
+    """Show who did what, and verify that the log has not been altered."""
+    from potluck.network.coordinator.audit import verify
+    from potluck.tracking.terminal import notify, say
+
+    entries = _administration(store, home).audit()
+    if as_json:
+        print(json.dumps([entry.model_dump() for entry in entries], indent=2))
+    for entry in [] if as_json else entries:
+        detail = " ".join(
+            f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in entry.detail.items()
+        )
+        say(f"{entry.number:4} {entry.time} {entry.actor}: {entry.action} {detail}")
+    verify(entries, expect)
+    last = f" Note its last hash, for --expect: {entries[-1].hash}" if entries else ""
+    notify(f"The chain of {len(entries)} entries is whole.{last}")
+
+
+def _administration(store: Path | None, home: Path | None) -> "Administration":
+    from potluck.network.administration import choose
+
+    return choose(store, home)

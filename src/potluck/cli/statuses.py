@@ -1,0 +1,61 @@
+"""A real run's status, on a terminal."""
+
+import re
+from collections.abc import Iterable
+
+from rich.live import Live
+from rich.text import Text
+
+from potluck.network.connection import Unreachable
+from potluck.network.protocol import RunStatus, SiteStatus
+from potluck.tracking.terminal import notices, text
+
+MOST_SITES_SHOWN = 20
+
+
+def describe(status: RunStatus, logs: bool = False) -> Text:
+    loss = "" if status.loss is None else f", loss {status.loss:.4g}"
+    head = (
+        f"{status.id}  {status.state}, round {status.rounds_done}/{status.rounds}{loss}"
+        f"  ({status.submitter}, on {status.dataset})"
+    )
+    lines = [text(head, "bold")]
+    if status.detail:
+        lines.append(_line(status.detail))
+    sites = sorted(status.sites, key=lambda site: not site.late)
+    for site in sites[:MOST_SITES_SHOWN]:
+        lines.append(_line(_site(site), "yellow" if site.late else ""))
+        lines += [_line(f"  | {line}", "dim") for line in site.log.splitlines() if logs]
+    if hidden := sites[MOST_SITES_SHOWN:]:
+        lines.append(_line(f"and {len(hidden)} more, {sum(s.late for s in hidden)} of them late"))
+    return Text("\n").join(lines)
+
+
+def follow(news: Iterable[RunStatus | Unreachable]) -> RunStatus:
+    """Show each status in the place of the last, or below it where there is no terminal."""
+    shown = ""
+    with Live(console=notices, auto_refresh=False, transient=True) as live:
+        for item in news:
+            if isinstance(item, RunStatus):
+                last, view = item, describe(item)
+            else:
+                view = text(f"{item} Trying again.", "yellow")
+            gist = re.sub(r"for \d+ s", "", view.plain)
+            if notices.is_terminal:
+                live.update(view, refresh=True)
+            elif gist != shown:
+                notices.print(view, soft_wrap=True)
+            shown = gist
+    if notices.is_terminal:
+        notices.print(describe(last, logs=True), soft_wrap=True)
+    return last
+
+
+def _site(site: SiteStatus) -> str:
+    missed = f" (rounds missed: {site.rounds_missed})" if site.rounds_missed else ""
+    return f"{site.name}: {site.doing}{missed}"
+
+
+def _line(words: str, style: str = "") -> Text:
+    """One line, whatever another party put into the words."""
+    return text("  " + words.replace("\n", " "), style)

@@ -1,0 +1,134 @@
+"""The commands of whoever wants a model from a real federation."""
+
+import json
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from potluck.cli.local import Changes, RecipePath
+from potluck.cli.options import AsJson, HomePath, Run
+
+if TYPE_CHECKING:
+    from potluck.network.client import Runs
+
+LatestRun = Annotated[
+    str | None, Argument(metavar="[RUN]", help="A run's id, or its start.  [default: your latest]")
+]
+Watch = Annotated[bool, Option("--watch", help="Follow the run until it ends.")]
+
+
+def datasets(as_json: AsJson = False, home: HomePath = None) -> None:
+    """List the federation's datasets, and what you may do with each."""
+    from potluck.core.errors import abbreviate
+    from potluck.network.protocol import RIGHTS
+    from potluck.tracking.terminal import say
+
+    runs = _runs(home)
+    offers = runs.offers()
+    if as_json:
+        print(json.dumps([offer.model_dump() for offer in offers], indent=2))
+        return
+    for offer in offers:
+        rights = [right for right in RIGHTS if offer.grants(right, runs.name)]
+        say(f"{offer.name} at {offer.site}. Your rights: {', '.join(rights) or 'none'}.", "bold")
+        for part, schema in offer.parts.items():
+            columns = [f"{name} ({kind})" for name, kind in schema.items()]
+            say(f"  {part}: {abbreviate(columns, 40)}")
+        for line in offer.description.splitlines():
+            say(f"  {line}")
+
+
+def submit(
+    recipe: RecipePath,
+    changes: Changes = None,
+    share_code: Annotated[
+        list[str] | None,
+        Option(metavar="MEMBER", help="Who may read and run your code, besides the sites asked."),
+    ] = None,
+    watch: Watch = False,
+    home: HomePath = None,
+) -> None:
+    """Ask the sites to run a recipe, and print the run's id."""
+    from potluck.engine.recipefile import load_recipe, parse_assignments
+    from potluck.tracking.terminal import notify
+
+    runs = _runs(home)
+    run = runs.submit(load_recipe(recipe, parse_assignments(changes or [])), share_code or [])
+    print(run, flush=True)
+    if watch:
+        _watch(runs, run)
+    else:
+        notify(f"It starts once the owners approve. Follow it: potluck status {run} --watch")
+
+
+def status(
+    run: Annotated[str | None, Argument(metavar="[RUN]", help="[default: all runs]")] = None,
+    watch: Watch = False,
+    as_json: AsJson = False,
+    home: HomePath = None,
+) -> None:
+    """Show where runs stand, and which sites are late and why."""
+    from potluck.cli.statuses import describe
+    from potluck.tracking.terminal import notify, results
+
+    runs = _runs(home)
+    if watch:
+        _watch(runs, runs.find(run), as_json)
+        return
+    statuses = [runs.status(runs.find(run))] if run else runs.statuses()
+    if as_json:
+        dumped = [status.model_dump() for status in statuses]
+        print(json.dumps(dumped[0] if run else dumped, indent=2))
+    elif not statuses:
+        notify("There is no run that you can see.")
+    else:
+        for status in statuses:
+            results.print(describe(status, logs=run is not None), soft_wrap=True)
+
+
+def cancel(run: Run, home: HomePath = None) -> None:
+    """End a run. The rounds that it finished can still be pulled."""
+    runs = _runs(home)
+    print(f"Run {runs.cancel(runs.find(run)).id} is cancelled.")
+
+
+def resume(run: Run, home: HomePath = None) -> None:
+    """Take a failed run up again from its last round."""
+    runs = _runs(home)
+    print(f"Run {runs.resume(runs.find(run)).id} goes on.")
+
+
+def pull(
+    run: LatestRun = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="A new or empty folder.  [default: runs/RUN]")
+    ] = None,
+    home: HomePath = None,
+) -> None:
+    """Download an ended run's folder, as far as the data's owners allow."""
+    from potluck.tracking.terminal import say
+
+    runs = _runs(home)
+    run = runs.find(run)
+    out = out or Path("runs", run)
+    runs.pull(run, out)
+    say(out)
+
+
+def _watch(runs: "Runs", run: str, as_json: bool = False) -> None:
+    from potluck.cli.statuses import follow
+
+    last = follow(runs.watch(run))
+    if as_json:
+        print(last.model_dump_json(indent=2))
+    if last.state != "done":
+        sys.exit(1)
+
+
+def _runs(home: Path | None) -> "Runs":
+    from potluck.network.client import Runs
+    from potluck.network.home import Home
+
+    return Runs(Home(home))

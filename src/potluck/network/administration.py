@@ -1,0 +1,69 @@
+"""An administrator's powers: on the coordinator's own machine, or from afar as a member."""
+
+from pathlib import Path
+from typing import TypeAlias
+from urllib.parse import quote
+
+from potluck.core.errors import InputError
+from potluck.network.client import Runs, pick
+from potluck.network.coordinator.members import OPERATOR
+from potluck.network.coordinator.store import DATABASE, Store, store_path
+from potluck.network.home import Home
+from potluck.network.orders import SignedOrder
+from potluck.network.protocol import AuditEntry, Invite, validate
+
+
+class AtTheStore:
+    """Whoever can write to the store has every power anyway."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def invite(self, invite: Invite) -> str:
+        return self._store.invite(invite, OPERATOR)
+
+    def revoke(self, name: str) -> None:
+        self._store.members.revoke(name, OPERATOR)
+
+    def order(self, start: str) -> SignedOrder:
+        runs = {run.id: run.signed for run in self._store.runs.all()}
+        return runs[pick(start, list(runs))]
+
+    def approve_code(self, run: str, digest: str) -> None:
+        self._store.runs.approve_code(self.order(run), digest, OPERATOR)
+
+    def audit(self) -> list[AuditEntry]:
+        return self._store.audit.entries()
+
+
+class FromAfar:
+    def __init__(self, home: Home) -> None:
+        self._runs = Runs(home)
+        self._connection = self._runs.connection
+
+    def invite(self, invite: Invite) -> str:
+        return self._connection.ask("POST", "/invitations", str, invite)
+
+    def revoke(self, name: str) -> None:
+        self._connection.tell("DELETE", f"/members/{quote(validate(Invite, name=name).name)}")
+
+    def order(self, start: str) -> SignedOrder:
+        return self._connection.ask("GET", f"/runs/{self._runs.find(start)}/order", SignedOrder)
+
+    def approve_code(self, run: str, digest: str) -> None:
+        self._connection.tell("PUT", f"/runs/{run}/code/{quote(digest, safe='')}")
+
+    def audit(self) -> list[AuditEntry]:
+        return self._connection.ask("GET", "/audit", list[AuditEntry])
+
+
+Administration: TypeAlias = AtTheStore | FromAfar
+
+
+def choose(store: Path | None, home: Path | None) -> Administration:
+    if store and home:
+        raise InputError("Give --store on the coordinator's machine, or --home elsewhere.")
+    no_store = not store and not (store_path(None) / DATABASE).exists()
+    if home or (no_store and Home().joined):
+        return FromAfar(Home(home))
+    return AtTheStore(Store(store_path(store)))

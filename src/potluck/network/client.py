@@ -1,0 +1,162 @@
+"""Submit runs to a real federation, follow them, and fetch their results."""
+
+import logging
+import re
+import secrets
+import shlex
+import time
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from potluck.core.errors import InputError, RunError, abbreviate, suggest
+from potluck.network import transfer
+from potluck.network.connection import Unreachable
+from potluck.network.home import Home
+from potluck.network.orders import Order, SignedOrder
+from potluck.network.protocol import ENDED, Blob, Offer, RunStatus, validate
+
+if TYPE_CHECKING:
+    from potluck.engine.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+WATCH_SECONDS = 0.5
+PULL_ATTEMPTS = 5
+
+
+class Runs:
+    """One member's view of the federation's runs."""
+
+    def __init__(self, home: Home) -> None:
+        self.name = home.name
+        self.connection = home.connect()
+
+    def offers(self) -> list[Offer]:
+        return self.connection.ask("GET", "/datasets", list[Offer])
+
+    def submit(self, recipe: "Recipe", code_readers: Sequence[str] = ()) -> str:
+        from potluck.network.recipes import pack_recipe  # which imports PyTorch
+
+        if recipe.data.dataset is None:
+            raise InputError(
+                "The recipe needs data.dataset: the name under which the sites registered their "
+                f"data. {suggest('', sorted({offer.name for offer in self.offers()}))}"
+            )
+        tables, bundle = pack_recipe(recipe)
+        order = validate(
+            Order,
+            coordinator=self.connection.address.identity,
+            submitter=self.name,
+            created=datetime.now(UTC).isoformat(timespec="seconds"),
+            nonce=secrets.token_hex(8),
+            dataset=recipe.data.dataset,
+            sites=recipe.federation.sites or self._willing_sites(recipe.data.dataset, recipe),
+            open=bool(recipe.federation.quorum and not recipe.federation.sites),
+            recipe=tables,
+            code=bundle and bundle.digest,
+            code_readers=list(code_readers),
+        )
+        text, key = order.model_dump_json(), self.connection.key
+        signed = SignedOrder(
+            text=text, key=key.public, signature=key.sign("order", text), bundle=bundle
+        )
+        return self.connection.ask("POST", "/runs", RunStatus, signed).id
+
+    def statuses(self) -> list[RunStatus]:
+        return self.connection.ask("GET", "/runs", list[RunStatus])
+
+    def status(self, run: str) -> RunStatus:
+        return self.connection.ask("GET", _route(run), RunStatus)
+
+    def watch(self, run: str) -> Iterator[RunStatus | Unreachable]:
+        """The run's status until it ends, or why there is none for now."""
+        news: RunStatus | Unreachable = self.status(run)
+        yield news
+        while isinstance(news, Unreachable) or news.state not in ENDED:
+            time.sleep(WATCH_SECONDS)
+            try:
+                news = self.status(run)
+            except Unreachable as error:
+                news = error
+            yield news
+
+    def cancel(self, run: str) -> RunStatus:
+        return self.connection.ask("POST", f"{_route(run)}/cancel", RunStatus)
+
+    def resume(self, run: str) -> RunStatus:
+        return self.connection.ask("POST", f"{_route(run)}/resume", RunStatus)
+
+    def find(self, start: str | None) -> str:
+        """The run whose id starts so, or else this member's latest."""
+        runs = self.statuses()
+        if start is None:
+            runs = [run for run in runs if run.submitter == self.name] or runs
+            if not runs:
+                raise InputError("There is no run yet. Start one with `potluck submit RECIPE`.")
+            return runs[-1].id
+        return pick(start, [run.id for run in runs])
+
+    def pull(self, run: str, out: Path) -> list[str]:
+        """Fetch what this member may have of an ended run's folder, and list it."""
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise InputError(f"{out} exists and is not an empty folder. Give another --out.")
+        files = self.connection.ask("GET", f"{_route(run)}/files", dict[str, Blob])
+        staging = out.resolve().with_name(f".{out.resolve().name}.{run}")
+        try:
+            for name, blob in files.items():
+                self._fetch(f"{_route(run)}/files/{quote(name)}", blob, staging / _inside(name))
+            staging.replace(out)
+        except OSError as error:
+            raise InputError(f"Cannot write to {out}: {error.strerror}.") from error
+        return list(files)
+
+    def _fetch(self, route: str, blob: Blob, path: Path) -> None:
+        for pause in range(PULL_ATTEMPTS - 1):
+            try:
+                return transfer.download(self.connection, route, blob, path)
+            except Unreachable:
+                time.sleep(pause)
+        return transfer.download(self.connection, route, blob, path)
+
+    def _willing_sites(self, dataset: str, recipe: "Recipe") -> list[str]:
+        offers = self.offers()
+        holders = [offer for offer in offers if offer.name == dataset]
+        if not holders:
+            known = sorted({offer.name for offer in offers})
+            raise InputError(f"No site has a dataset {dataset!r}. {suggest(dataset, known)}")
+        willing = sorted(offer.site for offer in holders if offer.grants("train", self.name))
+        if unwilling := sorted({offer.site for offer in holders} - set(willing)):
+            problem = (
+                f"{self.name} may not train on {dataset!r} at {abbreviate(unwilling)}. "
+                f"An owner allows it with `potluck site allow {shlex.quote(self.name)}`."
+            )
+            if not willing:
+                raise InputError(problem)
+            log.warning("%s", problem)
+        # In the order of the simulation, where the recipe has one: it sets the order of sums.
+        simulated = [site for site in recipe.data.sites or {} if site in willing]
+        return list(dict.fromkeys(simulated + willing))
+
+
+def pick(start: str, runs: Sequence[str]) -> str:
+    matches = [run for run in runs if start and run.startswith(start)]
+    if len(matches) != 1:
+        problem = "More than one run starts" if matches else "No run that you can see starts"
+        raise InputError(f"{problem} with {start!r}.")
+    return matches[0]
+
+
+def _route(run: str) -> str:
+    if not re.fullmatch("[0-9a-f]{16}", run):
+        raise InputError(f"{run!r} is not a run's id.")
+    return f"/runs/{run}"
+
+
+def _inside(name: str) -> PurePosixPath:
+    path = PurePosixPath(name)
+    if path.is_absolute() or not path.parts or ".." in path.parts or set(name) & set("\\:\0"):
+        raise RunError(f"The coordinator offers a file outside the run's folder: {name!r}.")
+    return path

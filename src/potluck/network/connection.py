@@ -1,0 +1,198 @@
+"""A member's outward HTTPS connection to the coordinator, with errors that name their cause."""
+
+import json
+import secrets
+import socket
+import ssl
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar, cast
+from urllib.request import getproxies
+
+import httpx
+from pydantic import BaseModel, TypeAdapter, ValidationError
+
+from potluck.core.errors import InputError, RunError
+from potluck.network.identity import Address, Key, decode
+from potluck.network.protocol import (
+    API,
+    POLL_SECONDS,
+    VERSION,
+    Enrolment,
+    Hello,
+    Member,
+    Session,
+    series,
+)
+
+T = TypeVar("T")
+
+SESSION_RENEWAL_SECONDS = 1800
+MAX_ANSWER_BYTES = 256 * 2**20
+
+
+class Unreachable(RunError):
+    """The coordinator cannot be reached or cannot answer just now. Trying again may work."""
+
+
+class Refused(InputError):
+    """The coordinator said no."""
+
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+class Connection:
+    """It honours HTTPS_PROXY and NO_PROXY, and trusts the system's CAs, the coordinator's own and
+    a company's. Whichever of them vouches for the host, the coordinator must also prove its key."""
+
+    def __init__(self, address: Address, key: Key, company_ca: Path | None = None) -> None:
+        self.address = address
+        self.key = key
+        self._token, self._signed_in = "", 0.0
+        self._signing_in = threading.Lock()
+        self._http = httpx.Client(
+            base_url=address.url + API,
+            verify=_trust(address, company_ca),
+            timeout=httpx.Timeout(POLL_SECONDS + 100, connect=10),
+            headers={"User-Agent": f"potluck/{VERSION}", "Accept-Encoding": "identity"},
+        )
+
+    def close(self) -> None:
+        self._http.close()
+
+    def enrol(self, secret: str) -> Member:
+        self._greet()  # the secret goes to nobody but the coordinator
+        body = Enrolment(key=self.key.public)
+        return self.ask("POST", "/members", Member, body, credential=f"Invitation {secret}")
+
+    def ask(
+        self, method: str, path: str, kind: type[T], body: BaseModel | None = None, **options: Any
+    ) -> T:
+        """Send a request, and read its answer as a `kind`."""
+        if body is not None:
+            options["json"] = body.model_dump(mode="json")
+        with self.stream(method, path, **options) as response:
+            raw = _read(response, MAX_ANSWER_BYTES)
+        try:
+            answer: T = _adapter(cast(Any, kind)).validate_json(raw)
+        except ValidationError:
+            raise Unreachable(f"What answers at {self.address.url} is no coordinator.") from None
+        return answer
+
+    def tell(self, method: str, path: str, body: BaseModel | None = None) -> None:
+        self.ask(method, path, type(None), body)
+
+    @contextmanager
+    def stream(
+        self, method: str, path: str, credential: str | None = None, **options: Any
+    ) -> Iterator[httpx.Response]:
+        signs_in = credential is None
+        credential = f"Bearer {self._session()}" if credential is None else credential
+        headers = options.pop("headers", {}) | ({"Authorization": credential} if credential else {})
+        try:
+            with self._http.stream(method, path, headers=headers, **options) as response:
+                if response.status_code == httpx.codes.UNAUTHORIZED and signs_in:
+                    self._token = ""
+                    self._session()  # which says why, if this member is no longer let in
+                    raise Unreachable("The session had ended. Try again.")
+                if not response.is_success:
+                    raise _refusal(response, self.address.url)
+                yield response
+        except httpx.RequestError as error:
+            raise Unreachable(_diagnose(error, httpx.URL(self.address.url))) from None
+
+    def _session(self) -> str:
+        with self._signing_in:
+            if not self._token or time.time() - self._signed_in > SESSION_RENEWAL_SECONDS:
+                challenge = self._greet().challenge
+                signature = self.key.sign("session", f"{self.address.identity} {challenge}")
+                proof = f"Key {self.key.public} {challenge} {signature}"
+                self._token = self.ask("POST", "/sessions", Session, credential=proof).token
+                self._signed_in = time.time()
+            return self._token
+
+    def _greet(self) -> Hello:
+        nonce = secrets.token_hex(16)
+        hello = self.ask("GET", "/hello", Hello, credential="", params={"nonce": nonce})
+        if not self.address.has_signed(hello.proof, nonce):
+            raise InputError(
+                f"The server at {self.address.url} is not the coordinator that invited you. "
+                "If that one was set up anew, ask for a new invitation."
+            )
+        if series(hello.version) != series(VERSION):
+            raise InputError(
+                f"Version mismatch: the coordinator runs Potluck {hello.version}, and this is "
+                f"{VERSION}. Install the same version at both."
+            )
+        return hello
+
+
+@cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
+
+
+def _trust(address: Address, company_ca: Path | None) -> ssl.SSLContext:
+    try:
+        context = httpx.create_ssl_context()
+        context.load_default_certs()
+        if company_ca:
+            context.load_verify_locations(company_ca)
+    except OSError as error:
+        source = company_ca or "SSL_CERT_FILE"
+        raise InputError(f"Cannot read CA certificates (PEM) from {source}: {error}") from error
+    context.load_verify_locations(cadata=decode(address.authority))
+    return context
+
+
+def _read(response: httpx.Response, limit: int) -> bytes:
+    raw = bytearray()
+    for chunk in response.iter_raw():
+        raw += chunk
+        if len(raw) > limit:
+            raise Unreachable(f"The coordinator's answer is over {limit:,} bytes.")
+    return bytes(raw)
+
+
+def _refusal(response: httpx.Response, url: str) -> Exception:
+    status = response.status_code
+    try:
+        detail = str(json.loads(_read(response, 2**20))["detail"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return Unreachable(f"{url} answers with HTTP {status}, and not as a coordinator does.")
+    if status >= 500 or status == httpx.codes.TOO_MANY_REQUESTS:
+        return Unreachable(detail)
+    return Refused(detail, status)
+
+
+def _diagnose(error: httpx.RequestError, url: httpx.URL) -> str:
+    causes: list[BaseException] = [error]
+    while cause := causes[-1].__cause__ or causes[-1].__context__:
+        causes.append(cause)
+    place = f"{url.host}, port {url.port or 443}"
+    proxied = "https" in getproxies() or "all" in getproxies()
+    via = " (or the proxy, as one is set in the environment)" * proxied
+    for cause in causes:
+        match cause:
+            case httpx.ProxyError():
+                return f"The proxy will not connect to {place}: {cause}. Check HTTPS_PROXY."
+            case socket.gaierror():
+                return f"DNS cannot find the host {url.host}{via}. Check the name."
+            case ssl.SSLCertVerificationError():
+                return (
+                    f"The certificate of {url.host} is not trusted: {cause.verify_message}. If a "
+                    "company CA signs or inspects the connection, give it with --ca FILE."
+                )
+            case ConnectionRefusedError():
+                return f"Nothing listens at {place}{via}. Is `potluck serve` running?"
+            case httpx.ConnectTimeout():
+                return f"No answer from {place}{via}. A firewall may block that port."
+            case ssl.SSLError(reason="WRONG_VERSION_NUMBER" | "RECORD_LAYER_FAILURE"):
+                return f"What listens at {place} does not speak TLS."
+    return f"The connection to {place} failed: {str(error) or type(error).__name__}."

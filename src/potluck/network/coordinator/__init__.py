@@ -1,0 +1,1 @@
+"""The coordinator: one HTTPS port, a SQLite file and a folder."""

@@ -1,0 +1,43 @@
+"""What one member may know of one run."""
+
+from functools import cached_property
+
+from potluck.network.coordinator.runs import StoredRun
+from potluck.network.coordinator.store import Store
+from potluck.network.protocol import RIGHTS, Member, Right
+
+
+class Access:
+    """Rights follow the datasets' permissions as they are now, so an owner can withdraw them."""
+
+    def __init__(self, store: Store, run: StoredRun, member: Member) -> None:
+        self.run = run
+        self.member = member
+        self.stands = store.runs.stands(run.id)
+        self._offers = store.datasets.named(run.order.dataset)
+
+    @property
+    def steers(self) -> bool:
+        """Whether the member may cancel or resume the run."""
+        return self.member.name == self.run.order.submitter or self.member.role == "administrator"
+
+    @property
+    def sees(self) -> bool:
+        granted = (self.has(right, site) for site in self.stands for right in RIGHTS[1:])
+        return self.steers or self.member.name in self.stands or any(granted)
+
+    @property
+    def reads_code(self) -> bool:
+        """An administrator must approve code before it runs on the coordinator's machine."""
+        return self.steers or self.run.order.shares_code_with(self.member.name)
+
+    @cached_property
+    def contributors(self) -> list[str]:
+        return [site for site, stand in self.stands.items() if stand.took_part]
+
+    def has(self, right: Right, site: str) -> bool:
+        return site in self._offers and self._offers[site].grants(right, self.member.name)
+
+    def withholding(self, right: Right) -> list[str]:
+        """A right to what all sites made together needs the consent of each."""
+        return [site for site in self.contributors if not self.has(right, site)]

@@ -1,0 +1,53 @@
+"""An append-only log in which each entry's hash covers all entries before it."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+from potluck.core.errors import RunError
+from potluck.network.coordinator.database import Database
+from potluck.network.protocol import AuditEntry
+
+
+class Audit:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+
+    def record(self, actor: str, action: str, **detail: Any) -> None:
+        """Call it inside the transaction that makes the change, so that both last or neither."""
+        last = self._database.row("SELECT number, hash FROM audit ORDER BY number DESC LIMIT 1")
+        number, before = last or (0, "")
+        time = datetime.now(UTC).isoformat(timespec="seconds")
+        link = _link(before, number + 1, time, actor, action, detail)
+        values = number + 1, time, actor, action, json.dumps(detail), link
+        self._database.rows("INSERT INTO audit VALUES (?, ?, ?, ?, ?, ?)", *values)
+
+    def last(self) -> int:
+        """Every change is recorded, so this number tells whether anything has changed."""
+        return int(self._database.rows("SELECT coalesce(max(number), 0) FROM audit")[0][0])
+
+    def entries(self) -> list[AuditEntry]:
+        entries = []
+        for row in self._database.rows("SELECT * FROM audit ORDER BY number"):
+            try:
+                entries.append(AuditEntry(**dict(row) | {"detail": json.loads(row["detail"])}))
+            except ValueError:
+                raise RunError(f"The audit log was altered at entry {row['number']}.") from None
+        return entries
+
+
+def verify(entries: Sequence[AuditEntry], known_hash: str | None = None) -> None:
+    """A hash noted earlier shows, too, that the log was not cut short or written anew since."""
+    before = ""
+    for number, entry in enumerate(entries, 1):
+        if entry.hash != _link(before, number, entry.time, entry.actor, entry.action, entry.detail):
+            raise RunError(f"The audit log was altered at entry {number}.")
+        before = entry.hash
+    if known_hash is not None and all(entry.hash != known_hash for entry in entries):
+        raise RunError(f"No entry has the hash {known_hash}: the log was cut short or rewritten.")
+
+
+def _link(*content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,0 +1,170 @@
+"""The back end that reaches real sites: it offers each a job, and waits for enough replies."""
+
+import hashlib
+import json
+import shutil
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from potluck.core import disk, messages
+from potluck.core.errors import RunError
+from potluck.core.messages import Message
+from potluck.core.steps import Reducer
+from potluck.engine.calls import Answers, Call, Errand, fold_block
+from potluck.network import transfer
+from potluck.network.coordinator.exchange import Slot
+from potluck.network.coordinator.inspection import (
+    MAX_WEIGHT,
+    Expectation,
+    Inspected,
+    layouts_in,
+    misfits,
+)
+from potluck.network.coordinator.roster import Roster
+from potluck.network.protocol import Blob, Job
+from potluck.tasks.contract import Agreement
+
+REPLY_ALLOWANCE_BYTES = 64 * 2**20
+LOOK_SECONDS = 0.25
+"""Replies wake a run at once. This is only how soon it notices a deadline or a silent site."""
+
+
+class Regroup(BaseException):
+    """The run's sites have changed, so it needs a new plan."""
+
+
+class Remote:
+    def __init__(self, roster: Roster, folder: Path, own_strategy: bool) -> None:
+        self.sites: list[str] = []
+        self.sizes: Mapping[str, int] = {}
+        self.slots: Mapping[str, Slot] = {}
+        """Of the call that is open."""
+        self.fingerprints: dict[str, str] = {}
+        self.missed = Counter[str]()
+        self.excuses: dict[str, str] = {}
+        """Why each site that missed its last call did."""
+        self._last_missed: dict[str, int] = {}
+        self._roster = roster
+        self._folder = folder
+        self._calls = folder / "call"
+        self._own_strategy = own_strategy
+        self._agreed: tuple[Blob, Path] | None = None
+
+    @property
+    def absent(self) -> set[str]:
+        return self._roster.absent(self.sites) if self._roster.settings.quorum else set()
+
+    def adopt(self, agreed: Agreement | None) -> None:
+        self._agreed = None if agreed is None else _publish(agreed, self._folder / "agreed")
+
+    def deliver(
+        self,
+        call: Call,
+        reducers: Mapping[str, Reducer],
+        blocks: list[list[str]],
+        errand: Callable[[str], Errand],
+    ) -> Iterator[Answers]:
+        try:
+            shared = _publish(call.send, self._calls / "shared")
+            sites = [site for block in blocks for site in block]
+            self.slots = {site: self._slot(call, reducers, shared, errand(site)) for site in sites}
+            replies = self._collect(call)
+
+            def read(site: str) -> Answers:
+                return Answers(
+                    {site: replies[site].note}, messages.load(replies[site].path)["fields"]
+                )
+
+            for block in blocks:
+                if answered := [site for site in block if site in replies]:
+                    yield fold_block(reducers, answered, read)
+        finally:
+            self.slots = {}
+            shutil.rmtree(self._calls, ignore_errors=True)  # a late upload may still be writing
+
+    def _slot(
+        self, call: Call, reducers: Mapping[str, Reducer], shared: tuple[Blob, Path], errand: Errand
+    ) -> Slot:
+        folder = self._calls / _digest(errand.site)
+        arguments = [shared, _publish(errand.send, folder / "own")] if errand.send else [shared]
+        agreed = None if call.step == "census.count" else self._agreed
+        work = {
+            "run": self._roster.run,
+            "step": call.step,
+            "round": call.round,
+            "number": call.number,
+            "base": errand.base,
+            "committed": errand.committed,
+            "agreed": agreed and agreed[0].model_dump(),
+            "arguments": [blob.model_dump() for blob, _ in arguments],
+        }
+        job = Job.model_validate(work | {"id": _digest(work)})
+        sent = {**call.send, **errand.send}
+        if self._own_strategy and call.step.startswith("strategy."):
+            expected = Expectation(call.step, reducers, frozenset(), MAX_WEIGHT)
+        else:
+            rows = max(1, self.sizes.get(errand.site, 0))
+            expected = Expectation(call.step, reducers, layouts_in(sent), rows)
+        sent_bytes = sum(blob.size for blob, _ in arguments)
+        return Slot(
+            job,
+            blobs={blob.digest: path for blob, path in [*arguments, *filter(None, [agreed])]},
+            folder=folder / job.id,
+            max_bytes=REPLY_ALLOWANCE_BYTES + 2 * len(reducers) * sent_bytes,
+            inspect=expected.inspect,
+        )
+
+    def _collect(self, call: Call) -> dict[str, Inspected]:
+        roster, started = self._roster, time.monotonic()
+        needed = roster.settings.needed(len(self.slots))
+        # Under a quorum, a run does not wait for ever to measure a model or to count a latecomer.
+        if roster.settings.quorum and self._agreed and not call.step.startswith("strategy."):
+            needed = 0
+        with roster.waiting(), roster.exchange.offering(self.slots), roster.exchange.changed:
+            while (replies := self._enough(call, needed, time.monotonic() - started)) is None:
+                roster.exchange.changed.wait(LOOK_SECONDS)
+        self.fingerprints |= {site: reply.fingerprint for site, reply in replies.items()}
+        self.excuses = {site: why for site, why in self.excuses.items() if site not in replies}
+        for site in self.slots.keys() - replies.keys():
+            slot = self.slots[site]
+            self.excuses[site] = slot.failure or slot.refusal or "It did not reply in time."
+            self.missed[site] += self._last_missed.get(site) != call.round and call.round > 0
+            self._last_missed[site] = call.round
+        if self._agreed is None and len(replies) < len(self.slots):
+            self.sites = [site for site in self.sites if site in replies or site not in self.slots]
+            raise Regroup  # all that is agreed must rest on one set of sites
+        return replies
+
+    def _enough(self, call: Call, needed: int, seconds: float) -> dict[str, Inspected] | None:
+        """The replies to go on with, or None to wait."""
+        roster, slots = self._roster, self.slots
+        roster.refresh()
+        for site in roster.revoked & slots.keys():
+            slots[site].reply, slots[site].failure = None, "It was revoked."
+        failed = {site: slot.failure for site, slot in slots.items() if slot.failure}
+        if len(slots) - len(failed) < needed:
+            site, failure = next(iter(failed.items()))
+            raise RunError(f"Site {site!r} failed in round {call.round}. {failure}")
+        replies = {site: slot.reply for site, slot in slots.items() if slot.reply}
+        if len(replies) < needed:
+            return None
+        working = [site for site, slot in slots.items() if slot.is_open and not slot.refusal]
+        if not roster.settings.is_over(len(working) - len(roster.absent(working)), seconds):
+            return None
+        for site, reason in misfits(replies).items():
+            del replies[site]
+            slots[site].reply, slots[site].failure = None, f"Its reply was refused: {reason}."
+        return replies if len(replies) >= needed else None
+
+
+def _publish(message: Message, path: Path) -> tuple[Blob, Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    disk.remove(path)
+    messages.save(message, path)
+    return transfer.describe(path), path
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()

@@ -1,0 +1,89 @@
+"""The coordinator's SQLite file. The server and the administrator's commands share it."""
+
+import sqlite3
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from potluck.core.errors import InputError
+
+MIGRATIONS = [
+    (
+        "CREATE TABLE settings (key TEXT PRIMARY KEY, value TEXT NOT NULL)",
+        """CREATE TABLE invitations (
+            hash TEXT PRIMARY KEY, name TEXT NOT NULL, role TEXT NOT NULL,
+            expires REAL NOT NULL, used_by TEXT)""",
+        """CREATE TABLE members (
+            name TEXT PRIMARY KEY, role TEXT NOT NULL, key TEXT NOT NULL UNIQUE,
+            revoked INTEGER NOT NULL DEFAULT 0)""",
+        """CREATE TABLE datasets (
+            site TEXT NOT NULL, name TEXT NOT NULL, offer TEXT NOT NULL,
+            PRIMARY KEY (site, name))""",
+        """CREATE TABLE runs (
+            id TEXT PRIMARY KEY, signed TEXT NOT NULL, state TEXT NOT NULL DEFAULT 'waiting',
+            detail TEXT NOT NULL DEFAULT '', code_approved INTEGER NOT NULL DEFAULT 0,
+            rounds_done INTEGER NOT NULL DEFAULT 0, submitted REAL NOT NULL, ended REAL)""",
+        """CREATE TABLE stands (
+            run TEXT NOT NULL, site TEXT NOT NULL, state TEXT NOT NULL DEFAULT 'pending',
+            reason TEXT NOT NULL DEFAULT '', took_part INTEGER NOT NULL DEFAULT 0,
+            log TEXT NOT NULL DEFAULT '', PRIMARY KEY (run, site))""",
+        "CREATE INDEX stands_by_site ON stands (site)",
+        """CREATE TABLE audit (
+            number INTEGER PRIMARY KEY, time TEXT NOT NULL, actor TEXT NOT NULL,
+            action TEXT NOT NULL, detail TEXT NOT NULL, hash TEXT NOT NULL)""",
+        """CREATE TRIGGER audit_is_not_changed BEFORE UPDATE ON audit
+            BEGIN SELECT RAISE(ABORT, 'the audit log is append-only'); END""",
+        """CREATE TRIGGER audit_is_not_cut BEFORE DELETE ON audit
+            BEGIN SELECT RAISE(ABORT, 'the audit log is append-only'); END""",
+    ),
+]
+"""The statements that lead to each schema version from the one before."""
+
+
+class Database:
+    def __init__(self, path: Path) -> None:
+        self._lock = threading.RLock()
+        path.touch(mode=0o600)
+        try:
+            self._db = sqlite3.connect(path, 30, isolation_level=None, check_same_thread=False)
+            self._db.row_factory = sqlite3.Row
+            self._db.execute("PRAGMA journal_mode = WAL")
+            self._db.execute("PRAGMA synchronous = FULL")
+            self._migrate(path)
+        except sqlite3.DatabaseError as error:
+            raise InputError(f"Cannot open {path}: {error}.") from error
+
+    def rows(self, query: str, *values: object) -> list[sqlite3.Row]:
+        with self._lock:
+            return self._db.execute(query, values).fetchall()
+
+    def row(self, query: str, *values: object) -> sqlite3.Row | None:
+        return next(iter(self.rows(query, *values)), None)
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        with self._lock:
+            self._db.execute("BEGIN IMMEDIATE")
+            try:
+                yield
+                self._db.execute("COMMIT")
+            finally:
+                if self._db.in_transaction:
+                    self._db.execute("ROLLBACK")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def _migrate(self, path: Path) -> None:
+        with self.transaction():
+            version = self.rows("PRAGMA user_version")[0][0]
+            if version > len(MIGRATIONS):
+                raise InputError(
+                    f"{path} has schema version {version}, and this Potluck reads "
+                    f"{len(MIGRATIONS)}. Upgrade Potluck."
+                )
+            for reached, statements in enumerate(MIGRATIONS[version:], version + 1):
+                for statement in statements:
+                    self._db.execute(statement)
+                self._db.execute(f"PRAGMA user_version = {reached}")

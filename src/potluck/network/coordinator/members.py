@@ -1,0 +1,96 @@
+"""Who belongs to the federation: invitations, enrolment and revocation."""
+
+import hashlib
+import re
+import secrets
+import sqlite3
+import time
+
+from potluck.core.errors import InputError, suggest
+from potluck.network.coordinator.audit import Audit
+from potluck.network.coordinator.database import Database
+from potluck.network.identity import fingerprint
+from potluck.network.protocol import Invite, Member
+
+OPERATOR = "(operator)"
+"""The actor, in the audit log, of a command run on the coordinator's own machine."""
+COORDINATOR = "(coordinator)"
+"""The actor of what the coordinator does by itself."""
+
+
+class Members:
+    def __init__(self, database: Database, audit: Audit) -> None:
+        self._database = database
+        self._audit = audit
+
+    def all(self) -> list[Member]:
+        return [Member(**row) for row in self._database.rows("SELECT * FROM members ORDER BY name")]
+
+    def revoked(self) -> set[str]:
+        return {row[0] for row in self._database.rows("SELECT name FROM members WHERE revoked")}
+
+    def with_key(self, key: str) -> Member | None:
+        row = self._database.row("SELECT * FROM members WHERE key = ?", key)
+        return Member(**row) if row else None
+
+    def invite(self, invite: Invite, actor: str) -> str:
+        """The invitation's secret, of which only a hash is kept. It replaces any unused one."""
+        if invite.name in (OPERATOR, COORDINATOR):
+            raise InputError(f"{invite.name} cannot be a member's name.")
+        secret = secrets.token_urlsafe(24)
+        with self._database.transaction():
+            if self._database.row(
+                "SELECT 1 FROM members WHERE name = ? AND NOT revoked", invite.name
+            ):
+                raise InputError(f"{invite.name} is a member. To replace its key, revoke it first.")
+            self._database.rows("DELETE FROM invitations WHERE name = ?", invite.name)
+            values = _hash(secret), invite.name, invite.role, time.time() + 3600 * invite.hours
+            self._database.rows("INSERT INTO invitations VALUES (?, ?, ?, ?, NULL)", *values)
+            self._audit.record(actor, "invite", **invite.model_dump())
+        return secret
+
+    def invitation(self, secret: str) -> sqlite3.Row:
+        row = self._database.row("SELECT * FROM invitations WHERE hash = ?", _hash(secret))
+        if row is None:
+            raise InputError("The invitation was withdrawn or replaced. Ask for a new one.")
+        if row["used_by"] is None and row["expires"] < time.time():
+            raise InputError("The invitation has expired. Ask for a new one.")
+        return row
+
+    def enrol(self, secret: str, key: str) -> Member:
+        """The same key may ask again, as its holder may have missed the answer."""
+        if not re.fullmatch(r"[A-Za-z0-9_-]{43}", key):
+            raise InputError("A key is an Ed25519 public key in URL-safe base64.")
+        with self._database.transaction():
+            invitation = self.invitation(secret)
+            member = Member(name=invitation["name"], role=invitation["role"], key=key)
+            if invitation["used_by"] == key:
+                return member
+            if invitation["used_by"] is not None:
+                raise InputError("The invitation has already been used. Ask for a new one.")
+            if holder := self.with_key(key):
+                raise InputError(
+                    f"This folder's key is or was {holder.name}'s. Give another --home."
+                )
+            self._database.rows(
+                "UPDATE invitations SET used_by = ? WHERE hash = ?", key, invitation["hash"]
+            )
+            self._database.rows(
+                "INSERT OR REPLACE INTO members VALUES (?, ?, ?, 0)", member.name, member.role, key
+            )
+            self._audit.record(member.name, "enrol", role=member.role, key=fingerprint(key))
+        return member
+
+    def revoke(self, name: str, actor: str) -> None:
+        with self._database.transaction():
+            query = "SELECT name FROM members UNION SELECT name FROM invitations"
+            known = [row[0] for row in self._database.rows(query)]
+            if name not in known:
+                raise InputError(f"Nobody is called {name!r}. {suggest(name, known)}")
+            self._database.rows("DELETE FROM invitations WHERE name = ?", name)
+            self._database.rows("UPDATE members SET revoked = 1 WHERE name = ?", name)
+            self._audit.record(actor, "revoke", name=name)
+
+
+def _hash(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()

@@ -1,0 +1,76 @@
+"""A run's folder, less what a member has no right to."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from potluck.core.errors import abbreviate
+from potluck.network.coordinator.access import Access
+
+_MODELS = ("model", "best")
+
+
+def refusal(access: Access) -> str | None:
+    """Why the member may have nothing of the run, if that is so."""
+    if _may_download(access) or any(access.has("metrics", site) for site in access.contributors):
+        return None
+    owners = abbreviate(access.withholding("download")) or "its code's author"
+    return f"{access.member.name} may have neither this run's model nor its metrics. Ask {owners}."
+
+
+def visible_files(access: Access, folder: Path) -> dict[str, Path]:
+    """By name. Those in REWRITTEN must pass through `rewrite`."""
+    tops = set(REWRITTEN)
+    if _may_download(access):
+        tops.update(_MODELS)
+        if not access.withholding("metrics"):  # checkpoints hold both weights and scores
+            tops.add("checkpoints")
+    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    named = {path.relative_to(folder).as_posix(): path for path in paths}
+    return {
+        name: path
+        for name, path in named.items()
+        if name.split("/")[0] in tops and path.suffix != ".lock" and "/." not in name
+    }
+
+
+def is_model(name: str) -> bool:
+    return name not in REWRITTEN
+
+
+def rewrite(access: Access, name: str, path: Path) -> bytes:
+    return REWRITTEN[name](access, path.read_text(encoding="utf-8")).encode()
+
+
+def _may_download(access: Access) -> bool:
+    """A model's folder holds its code, so that needs its author's consent too."""
+    return not access.withholding("download") and access.run.order.shares_code_with(
+        access.member.name
+    )
+
+
+def _summary(access: Access, text: str) -> str:
+    summary: dict[str, Any] = json.loads(text) | {"status": access.run.state}
+    if withheld := access.withholding("metrics"):
+        summary |= {"metrics": {}, "reports": {}, "best": None, "metrics_withheld_by": withheld}
+        summary["sites"] = {k: v for k, v in summary["sites"].items() if k not in withheld}
+    return json.dumps(summary, indent=2) + "\n"
+
+
+def _metrics(access: Access, text: str) -> str:
+    if not (withheld := access.withholding("metrics")):
+        return text
+    hidden = {None, *withheld}
+    return "".join(line for line in text.splitlines(True) if json.loads(line)["site"] not in hidden)
+
+
+def _recipe(access: Access, text: str) -> str:
+    """Without `data.root`, a path on the coordinator's machine."""
+    recipe: Any = tomlkit.parse(text)
+    del recipe["data"]["root"]
+    return tomlkit.dumps(recipe)
+
+
+REWRITTEN = {"summary.json": _summary, "metrics.jsonl": _metrics, "recipe.toml": _recipe}

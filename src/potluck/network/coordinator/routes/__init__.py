@@ -1,0 +1,1 @@
+"""The API. Each route says who may call it."""

@@ -1,0 +1,65 @@
+"""Joining, signing in, and administration."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, HTTPException, Query, Request
+
+from potluck.network.coordinator.gate import Asker, GatedRoute, admits
+from potluck.network.coordinator.routes.context import Server
+from potluck.network.protocol import (
+    ROLES,
+    VERSION,
+    AuditEntry,
+    Enrolment,
+    Hello,
+    Invite,
+    Member,
+    Name,
+    Session,
+)
+
+router = APIRouter(route_class=GatedRoute, tags=["members"])
+
+
+@router.get("/hello", openapi_extra=admits("anyone"))
+async def hello(
+    request: Request, server: Server, nonce: Annotated[str, Query(max_length=100)] = ""
+) -> Hello:
+    """The coordinator's version, and proof of who it is."""
+    proof, challenge = server.store.authority.prove(nonce), request.app.state.gate.challenge()
+    return Hello(version=VERSION, proof=proof, challenge=challenge)
+
+
+@router.post("/members", openapi_extra=admits("invited", body_bytes=4096))
+def enrol(request: Request, server: Server, enrolment: Enrolment) -> Member:
+    """Bind a key to an invitation's name. Send `Authorization: Invitation SECRET`."""
+    return server.store.members.enrol(request.state.invitation, enrolment.key)
+
+
+@router.post("/sessions", openapi_extra=admits("key holder"))
+async def sign_in(request: Request, asker: Asker) -> Session:
+    """A bearer token for an hour. Send `Authorization: Key KEY CHALLENGE SIGNATURE`."""
+    return Session(token=request.app.state.gate.session(asker))
+
+
+@router.get("/members", openapi_extra=admits(*ROLES))
+def list_members(server: Server) -> list[Member]:
+    return server.store.members.all()
+
+
+@router.post("/invitations", openapi_extra=admits("administrator"))
+def invite(server: Server, asker: Asker, invite: Invite) -> str:
+    return server.store.invite(invite, asker.name)
+
+
+@router.delete("/members/{name}", openapi_extra=admits("administrator"))
+def revoke(server: Server, asker: Asker, name: Name) -> None:
+    if name == asker.name:
+        raise HTTPException(409, "An administrator cannot revoke itself.")
+    server.store.members.revoke(name, asker.name)
+    server.nudge()
+
+
+@router.get("/audit", openapi_extra=admits("administrator"))
+def audit(server: Server) -> list[AuditEntry]:
+    return server.store.audit.entries()

@@ -1,0 +1,183 @@
+"""Datasets, and runs from submission to download."""
+
+import hashlib
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException, Response
+
+from potluck.core.errors import InputError
+from potluck.network import transfer
+from potluck.network.coordinator import results
+from potluck.network.coordinator.access import Access
+from potluck.network.coordinator.gate import Asker, GatedRoute, admits
+from potluck.network.coordinator.routes.context import Download, Server, VisibleRun, find_run
+from potluck.network.coordinator.status import run_status
+from potluck.network.orders import SignedOrder
+from potluck.network.protocol import (
+    ENDED,
+    ROLES,
+    UNFINISHED,
+    Blob,
+    Dataset,
+    Digest,
+    Member,
+    Offer,
+    RunState,
+    RunStatus,
+    Verdict,
+)
+from potluck.network.recipes import ReceivedRecipe
+
+MAX_UNFINISHED_RUNS = 50
+"""For each submitter."""
+MAX_DATASETS = 200
+"""For each site."""
+
+router = APIRouter(route_class=GatedRoute, tags=["runs"])
+
+
+@router.get("/datasets", openapi_extra=admits(*ROLES))
+def list_datasets(server: Server) -> list[Offer]:
+    return server.store.datasets.available()
+
+
+@router.put("/datasets", openapi_extra=admits("owner", body_bytes=4 * 2**20))
+def publish_dataset(server: Server, asker: Asker, dataset: Dataset) -> None:
+    """Describe one of the caller's own datasets, or change who may use it."""
+    store = server.store
+    if len(store.datasets.names_at(asker.name) | {dataset.name}) > MAX_DATASETS:
+        raise InputError(f"A site can register at most {MAX_DATASETS} datasets.")
+    offer = Offer(**dataset.model_dump(), site=asker.name)
+    store.datasets.publish(offer)
+    for run in store.runs.unfinished():
+        order = run.order
+        suits = order.dataset == offer.name and offer.grants("train", order.submitter)
+        if suits and order.asks(asker.name) and asker.name not in store.runs.stands(run.id):
+            store.runs.ask_late(run.id, [asker.name], asker.name)
+    server.nudge()
+
+
+@router.post("/runs", openapi_extra=admits(*ROLES, body_bytes=8 * 2**20))
+def submit(server: Server, asker: Asker, signed: SignedOrder) -> RunStatus:
+    store, order = server.store, signed.order
+    ours = order.coordinator == store.address.identity
+    if (signed.key, order.submitter, ours) != (asker.key, asker.name, True):
+        raise HTTPException(
+            403, "A run must be signed by whoever submits it, for this coordinator."
+        )
+    waiting = [run for run in store.runs.unfinished() if run.order.submitter == asker.name]
+    if len(waiting) >= MAX_UNFINISHED_RUNS:
+        raise InputError(f"{asker.name} has {len(waiting)} unfinished runs. Cancel some first.")
+    received = ReceivedRecipe(signed)
+    offers, revoked = store.datasets.named(order.dataset), store.members.revoked()
+    for site in order.sites:
+        if site not in offers or site in revoked:
+            raise InputError(f"No site {site!r} has a dataset {order.dataset!r}.")
+        if not offers[site].grants("train", asker.name):
+            raise HTTPException(
+                403, f"{site} does not let {asker.name} train on {order.dataset!r}."
+            )
+        received.check_schema(offers[site], site)
+    store.runs.add(signed)
+    server.nudge()
+    return _fresh_status(server, asker, signed.id)
+
+
+@router.get("/runs", openapi_extra=admits(*ROLES))
+def list_runs(server: Server, asker: Asker) -> list[RunStatus]:
+    accesses = (Access(server.store, run, asker) for run in server.store.runs.all())
+    return [run_status(server, access) for access in accesses if access.sees]
+
+
+@router.get("/runs/{run}", openapi_extra=admits(*ROLES))
+def show_run(server: Server, access: VisibleRun) -> RunStatus:
+    return run_status(server, access)
+
+
+@router.get("/runs/{run}/order", openapi_extra=admits(*ROLES))
+def show_order(access: VisibleRun) -> SignedOrder:
+    """The recipe and any code, as the submitter signed them."""
+    if not access.reads_code:
+        raise HTTPException(403, f"The author does not share the code with {access.member.name}.")
+    return access.run.signed
+
+
+@router.put("/runs/{run}/verdict", openapi_extra=admits("owner"))
+def decide(server: Server, access: VisibleRun, verdict: Verdict) -> None:
+    """The caller's own stand on a run."""
+    if access.member.name not in access.stands:
+        raise HTTPException(403, f"The run does not ask {access.member.name}.")
+    server.store.runs.decide(access.run.id, access.member.name, verdict)
+    server.nudge()
+
+
+@router.put("/runs/{run}/code/{digest}", openapi_extra=admits("administrator"))
+def approve_code(server: Server, access: VisibleRun, digest: Digest) -> None:
+    """Let a run's own code run on the coordinator's machine."""
+    server.store.runs.approve_code(access.run.signed, digest, access.member.name)
+    server.nudge()
+
+
+@router.post("/runs/{run}/cancel", openapi_extra=admits(*ROLES))
+def cancel(server: Server, access: VisibleRun) -> RunStatus:
+    """Cancelling again changes nothing."""
+    return _steer(server, access, "cancelled", (*UNFINISHED, "failed"), {"cancelled"})
+
+
+@router.post("/runs/{run}/resume", openapi_extra=admits(*ROLES))
+def resume(server: Server, access: VisibleRun) -> RunStatus:
+    """Take a failed run up again from its last round."""
+    return _steer(server, access, "waiting", ("failed",), set(UNFINISHED))
+
+
+@router.get("/runs/{run}/files", openapi_extra=admits(*ROLES))
+def list_files(server: Server, access: VisibleRun) -> dict[str, Blob]:
+    """Those files of an ended run's folder that the caller has a right to."""
+    listing = {}
+    for name, path in _files(server, access).items():
+        if results.is_model(name):
+            listing[name] = transfer.describe(path)
+        else:
+            content = results.rewrite(access, name, path)
+            listing[name] = Blob(digest=hashlib.sha256(content).hexdigest(), size=len(content))
+    return listing
+
+
+@router.get("/runs/{run}/files/{name:path}", openapi_extra=admits(*ROLES))
+def download(server: Server, access: VisibleRun, name: str) -> Response:
+    path = _files(server, access).get(name)
+    if path is None:
+        raise HTTPException(404, f"The run has no such file that {access.member.name} may have.")
+    with server.store.database.transaction():
+        server.store.audit.record(access.member.name, "download", run=access.run.id, file=name)
+    if results.is_model(name):
+        return Download(path, media_type="application/octet-stream")
+    return Response(results.rewrite(access, name, path), media_type="application/octet-stream")
+
+
+def _files(server: Server, access: Access) -> dict[str, Path]:
+    folder = server.store.run_folder(access.run.id) / "out"
+    if access.run.state not in ENDED or access.run.id in server.runners:
+        raise HTTPException(409, "The run has not ended. Wait with `potluck status --watch`.")
+    if not (folder / "summary.json").exists():
+        raise HTTPException(409, "The run ended before it began to train, and left nothing.")
+    if reason := results.refusal(access):
+        raise HTTPException(403, reason)
+    return results.visible_files(access, folder)
+
+
+def _steer(
+    server: Server, access: Access, state: RunState, since: tuple[RunState, ...], fine: set[str]
+) -> RunStatus:
+    """`fine` are the states in which there is nothing to do."""
+    run, name = access.run, access.member.name
+    if not access.steers:
+        raise HTTPException(403, "Only the run's submitter or an administrator may do that.")
+    if not server.store.runs.move(run.id, state, name, since) and run.state not in fine:
+        raise HTTPException(409, f"The run is {run.state}.")
+    server.nudge()
+    return _fresh_status(server, access.member, run.id)
+
+
+def _fresh_status(server: Server, asker: Member, run: str) -> RunStatus:
+    return run_status(server, find_run(server, asker, run))

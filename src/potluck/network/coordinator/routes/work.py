@@ -1,0 +1,154 @@
+"""A site's work: ask for a job, fetch its arguments, and send the reply."""
+
+import asyncio
+import hashlib
+import secrets
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+
+from potluck.network.coordinator.exchange import Slot
+from potluck.network.coordinator.gate import Asker, GatedRoute, admits
+from potluck.network.coordinator.inspection import BadReply
+from potluck.network.coordinator.routes.context import Download, Server
+from potluck.network.protocol import POLL_SECONDS, Digest, Failure, Heartbeat, Received, Work
+from potluck.network.transfer import hash_file
+
+Bytes = Annotated[int, Query(ge=0)]
+
+router = APIRouter(route_class=GatedRoute, tags=["work"])
+
+
+async def _slot(server: Server, asker: Asker, job: Digest) -> Slot:
+    """A site can only ever reach its own jobs."""
+    server.exchange.saw(asker.name)
+    slot = server.exchange.slot(asker.name, job)
+    if slot is None or slot.failure or not server.store.runs.approves(asker.name, slot.job.run):
+        raise HTTPException(410, f"{asker.name} has no such job, or its round has gone on.")
+    return slot
+
+
+OwnSlot = Annotated[Slot, Depends(_slot)]
+
+
+@router.post("/heartbeat", openapi_extra=admits("owner", body_bytes=8192))
+async def heartbeat(server: Server, asker: Asker, beat: Heartbeat) -> None:
+    server.exchange.saw(asker.name, beat.activity)
+
+
+@router.get("/work", openapi_extra=admits("owner"))
+async def work(request: Request, server: Server, asker: Asker, cursor: str = "") -> Work:
+    """Answers as soon as there is a job or news since `cursor`, and otherwise after 20 s."""
+    exchange, site = server.exchange, asker.name
+    exchange.saw(site)
+    approved = partial(server.store.runs.approves, site)
+    with exchange.listening(site) as news:
+        if cursor == exchange.cursor and not exchange.next_job(site, approved):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(news.wait(), POLL_SECONDS)
+            request.app.state.gate.member(asker.key)  # it may have been revoked meanwhile
+    now = exchange.cursor
+    runs = None if cursor == now else server.store.runs.assignments(site)
+    return Work(cursor=now, runs=runs, job=exchange.next_job(site, approved))
+
+
+@router.get("/jobs/{job}/blobs/{digest}", openapi_extra=admits("owner"))
+async def fetch(slot: OwnSlot, digest: Digest) -> Response:
+    """A job's arguments as safetensors. Ranges are honoured."""
+    if digest not in slot.blobs:
+        raise HTTPException(404, "The job has no such blob.")
+    return Download(slot.blobs[digest], media_type="application/octet-stream")
+
+
+@router.get("/jobs/{job}/reply", openapi_extra=admits("owner"))
+async def received(slot: OwnSlot, digest: Digest, size: Bytes) -> Received:
+    """Where an upload should go on."""
+    _check_size(slot, size)
+    return Received(offset=_length(slot.folder / digest), complete=slot.reply is not None)
+
+
+@router.put("/jobs/{job}/reply", openapi_extra=admits("owner", body_bytes=None))
+async def reply(
+    request: Request,
+    server: Server,
+    asker: Asker,
+    slot: OwnSlot,
+    digest: Digest,
+    size: Bytes,
+    offset: Bytes = 0,
+) -> Received:
+    """The bytes of a reply from `offset` on. Only a job's first good reply counts."""
+    if slot.reply is not None:
+        return Received(offset=size, complete=True)
+    _check_size(slot, size)
+    path = slot.folder / digest
+    if offset != _length(path):
+        raise HTTPException(409, f"The upload stands at byte {_length(path)}, not {offset}.")
+    slot.upload = request
+    actual = await _receive(request, slot, path, size)
+    slot.upload = None
+    if _length(path) < size:
+        raise HTTPException(409, f"The reply is cut short, at {_length(path)} of {size} bytes.")
+    if actual != digest:
+        path.unlink()
+        raise HTTPException(409, "The reply arrived damaged: its checksum is wrong.")
+    # Under a name of its own, no later upload can add to what is inspected.
+    path = path.replace(path.with_name(f"whole-{secrets.token_hex(8)}"))
+    try:
+        inspected = await asyncio.to_thread(slot.inspect, path)
+    except BadReply as problem:
+        path.unlink(missing_ok=True)
+        with server.exchange.settling(asker.name, slot):
+            slot.refusal = f"Its reply was refused: {problem}."
+        raise HTTPException(422, f"The reply was refused: {problem}.") from None
+    request.app.state.gate.member(asker.key)
+    with server.exchange.settling(asker.name, slot) as in_time:
+        if in_time:
+            slot.reply = inspected
+        elif slot.reply is None:
+            raise HTTPException(410, "The reply came too late: its round has gone on.")
+    return Received(offset=size, complete=True)
+
+
+@router.put("/jobs/{job}/failure", openapi_extra=admits("owner"))
+def fail(server: Server, asker: Asker, slot: OwnSlot, failure: Failure) -> None:
+    """Say that a job cannot be done."""
+    server.store.runs.keep_log(slot.job.run, asker.name, failure.log)
+    with server.exchange.settling(asker.name, slot) as in_time:
+        if in_time:
+            slot.failure = failure.reason or "It gave no reason."
+
+
+def _check_size(slot: Slot, size: int) -> None:
+    if size > slot.max_bytes:
+        slot.refusal = "Its reply was refused as too large."
+        raise HTTPException(413, f"The reply is over this job's limit of {slot.max_bytes:,} bytes.")
+
+
+def _length(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+async def _receive(request: Request, slot: Slot, path: Path, size: int) -> str:
+    """Add the body to the file, and return the digest of all that the file then holds."""
+    slot.folder.mkdir(parents=True, exist_ok=True)
+    for other in slot.folder.glob("?" * len(path.name)):
+        if other != path:
+            other.unlink()
+    digest = await asyncio.to_thread(hash_file, path) if path.exists() else hashlib.sha256()
+    # Unbuffered, so that a request that has been taken over has nothing left to write.
+    with path.open("ab", buffering=0) as file:
+        length = file.tell()
+        async for chunk in request.stream():
+            if slot.upload is not request:
+                raise HTTPException(409, "A newer upload has taken over.")
+            if (length := length + len(chunk)) > size:
+                path.unlink()
+                raise HTTPException(413, f"The body is longer than the stated {size:,} bytes.")
+            digest.update(chunk)
+            while chunk:
+                chunk = chunk[file.write(chunk) :]
+    return digest.hexdigest()

@@ -1,0 +1,171 @@
+"""One run at the coordinator, in a thread of its own, from wherever its folder stands."""
+
+import errno
+import json
+import logging
+import shutil
+import sqlite3
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from potluck.core import disk
+from potluck.core.errors import PotluckError
+from potluck.engine.attendance import NoReplies
+from potluck.engine.checkpoints import Record
+from potluck.engine.federation import Round
+from potluck.engine.plan import Plan, make_plan
+from potluck.engine.recipe import Recipe
+from potluck.engine.rounds import Coordinator
+from potluck.engine.runfolder import RunFolder
+from potluck.engine.sitedata import Census
+from potluck.engine.stored import FORMAT, read_stored
+from potluck.engine.summary import Summary
+from potluck.network.coordinator.backend import Regroup, Remote
+from potluck.network.coordinator.exchange import Exchange
+from potluck.network.coordinator.members import COORDINATOR
+from potluck.network.coordinator.roster import Cancelled, Roster, turn
+from potluck.network.coordinator.runs import StoredRun
+from potluck.network.coordinator.store import Store
+from potluck.network.protocol import RunState
+from potluck.network.recipes import Allowed, ReceivedRecipe
+
+log = logging.getLogger(__name__)
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+PAUSE_SECONDS = 3
+LATECOMER_RETRY_SECONDS = 60
+
+
+class Runner(threading.Thread):
+    """It ends with the process, however abruptly: its folder is always fit to resume from."""
+
+    def __init__(self, store: Store, exchange: Exchange, run: StoredRun, allowed: Allowed) -> None:
+        super().__init__(daemon=True, name=f"run {run.id}")
+        self.rounds_done = run.rounds_done
+        self.loss: float | None = None
+        self.paused = ""
+        """Why the run cannot go on for now."""
+        self._store = store
+        self._id = run.id
+        self._allowed = allowed
+        self._folder = store.run_folder(run.id)
+        self._received = ReceivedRecipe(run.signed)
+        self._roster = Roster(store, exchange, run.id, self._received.preview.federation)
+        self._turned_away: dict[str, float] = {}
+        self.backend = Remote(self._roster, self._folder / "transfers", self._received.own_strategy)
+
+    def run(self) -> None:
+        while True:
+            try:
+                with turn:
+                    ending = self._attempt()
+                self._store.runs.note_rounds(self._id, self.rounds_done)
+                if ending and self._store.runs.move(
+                    self._id, ending[0], COORDINATOR, ("running",), ending[1]
+                ):
+                    log.info("Run %s is %s. %s", self._id, *ending)
+                break
+            except (OSError, sqlite3.OperationalError) as error:
+                if not self.paused:
+                    log.warning("Run %s is paused until it can write again: %s", self._id, error)
+                reason = getattr(error, "strerror", None) or "is its disk full?"
+                self.paused = f"The coordinator cannot write to its store: {reason}"
+                time.sleep(PAUSE_SECONDS)
+        shutil.rmtree(self._folder / "transfers", ignore_errors=True)
+
+    def _attempt(self) -> tuple[RunState, str] | None:
+        try:
+            self._train()
+        except Cancelled:
+            return None
+        except (OSError, sqlite3.OperationalError):
+            raise
+        except PotluckError as error:
+            if isinstance(error.__cause__, OSError) and error.__cause__.errno in _NO_ROOM:
+                raise error.__cause__ from None
+            return "failed", str(error)
+        except Exception as error:
+            log.exception("Run %s failed.", self._id)
+            return "failed", f"{type(error).__name__} at the coordinator, whose log has more."
+        return "done", ""
+
+    def _train(self) -> None:
+        self._roster.refresh()
+        self._received.check_machine(self._allowed, "potluck serve", reads_data=False)
+        recipe = self._received.open(self._folder / "root", self._allowed)
+        plan = self._plan(recipe)
+        self.backend.adopt(plan.agreed)
+        folder = RunFolder(self._folder / "out")
+        facts = {"fingerprints": self.backend.fingerprints, "run": self._id}
+        with (
+            folder.claim(recipe, {}) as checkpoints,
+            Summary(folder, plan, checkpoints, facts) as summary,
+        ):
+            while True:
+                self.backend.sites = list(summary.plan.counts)
+                self.backend.sizes = summary.plan.sizes("train")
+                try:
+                    run = Coordinator(summary.plan, self.backend, checkpoints)
+                    summary.scores = run.run(self._progress)
+                    return
+                except Regroup:
+                    pass
+                summary.plan = self._admit(summary.plan)
+
+    def _plan(self, recipe: Recipe) -> Plan:
+        """The sites agree once. Those that come later take the agreement as it is."""
+        if (self._folder / "plan.json").exists():
+            stored = read_stored(self._folder / "plan.json")
+            self.backend.fingerprints |= stored["fingerprints"]
+            return Plan(recipe, stored["counts"], stored["agreed"])
+        self.backend.adopt(None)
+        settings = self._roster.settings
+        asked = self._store.runs.stands(self._id)
+        self.backend.sites = list(self._roster.approving if settings.quorum else asked)
+        self._store.runs.note_taking_part(self._id, self.backend.sites)
+        while True:
+            with suppress(Regroup):
+                return self._keep(make_plan(recipe, self.backend))
+
+    def _admit(self, plan: Plan) -> Plan:
+        counts, latecomers = {}, self._latecomers()
+        self._store.runs.note_taking_part(self._id, latecomers)
+        if latecomers:
+            with suppress(NoReplies):
+                census = Round(self.backend, plan.recipe.seed).call(Census().count, latecomers)
+                counts = dict(census["counts"])
+        self._turned_away |= dict.fromkeys(set(latecomers) - counts.keys(), time.monotonic())
+        return self._keep(replace(plan, counts={**plan.counts, **counts}))
+
+    def _latecomers(self) -> list[str]:
+        known, long_ago = set(self.backend.sites), time.monotonic() - LATECOMER_RETRY_SECONDS
+        return [
+            site
+            for site in self._roster.approving
+            if site not in known
+            and self._roster.exchange.is_online(site)
+            and self._turned_away.get(site, long_ago) <= long_ago
+        ]
+
+    def _keep(self, plan: Plan) -> Plan:
+        stored = {
+            "format": FORMAT,
+            "counts": dict(plan.counts),
+            "agreed": plan.agreed,
+            "fingerprints": self.backend.fingerprints,
+        }
+        disk.write_text(self._folder / "plan.json", json.dumps(stored))
+        return plan
+
+    @contextmanager
+    def _progress(self, title: str, done: int, total: int) -> Iterator[Callable[[Record], None]]:
+        def advance(record: Record) -> None:
+            self.rounds_done, self.loss, self.paused = record["round"], record["loss"], ""
+            if record["round"] < total and self._latecomers():
+                raise Regroup
+
+        self.rounds_done = done
+        yield advance

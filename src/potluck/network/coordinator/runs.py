@@ -1,0 +1,186 @@
+"""The store's datasets and runs, and each site's stand on each run."""
+
+import time
+from dataclasses import dataclass
+from functools import lru_cache
+
+from potluck.core.errors import InputError
+from potluck.network.coordinator.audit import Audit
+from potluck.network.coordinator.database import Database
+from potluck.network.orders import Order, SignedOrder
+from potluck.network.protocol import ENDED, Assignment, Offer, RunState, Verdict
+
+
+@dataclass(frozen=True)
+class StoredRun:
+    signed: SignedOrder
+    state: RunState
+    detail: str
+    code_approved: bool
+    rounds_done: int
+    submitted: float
+    ended: float | None
+
+    @property
+    def id(self) -> str:
+        return self.signed.id
+
+    @property
+    def order(self) -> Order:
+        return self.signed.order
+
+    @property
+    def awaits_code_approval(self) -> bool:
+        return self.order.code is not None and not self.code_approved
+
+
+@dataclass(frozen=True)
+class Stand:
+    verdict: Verdict
+    took_part: bool
+    """Whether anything of the site's may be in the run's results."""
+    log: str
+
+
+class Datasets:
+    def __init__(self, database: Database, audit: Audit) -> None:
+        self._database = database
+        self._audit = audit
+
+    def available(self) -> list[Offer]:
+        query = """SELECT offer FROM datasets JOIN members ON members.name = site
+            WHERE NOT revoked ORDER BY datasets.name, site"""
+        return [Offer.model_validate_json(row[0]) for row in self._database.rows(query)]
+
+    def named(self, name: str) -> dict[str, Offer]:
+        """By site, revoked ones included: their last word still binds what was trained on them."""
+        rows = self._database.rows("SELECT site, offer FROM datasets WHERE name = ?", name)
+        return {site: Offer.model_validate_json(offer) for site, offer in rows}
+
+    def names_at(self, site: str) -> set[str]:
+        return {
+            row[0] for row in self._database.rows("SELECT name FROM datasets WHERE site = ?", site)
+        }
+
+    def publish(self, offer: Offer) -> None:
+        values = offer.site, offer.name, offer.model_dump_json()
+        query = "SELECT 1 FROM datasets WHERE site = ? AND name = ? AND offer = ?"
+        with self._database.transaction():
+            if not self._database.row(query, *values):
+                self._database.rows("INSERT OR REPLACE INTO datasets VALUES (?, ?, ?)", *values)
+                rights = offer.permissions.model_dump()
+                self._audit.record(offer.site, "publish dataset", dataset=offer.name, **rights)
+
+
+class StoredRuns:
+    def __init__(self, database: Database, audit: Audit) -> None:
+        self._database = database
+        self._audit = audit
+        self._signed = lru_cache(maxsize=256)(self._read_order)
+
+    def all(self) -> list[StoredRun]:
+        return self._select("1")
+
+    def unfinished(self) -> list[StoredRun]:
+        return self._select("ended IS NULL")
+
+    def get(self, run: str) -> StoredRun | None:
+        return next(iter(self._select("id = ?", run)), None)
+
+    def add(self, signed: SignedOrder) -> None:
+        """Sending the same order again changes nothing."""
+        order = signed.order
+        with self._database.transaction():
+            if self.get(signed.id):
+                return
+            query = "INSERT INTO runs (id, signed, submitted) VALUES (?, ?, ?)"
+            self._database.rows(query, signed.id, signed.model_dump_json(), time.time())
+            self._ask(signed.id, order.sites)
+            self._audit.record(
+                order.submitter,
+                "submit",
+                run=signed.id,
+                dataset=order.dataset,
+                sites=order.sites,
+                code=order.code,
+            )
+
+    def move(
+        self, run: str, state: RunState, actor: str, since: tuple[RunState, ...], detail: str = ""
+    ) -> bool:
+        """Change a run's state if it is one of `since`, and say whether it was."""
+        with self._database.transaction():
+            if self._database.rows("SELECT state FROM runs WHERE id = ?", run)[0][0] not in since:
+                return False
+            ended = time.time() if state in ENDED else None
+            query = "UPDATE runs SET state = ?, detail = ?, ended = ? WHERE id = ?"
+            self._database.rows(query, state, detail, ended, run)
+            self._audit.record(actor, f"run {state}", run=run)
+        return True
+
+    def note_rounds(self, run: str, rounds_done: int) -> None:
+        self._database.rows("UPDATE runs SET rounds_done = ? WHERE id = ?", rounds_done, run)
+
+    def approve_code(self, run: SignedOrder, digest: str, actor: str) -> None:
+        if digest != run.order.code:
+            raise InputError(f"{digest} is not the digest of the code of run {run.id}.")
+        with self._database.transaction():
+            self._database.rows("UPDATE runs SET code_approved = 1 WHERE id = ?", run.id)
+            self._audit.record(actor, "approve code", run=run.id, code=digest)
+
+    def stands(self, run: str) -> dict[str, Stand]:
+        """In the order in which the sites were asked."""
+        rows = self._database.rows("SELECT * FROM stands WHERE run = ? ORDER BY rowid", run)
+        return {
+            row["site"]: Stand(
+                Verdict(state=row["state"], reason=row["reason"]), row["took_part"], row["log"]
+            )
+            for row in rows
+        }
+
+    def approves(self, site: str, run: str) -> bool:
+        query = "SELECT 1 FROM stands WHERE run = ? AND site = ? AND state = 'approved'"
+        return self._database.row(query, run, site) is not None
+
+    def assignments(self, site: str) -> list[Assignment]:
+        query = """SELECT id, runs.state, stands.state, reason FROM stands JOIN runs ON id = run
+            WHERE site = ? ORDER BY submitted"""
+        return [
+            Assignment(run=run, state=state, verdict=Verdict(state=verdict, reason=reason))
+            for run, state, verdict, reason in self._database.rows(query, site)
+        ]
+
+    def ask_late(self, run: str, sites: list[str], actor: str) -> None:
+        with self._database.transaction():
+            self._ask(run, sites)
+            self._audit.record(actor, "ask sites", run=run, sites=sites)
+
+    def decide(self, run: str, site: str, verdict: Verdict) -> None:
+        query = """UPDATE stands SET state = ?1, reason = ?2 WHERE run = ?3 AND site = ?4
+            AND (state, reason) != (?1, ?2) RETURNING 1"""
+        with self._database.transaction():
+            if self._database.rows(query, verdict.state, verdict.reason, run, site):
+                self._audit.record(site, "verdict", run=run, **verdict.model_dump())
+
+    def note_taking_part(self, run: str, sites: list[str]) -> None:
+        with self._database.transaction():
+            for site in sites:
+                query = "UPDATE stands SET took_part = 1 WHERE run = ? AND site = ?"
+                self._database.rows(query, run, site)
+
+    def keep_log(self, run: str, site: str, log: str) -> None:
+        self._database.rows("UPDATE stands SET log = ? WHERE run = ? AND site = ?", log, run, site)
+
+    def _ask(self, run: str, sites: list[str]) -> None:
+        for site in sites:
+            self._database.rows("INSERT OR IGNORE INTO stands (run, site) VALUES (?, ?)", run, site)
+
+    def _select(self, condition: str, *values: object) -> list[StoredRun]:
+        columns = "id, state, detail, code_approved, rounds_done, submitted, ended"
+        query = f"SELECT {columns} FROM runs WHERE {condition} ORDER BY submitted"
+        rows = self._database.rows(query, *values)
+        return [StoredRun(self._signed(run), *rest) for run, *rest in rows]
+
+    def _read_order(self, run: str) -> SignedOrder:
+        (row,) = self._database.rows("SELECT signed FROM runs WHERE id = ?", run)
+        return SignedOrder.model_validate_json(row[0])

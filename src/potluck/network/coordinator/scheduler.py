@@ -1,0 +1,122 @@
+"""Start runs once they are approved, and clear old ones away."""
+
+import logging
+import shutil
+import sqlite3
+import threading
+import time
+
+from potluck.core.errors import InputError
+from potluck.network.coordinator.exchange import Exchange
+from potluck.network.coordinator.members import COORDINATOR
+from potluck.network.coordinator.runner import Runner
+from potluck.network.coordinator.runs import StoredRun
+from potluck.network.coordinator.store import Store
+from potluck.network.protocol import UNFINISHED
+from potluck.network.recipes import Allowed, ReceivedRecipe
+
+log = logging.getLogger(__name__)
+
+LOOK_SECONDS = 0.25
+"""How soon a change made by a command on this machine is noticed."""
+SWEEP_SECONDS = 3600
+
+
+class Scheduler(threading.Thread):
+    def __init__(self, store: Store, allowed: Allowed, max_runs: int, keep_days: float) -> None:
+        super().__init__(daemon=True, name="scheduler")
+        self.store = store
+        self.allowed = allowed
+        self.exchange = Exchange()
+        self.runners: dict[str, Runner] = {}
+        self.obstacles: dict[str, str] = {}
+        """Why the coordinator itself keeps a run waiting."""
+        self._max_runs = max_runs
+        self._keep_seconds = keep_days * 86400
+        self._nudged = threading.Event()
+        self._received: dict[str, ReceivedRecipe] = {}
+
+    def nudge(self) -> None:
+        """Look at the store now."""
+        self._nudged.set()
+
+    def run(self) -> None:
+        seen, swept = -1, 0.0
+        while True:
+            self._nudged.clear()
+            try:
+                if (last := self.store.audit.last()) != seen:
+                    seen = last
+                    self.exchange.announce()
+                if self._advance() or time.time() - swept > SWEEP_SECONDS:
+                    swept = time.time()
+                    self._sweep()
+            except (OSError, sqlite3.OperationalError) as error:
+                log.warning("The store cannot be written: %s", error)
+                time.sleep(5)
+            self._nudged.wait(LOOK_SECONDS)
+
+    def _advance(self) -> bool:
+        """Move each unfinished run on if it can, and say whether any runner has ended."""
+        running = len(self.runners)
+        self.runners = {run: runner for run, runner in self.runners.items() if runner.is_alive()}
+        ended = len(self.runners) < running
+        runs, revoked = self.store.runs, self.store.members.revoked()
+        unfinished = runs.unfinished()
+        self._received = {r.id: self._received[r.id] for r in unfinished if r.id in self._received}
+        for run in unfinished:
+            try:
+                self._advance_one(run, revoked)
+            except InputError as error:
+                runs.move(run.id, "failed", COORDINATOR, UNFINISHED, str(error))
+        return ended
+
+    def _advance_one(self, run: StoredRun, revoked: set[str]) -> None:
+        runs = self.store.runs
+        if run.order.submitter in revoked:
+            runs.move(run.id, "cancelled", COORDINATOR, UNFINISHED, "Its submitter was revoked.")
+        elif run.id in self.runners:
+            pass
+        elif run.state == "waiting":
+            if self._is_ready(run, revoked):
+                runs.move(run.id, "queued", COORDINATOR, ("waiting",))
+                self.nudge()
+        elif len(self.runners) < self._max_runs and (
+            run.state == "running" or runs.move(run.id, "running", COORDINATOR, ("queued",))
+        ):
+            runner = Runner(self.store, self.exchange, run, self.allowed)
+            self.runners = self.runners | {run.id: runner}
+            runner.start()
+            log.info("Run %s is running.", run.id)
+            self.nudge()
+
+    def _is_ready(self, run: StoredRun, revoked: set[str]) -> bool:
+        if run.id not in self._received:
+            self._received[run.id] = ReceivedRecipe(run.signed)
+            try:
+                self._received[run.id].check_machine(self.allowed, "potluck serve", False)
+            except InputError as error:
+                self.obstacles[run.id] = f"At the coordinator: {error}"
+        settings = self._received[run.id].preview.federation
+        stands = self.store.runs.stands(run.id)
+        verdicts = {site: s.verdict.state for site, s in stands.items() if site not in revoked}
+        needed = settings.quorum or len(stands)
+        if len(verdicts) < needed and not run.order.open:
+            raise InputError(f"It needs {min(revoked & stands.keys())}, which was revoked.")
+        if run.awaits_code_approval or run.id in self.obstacles:
+            return False
+        undecided = [
+            s for s, v in verdicts.items() if v == "pending" and self.exchange.is_online(s)
+        ]
+        enough = list(verdicts.values()).count("approved") >= needed
+        return enough and settings.is_over(len(undecided), time.time() - run.submitted)
+
+    def _sweep(self) -> None:
+        """A failed run keeps its checkpoints, to be resumed. Models and metrics always stay."""
+        for run in self.store.runs.all():
+            if run.ended is None or run.id in self.runners:
+                continue
+            folder = self.store.run_folder(run.id)
+            shutil.rmtree(folder / "transfers", ignore_errors=True)
+            if run.state != "failed" and time.time() - run.ended >= self._keep_seconds:
+                shutil.rmtree(folder / "out" / "checkpoints", ignore_errors=True)

@@ -1,0 +1,75 @@
+"""Where a run stands, and which sites it is waiting for and why."""
+
+from datetime import UTC, datetime
+
+from potluck.network.coordinator.access import Access
+from potluck.network.coordinator.runner import Runner
+from potluck.network.coordinator.runs import Stand
+from potluck.network.coordinator.scheduler import Scheduler
+from potluck.network.protocol import ENDED, RunStatus, SiteStatus
+
+
+def run_status(scheduler: Scheduler, access: Access) -> RunStatus:
+    run = access.run
+    runner = scheduler.runners.get(run.id)
+    state, detail = run.state, run.detail
+    if runner and state in ENDED:  # it is still writing its last model
+        state, detail = "running", "It is ending."
+    elif runner and runner.paused:
+        state, detail = "paused", runner.paused
+    elif state == "waiting" and run.awaits_code_approval:
+        detail = f"An administrator has yet to approve its code: potluck approve {run.id}"
+    elif state == "waiting":
+        detail = scheduler.obstacles.get(run.id, "")
+    revoked = scheduler.store.members.revoked()
+    sites = []
+    for site, stand in access.stands.items():
+        if site in revoked:
+            late, doing = state not in ENDED, "was revoked"
+        elif state in ENDED:
+            late, doing = False, "took part" if stand.took_part else "took no part"
+        else:
+            late, doing = _doing(scheduler, runner, site, stand)
+        sites.append(
+            SiteStatus(
+                name=site,
+                late=late,
+                doing=doing,
+                rounds_missed=runner.backend.missed[site] if runner else 0,
+                log=stand.log if access.has("logs", site) else "",
+            )
+        )
+    return RunStatus(
+        id=run.id,
+        state=state,
+        detail=detail,
+        submitter=run.order.submitter,
+        dataset=run.order.dataset,
+        created=datetime.fromtimestamp(run.submitted, UTC).isoformat(timespec="seconds"),
+        rounds=run.order.recipe["rounds"],
+        rounds_done=runner.rounds_done if runner else run.rounds_done,
+        loss=runner.loss if runner and not access.withholding("metrics") else None,
+        sites=sites,
+    )
+
+
+def _doing(
+    scheduler: Scheduler, runner: Runner | None, site: str, stand: Stand
+) -> tuple[bool, str]:
+    """Whether a site is late, and what it is doing."""
+    exchange, verdict = scheduler.exchange, stand.verdict
+    slot = runner.backend.slots.get(site) if runner else None
+    if verdict.state == "declined":
+        return True, f"declined. {verdict.reason}".strip()
+    if slot and slot.reply:
+        return False, "has replied"
+    if not exchange.is_online(site):
+        return True, f"offline: not heard from for {exchange.silence(site):.0f} s"
+    if verdict.state == "pending":
+        return True, f"has not approved. {verdict.reason}".strip()
+    if slot is None:
+        missed = runner.backend.excuses.get(site) if runner else None
+        return bool(missed), f"missed its last call: {missed}" if missed else "approved"
+    if slot.failure or slot.refusal:
+        return True, f"failed. {slot.failure}" if slot.failure else f"{slot.refusal}"
+    return True, f"working on round {slot.job.round}: {exchange.activity(site) or 'starting'}"

@@ -1,0 +1,103 @@
+"""A member's folder: its key, and where its coordinator is."""
+
+import os
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from potluck.core import disk
+from potluck.core.errors import InputError
+from potluck.engine.stored import FORMAT, read_stored
+from potluck.network.connection import Connection
+from potluck.network.identity import Address, Invitation, Key
+from potluck.network.protocol import Member, Name, Role, Wire
+
+DEFAULT_HOME = "~/.potluck/site"
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class Membership(Wire):
+    format: int = FORMAT
+    name: Name
+    role: Role
+    address: Address
+    company_ca: Path | None
+
+
+class Home:
+    def __init__(self, path: Path | None = None) -> None:
+        self.path = (path or Path(os.environ.get("POTLUCK_HOME", DEFAULT_HOME))).expanduser()
+        self._card = self.path / "member.json"
+        self._key = self.path / "member.key"
+
+    @property
+    def joined(self) -> bool:
+        return self._card.exists()
+
+    @cached_property
+    def membership(self) -> Membership:
+        if not self.joined:
+            raise InputError(
+                f"Nobody has joined from {self.path}. Run `potluck join`, or give --home."
+            )
+        return load(Membership, self._card)
+
+    @property
+    def name(self) -> str:
+        return self.membership.name
+
+    @cached_property
+    def key(self) -> Key:
+        return Key(self._key)
+
+    def connect(self) -> Connection:
+        return Connection(self.membership.address, self.key, self.membership.company_ca)
+
+    def redirect(self, url: str | None, company_ca: Path | None) -> None:
+        """Follow a coordinator that has moved. It still has to prove that it is the same."""
+        before = self.membership
+        if url and not url.startswith("https://"):
+            raise InputError(f"--url should start with https://, which {url} does not.")
+        address = replace(before.address, url=(url or before.address.url).rstrip("/"))
+        company_ca = company_ca.resolve() if company_ca else before.company_ca
+        with closing(Connection(address, self.key, company_ca)) as connection:
+            connection.ask("GET", "/members", list[Member])
+        self.save(before.model_copy(update={"address": address, "company_ca": company_ca}))
+
+    def join(self, invitation: Invitation, company_ca: Path | None) -> None:
+        """Enrol. Doing so again with the same invitation changes nothing."""
+        if self.joined and self.membership.address.identity != invitation.address.identity:
+            raise InputError(f"{self.path} belongs to another federation. Give another --home.")
+        try:
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            key = Key.create(self._key)
+        except OSError as error:
+            raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error
+        with closing(Connection(invitation.address, key, company_ca)) as connection:
+            member = connection.enrol(invitation.secret)
+        self.save(
+            Membership(
+                name=member.name,
+                role=member.role,
+                address=invitation.address,
+                company_ca=company_ca and company_ca.resolve(),
+            )
+        )
+
+    def save(self, membership: Membership) -> None:
+        disk.write_text(self._card, membership.model_dump_json(indent=2))
+        self.membership = membership
+
+
+def load(kind: type[M], path: Path) -> M:
+    try:
+        return kind.model_validate(read_stored(path))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        place = ".".join(map(str, problem["loc"]))
+        raise InputError(f"{path} is damaged at {place}: {problem['msg']}.") from error

@@ -1,0 +1,138 @@
+"""Members' keys and signatures, and the invitation that introduces a coordinator."""
+
+import base64
+import hashlib
+import json
+import os
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Self
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec, ed25519
+
+from potluck.core import disk
+from potluck.core.errors import InputError
+
+_PREFIX = "potluck1_"
+
+
+def encode(raw: bytes) -> str:
+    return base64.urlsafe_b64encode(raw).decode().rstrip("=")
+
+
+def decode(text: str) -> bytes:
+    return base64.urlsafe_b64decode(text + "=" * (-len(text) % 4))
+
+
+def fingerprint(key: str) -> str:
+    """What two people compare, by telephone if need be, to know that a key is the same."""
+    digits = hashlib.sha256(decode(key)).hexdigest()[:32]
+    return "-".join(digits[start : start + 4] for start in range(0, 32, 4))
+
+
+def write_secret(path: Path, secret: bytes) -> None:
+    """The file is never readable by others, not even for a moment."""
+    with disk.replacing(path) as draft:
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        with os.fdopen(descriptor, "wb") as file:
+            file.write(secret)
+
+
+def private_pem(key: ed25519.Ed25519PrivateKey | ec.EllipticCurvePrivateKey) -> bytes:
+    return key.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+
+
+def statement(purpose: str, text: str) -> bytes:
+    """What is signed. With its purpose in it, a signature serves no other."""
+    return f"potluck {purpose}\n{text}".encode(errors="surrogatepass")
+
+
+class Key:
+    """A member's Ed25519 key. It is made at the member's, and its secret half never leaves."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            secret = serialization.load_pem_private_key(path.read_bytes(), None)
+            if not isinstance(secret, ed25519.Ed25519PrivateKey):
+                raise ValueError("it is not an Ed25519 key")
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot read the key {path}: {error}") from error
+        self._secret = secret
+        self.public = encode(secret.public_key().public_bytes_raw())
+
+    @classmethod
+    def create(cls, path: Path) -> Self:
+        """Keep the key that is there, if there is one."""
+        if not path.exists():
+            write_secret(path, private_pem(ed25519.Ed25519PrivateKey.generate()))
+        return cls(path)
+
+    def sign(self, purpose: str, text: str) -> str:
+        return encode(self._secret.sign(statement(purpose, text)))
+
+
+def is_signed(key: str, signature: str, purpose: str, text: str) -> bool:
+    try:
+        public = ed25519.Ed25519PublicKey.from_public_bytes(decode(key))
+        public.verify(decode(signature), statement(purpose, text))
+    except (InvalidSignature, ValueError):
+        return False
+    return True
+
+
+@dataclass(frozen=True)
+class Address:
+    """Where a coordinator is, and who it is: its own CA, which outlasts any certificate."""
+
+    url: str
+    authority: str
+    """The CA's certificate."""
+
+    @property
+    def identity(self) -> str:
+        return fingerprint(self.authority)
+
+    def has_signed(self, signature: str, nonce: str) -> bool:
+        public = x509.load_der_x509_certificate(decode(self.authority)).public_key()
+        try:
+            if isinstance(public, ec.EllipticCurvePublicKey):
+                public.verify(
+                    decode(signature), statement("hello", nonce), ec.ECDSA(hashes.SHA256())
+                )
+                return True
+        except (InvalidSignature, ValueError):
+            pass
+        return False
+
+
+@dataclass(frozen=True)
+class Invitation:
+    address: Address
+    secret: str = field(repr=False)
+
+    def text(self) -> str:
+        head = json.dumps([self.address.url, self.secret]).encode()
+        return _PREFIX + encode(zlib.compress(head + b"\n" + decode(self.address.authority)))
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        text = "".join(text.split()).strip("\"'")  # mail programs wrap long lines
+        if not text.startswith(_PREFIX):
+            raise InputError(f"That is no invitation for this Potluck: one starts with {_PREFIX}.")
+        try:
+            unpacker = zlib.decompressobj()
+            raw = unpacker.decompress(decode(text.removeprefix(_PREFIX)), 2**14)
+            head, _, authority = raw.partition(b"\n")
+            url, secret = map(str, json.loads(head))
+            x509.load_der_x509_certificate(authority)
+            if not (unpacker.eof and url.startswith("https://")):
+                raise ValueError("its end is missing")
+        except (ValueError, TypeError, RecursionError, zlib.error):
+            raise InputError("The invitation is cut short or garbled. Copy all of it.") from None
+        return cls(Address(url, encode(authority)), secret)

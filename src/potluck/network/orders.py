@@ -1,0 +1,66 @@
+"""An order: a recipe without paths, and the sites that are asked, signed by its submitter."""
+
+import hashlib
+from functools import cached_property
+from typing import Annotated, Any
+
+from pydantic import Field, ValidationError
+
+from potluck.core.errors import InputError
+from potluck.network.bundles import Bundle
+from potluck.network.identity import is_signed
+from potluck.network.protocol import EVERYONE, Digest, Grantee, Name, Short, Wire
+
+MAX_SITES = 10_000
+
+
+class Order(Wire):
+    coordinator: Short
+    """Its identity, so that no other can use the order."""
+    submitter: Name
+    created: Short
+    nonce: Short
+    dataset: Name
+    sites: Annotated[list[Name], Field(min_length=1, max_length=MAX_SITES)]
+    open: bool
+    """Whether sites that offer the dataset later may join."""
+    recipe: dict[str, Any]
+    code: Digest | None
+    code_readers: list[Grantee]
+    """Who may read and run the code, besides its author and the sites above."""
+
+    def shares_code_with(self, member: str) -> bool:
+        return self.code is None or not {member, EVERYONE}.isdisjoint(
+            [self.submitter, *self.sites, *self.code_readers]
+        )
+
+    def asks(self, site: str) -> bool:
+        return site in self.sites or (self.open and self.shares_code_with(site))
+
+
+class SignedOrder(Wire):
+    text: str
+    """The order as JSON, exactly as it was signed."""
+    key: Short
+    signature: Short
+    bundle: Bundle | None = None
+
+    @cached_property
+    def id(self) -> str:
+        return hashlib.sha256(self.text.encode(errors="surrogatepass")).hexdigest()[:16]
+
+    @cached_property
+    def order(self) -> Order:
+        """The order, if its signature and its code are sound. Whose key it is, is not checked."""
+        if not is_signed(self.key, self.signature, "order", self.text):
+            raise InputError("The run's signature is wrong.")
+        try:
+            order = Order.model_validate_json(self.text)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise InputError(
+                f"The run is malformed at {problem['loc']}: {problem['msg']}"
+            ) from None
+        if order.code != (self.bundle and self.bundle.digest):
+            raise InputError("The run's code is not the code that its submitter signed.")
+        return order

@@ -1,0 +1,223 @@
+"""What members and the coordinator say to each other, apart from tensors."""
+
+from importlib.metadata import version
+from typing import Annotated, Any, Literal, TypeVar, get_args
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+
+from potluck.core.errors import InputError
+
+API = "/v1"
+VERSION = version("potluck")
+
+HEARTBEAT_SECONDS = 5
+OFFLINE_SECONDS = 15
+POLL_SECONDS = 20
+"""How long a request for work is held open. Proxies commonly allow 60 s of silence."""
+
+EVERYONE = "*"
+MAX_NAME = 64
+
+
+def check_name(name: str) -> str:
+    if not 0 < len(name) <= MAX_NAME or not name.isprintable() or name != name.strip():
+        raise ValueError(f"a name has 1 to {MAX_NAME} printable characters, and no outer spaces")
+    if name.startswith(".") or set(name) & set("/\\*"):
+        raise ValueError("a name has no slash or star, and does not start with a dot")
+    return name
+
+
+def series(release: str) -> list[str]:
+    """Releases work together if they differ only in the third number."""
+    return release.split(".")[:2]
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Grantee = Literal["*"] | Name
+Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+RunId = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
+Stamp = Annotated[str, Field(pattern=r"^[0-9]{1,12}-[0-9]{1,12}$")]
+Short = Annotated[str, Field(max_length=1000)]
+Role = Literal["administrator", "owner", "submitter"]
+Right = Literal["train", "download", "metrics", "logs"]
+Part = Literal["train", "validation", "test"]
+RunState = Literal["waiting", "queued", "running", "paused", "done", "failed", "cancelled"]
+
+ROLES: tuple[Role, ...] = get_args(Role)
+RIGHTS: tuple[Right, ...] = get_args(Right)
+PARTS: tuple[Part, ...] = get_args(Part)
+UNFINISHED: tuple[RunState, ...] = ("waiting", "queued", "running")
+"""As stored. A paused run is a running one that cannot write to the store for now."""
+ENDED: tuple[RunState, ...] = ("done", "failed", "cancelled")
+
+
+class Wire(BaseModel):
+    """A key that a later release adds is ignored."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+W = TypeVar("W", bound=Wire)
+
+
+def validate(kind: type[W], **fields: Any) -> W:
+    """Build something from what a user typed."""
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[-1]
+        reason = problem["msg"].removeprefix("Value error, ")
+        raise InputError(
+            f"{problem['loc'][0]} cannot be {problem['input']!r:.80}: {reason}."
+        ) from None
+
+
+class Hello(Wire):
+    version: Short
+    proof: Short
+    """The caller's nonce, signed with the key of the coordinator's own CA."""
+    challenge: Short
+    """To be signed with a member's key within a minute, for a session."""
+
+
+class Enrolment(Wire):
+    key: Short
+
+
+class Session(Wire):
+    token: Short
+
+
+class Member(Wire):
+    name: Name
+    role: Role
+    key: Short
+    revoked: bool = False
+
+
+class Invite(Wire):
+    name: Name
+    role: Role = "owner"
+    hours: Annotated[float, Field(gt=0, le=24 * 366)] = 72
+
+
+class Permissions(Wire):
+    """Who, besides a dataset's owner, has each right."""
+
+    train: list[Grantee] = Field(default_factory=list)
+    download: list[Grantee] = Field(default_factory=list)
+    metrics: list[Grantee] = Field(default_factory=list)
+    logs: list[Grantee] = Field(default_factory=list)
+
+    def grant(self, right: Right, member: str) -> bool:
+        return not {member, EVERYONE}.isdisjoint(getattr(self, right))
+
+
+class Dataset(Wire):
+    """All that leaves a site when it registers data."""
+
+    name: Name
+    description: Annotated[str, Field(max_length=100_000)] = ""
+    """Markdown."""
+    parts: Annotated[dict[Part, dict[Short, Short]], Field(min_length=1)]
+    """Each part's schema: the type of each column."""
+    opener: bool = False
+    permissions: Permissions = Permissions()
+
+
+class Offer(Dataset):
+    site: Name
+
+    def grants(self, right: Right, member: str) -> bool:
+        return member == self.site or self.permissions.grant(right, member)
+
+
+class Verdict(Wire):
+    """A site's stand on a run."""
+
+    state: Literal["pending", "approved", "declined"] = "pending"
+    reason: Short = ""
+
+
+class Blob(Wire):
+    digest: Digest
+    size: Annotated[int, Field(ge=0)]
+
+
+class Job(Wire):
+    """One site's part in one call. The same work always has the same id."""
+
+    id: Digest
+    run: RunId
+    step: Short
+    round: Annotated[int, Field(ge=0)]
+    number: Annotated[int, Field(ge=0)]
+    base: Stamp | None
+    committed: Stamp | None
+    agreed: Blob | None
+    """The sites' agreement, once there is one."""
+    arguments: list[Blob]
+    """Those for every site, and then any for this one."""
+
+
+class Assignment(Wire):
+    run: RunId
+    state: RunState
+    verdict: Verdict
+    """As the coordinator has it."""
+
+
+class Work(Wire):
+    cursor: Short
+    runs: list[Assignment] | None
+    """None if nothing has changed since the cursor that the site sent."""
+    job: Job | None
+
+
+class Heartbeat(Wire):
+    activity: Short
+
+
+class Failure(Wire):
+    reason: Short
+    """Holds no data, and all who can see the run see it."""
+    log: Annotated[str, Field(max_length=100_000)] = ""
+    """Sent only if the owner lets somebody else read the dataset's logs."""
+
+
+class Received(Wire):
+    """How much of a reply has arrived."""
+
+    offset: Annotated[int, Field(ge=0)]
+    complete: bool
+
+
+class SiteStatus(Wire):
+    name: Name
+    late: bool
+    """Whether the run is waiting for this site, or going on without it."""
+    doing: str
+    rounds_missed: int = 0
+    log: str = ""
+
+
+class RunStatus(Wire):
+    id: RunId
+    state: RunState
+    detail: str
+    submitter: Name
+    dataset: Name
+    created: str
+    rounds: int
+    rounds_done: int
+    loss: float | None
+    sites: list[SiteStatus]
+
+
+class AuditEntry(Wire):
+    number: int
+    time: str
+    actor: str
+    action: str
+    detail: dict[str, Any]
+    hash: str

@@ -1,0 +1,191 @@
+"""A recipe's way across the network.
+
+It leaves without paths. It arrives as somebody else's text, which can make this machine read
+nothing but its own folder and what the machine's owner has registered, and run no code unasked.
+"""
+
+import copy
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from potluck.core.errors import InputError, abbreviate
+from potluck.core.usercode import is_reference, reference_path
+from potluck.data.rows import fold
+from potluck.engine.recipe import Recipe, parse_recipe
+from potluck.models.blueprint import NETWORKS
+from potluck.network.bundles import Bundle
+from potluck.network.orders import SignedOrder
+from potluck.network.protocol import Dataset
+
+# How a file is laid out is its owner's to say: `header_row` could make a row of data the header.
+TRAVELLING_DATA_KEYS = frozenset(
+    {"dataset", "missing", "text", "unlabelled", "limit", "sample", "sample_from"}
+    | {"validation", "train_on_validation", "test_only"}
+)
+_MACHINE_KEYS = ("device", "threads", "cohort_path")
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def pack_recipe(recipe: Recipe) -> tuple[dict[str, Any], Bundle | None]:
+    """The settings that travel, and the code that they name."""
+    tables = {key: value for key, value in recipe.tables().items() if key not in _MACHINE_KEYS}
+    tables["data"] = {k: v for k, v in tables["data"].items() if k in TRAVELLING_DATA_KEYS}
+    if not isinstance(tables["data"].get("validation"), float):
+        del tables["data"]["validation"]
+    files = []
+    for table, key in _code_settings(tables):
+        files.append(reference_path(table[key], recipe.data.root))
+        table[key] = f"{files[-1].name}:{table[key].rpartition(':')[2]}"
+    if folder := base_model_folder(recipe):
+        tables["model"]["name"] = folder.name
+    files_outside = [wanted for wanted in recipe.task.outside() if "://" not in wanted]
+    for table, key in _texts(tables["task"]):
+        if table[key] in files_outside:
+            table[key] = Path(table[key]).name
+    return tables, Bundle.collect(files) if files else None
+
+
+def base_model_folder(recipe: Recipe) -> Path | None:
+    folder = recipe.data.root / Path(recipe.model.name).expanduser()
+    return folder.resolve() if is_base_model(recipe.model.name) and folder.is_dir() else None
+
+
+@dataclass(frozen=True)
+class Allowed:
+    """What a machine's owner lets runs use, beyond datasets."""
+
+    models: Mapping[str, Path | None]
+    """Base models by name: a folder, or None for one that may be downloaded from the Hub."""
+    outside: Mapping[str, Path | None]
+    """Other files by name, and addresses, such as a judge's."""
+
+
+class ReceivedRecipe:
+    """An order's recipe, checked as far as that is possible without running its code."""
+
+    def __init__(self, signed: SignedOrder) -> None:
+        self._signed = signed
+        self.tables = tables = copy.deepcopy(signed.order.recipe)
+        data = tables.get("data")
+        if not isinstance(data, dict) or data.get("dataset") != signed.order.dataset:
+            raise InputError("The recipe's data.dataset is not the run's dataset.")
+        stray = [f"data.{key}" for key in data.keys() - TRAVELLING_DATA_KEYS]
+        stray += ["data.validation"] * isinstance(data.get("validation"), str | dict)
+        if stray := stray + [key for key in _MACHINE_KEYS if key in tables]:
+            raise InputError(f"A recipe from the network cannot set {min(stray)}.")
+        for table, key in _code_settings(tables):
+            if table[key].rpartition(":")[0] not in (signed.bundle.files if signed.bundle else ()):
+                raise InputError(f"The recipe names {table[key]!r}, which the run does not carry.")
+        if not isinstance(tables.get("rounds"), int):
+            raise InputError("A recipe from the network must state its rounds.")
+        self.own_task = _is_own(tables, "task", "kind")
+        self.own_strategy = _is_own(tables, "strategy", "name")
+        stand_ins: dict[str, Any] = {}
+        if self.own_task:
+            stand_ins["task"] = {"kind": "classification"}
+        if self.own_strategy:
+            stand_ins["strategy"] = {}
+        self.preview = parse_recipe(tables | stand_ins, Path(os.devnull))
+        """The recipe, with built-in stand-ins for a task or strategy that is the user's own."""
+
+    @property
+    def base_model(self) -> str | None:
+        name = self.preview.model.name
+        return name if is_base_model(name) else None
+
+    def check_schema(self, dataset: Dataset, site: str) -> None:
+        for part, columns in dataset.parts.items():
+            known = set(map(fold, columns))
+            for column in [] if self.own_task else self.preview.task.named_columns():
+                if fold(column) not in known:
+                    raise InputError(
+                        f"The {part} part of {dataset.name!r} at {site} has no column {column!r}. "
+                        f"It has: {abbreviate(list(columns), 40)}."
+                    )
+
+    def check_machine(self, allowed: Allowed, command: str, reads_data: bool = True) -> None:
+        """Refuse what this machine lacks, or may not touch. `command` is how to allow things."""
+        if self._signed.bundle and (lacking := self._signed.bundle.lacking()):
+            raise InputError(f"The run's code needs what is not installed: {', '.join(lacking)}.")
+        if self.base_model is not None and self.base_model not in allowed.models:
+            raise InputError(
+                f"The base model {self.base_model!r} is not registered here. Add it with "
+                f"`{command} --model NAME=FOLDER`, or `--model NAME` to let it be downloaded."
+            )
+        for wanted in self.preview.task.outside() if reads_data else []:
+            if wanted not in allowed.outside:
+                raise InputError(
+                    f"The run would use {wanted!r}. Allow that with `{command} --outside`."
+                )
+
+    def open(self, root: Path, allowed: Allowed, **machine: Any) -> Recipe:
+        """The whole recipe, with all that it may read in `root`. This runs its code."""
+        root.mkdir(parents=True, exist_ok=True)
+        if self._signed.bundle:
+            self._signed.bundle.unpack(root)
+        links = {name: allowed.outside.get(name) for name in self.preview.task.outside()}
+        if self.base_model is not None:
+            links[self.base_model] = allowed.models[self.base_model]
+        for name, target in links.items():
+            if target is not None:
+                (root / name).parent.mkdir(exist_ok=True)
+                (root / name).unlink(missing_ok=True)
+                (root / name).symlink_to(target, target.is_dir())
+        return parse_recipe(self.tables | machine, root)
+
+
+def parse_models(assignments: list[str]) -> dict[str, Path | None]:
+    """`NAME=FOLDER` registers a private model; `NAME` alone allows one from the Hub."""
+    models: dict[str, Path | None] = {}
+    for assignment in assignments:
+        name, _, folder = assignment.partition("=")
+        if not _HUB_ID.fullmatch(name):
+            raise InputError(f"--model takes NAME=FOLDER or a Hub id, not {assignment!r}.")
+        if folder and not Path(folder).expanduser().is_dir():
+            raise InputError(f"--model {name}: {folder} is not a folder.")
+        models[name] = Path(folder).expanduser().resolve() if folder else None
+    return models
+
+
+def parse_outside(assignments: list[str]) -> dict[str, Path | None]:
+    """A URL allows that address; `NAME=FILE` lets a recipe that names NAME read the file."""
+    outside: dict[str, Path | None] = {}
+    for assignment in assignments:
+        name, _, file = assignment.partition("=")
+        if "://" in name:
+            outside[assignment] = None
+        elif name == Path(name).name and name.strip(".") and Path(file).expanduser().is_file():
+            outside[name] = Path(file).expanduser().resolve()
+        else:
+            raise InputError(f"--outside takes a URL, or NAME=FILE of a real file: {assignment!r}.")
+    return outside
+
+
+def is_base_model(name: str) -> bool:
+    return name not in NETWORKS and not is_reference(name)
+
+
+def _is_own(tables: Mapping[str, Any], name: str, key: str) -> bool:
+    return any(
+        table is tables.get(name) and found == key for table, found in _code_settings(tables)
+    )
+
+
+def _code_settings(tables: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+    return ((table, key) for table, key in _texts(tables) if is_reference(table[key]))
+
+
+def _texts(tables: Mapping[str, Any]) -> Iterator[tuple[Any, Any]]:
+    """Each text in a recipe, at any depth: as its table or list, and its key there."""
+    pending: list[Any] = [tables]
+    while pending:
+        table = pending.pop()
+        for key, value in list(table.items() if isinstance(table, dict) else enumerate(table)):
+            if isinstance(value, dict | list):
+                pending.append(value)
+            elif isinstance(value, str):
+                yield table, key

@@ -1,0 +1,190 @@
+"""`potluck run --rehearse`: a real coordinator and real site processes, on loopback."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any, cast
+
+import pyarrow.parquet as pq
+
+from potluck.core.errors import InputError, RunError
+from potluck.data.readers import ReadSettings, source_path
+from potluck.engine.checkpoints import Record
+from potluck.engine.recipe import Recipe
+from potluck.engine.rounds import Progress
+from potluck.engine.sitedata import COMMON_TEST, SiteData
+from potluck.network.client import Runs
+from potluck.network.connection import Unreachable
+from potluck.network.coordinator.members import OPERATOR
+from potluck.network.coordinator.store import Store
+from potluck.network.home import Home
+from potluck.network.identity import Invitation, fingerprint
+from potluck.network.protocol import PARTS, RIGHTS, Invite, Part, Permissions, validate
+from potluck.network.recipes import base_model_folder, is_base_model, pack_recipe
+from potluck.network.site.datasets import describe_dataset
+from potluck.network.site.desk import Desk
+from potluck.network.site.policy import Pin, changing_policy
+
+MAX_SITES = 32
+"""Each is a process with its own PyTorch."""
+START_SECONDS = 300
+SUBMITTER = "(submitter)"
+DATASET = "rehearsal"
+
+
+def rehearse(
+    recipe: Recipe, sites: Mapping[str, SiteData], threads: int, out: Path, progress: Progress
+) -> dict[str, Any]:
+    """Run the recipe among the simulation's sites, pull its folder, and return its summary."""
+    if len(sites) > MAX_SITES:
+        raise InputError(f"A rehearsal takes up to {MAX_SITES} sites, and this has {len(sites)}.")
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"A rehearsal starts afresh, and {out} is not empty. Give another --out.")
+    invites = {site: validate(Invite, name=site) for site in sites}
+    with tempfile.TemporaryDirectory(prefix="potluck-") as scratch, ExitStack() as stack:
+        stage = _Stage(Path(scratch), recipe, stack)
+        submitter = stage.enrol(Invite(name=SUBMITTER, role="submitter"))
+        for site, data in sites.items():
+            stage.open_site(stage.enrol(invites[site]), data, submitter, threads)
+        runs = Runs(submitter)
+        stack.callback(runs.connection.close)
+        run = runs.submit(_as_submitted(recipe, list(sites)))
+        if (stored := stage.store.runs.get(run)) and stored.order.code:
+            stage.store.runs.approve_code(stored.signed, stored.order.code, OPERATOR)
+        _follow(runs, run, stage, recipe.rounds, progress)
+        runs.pull(run, out)
+    summary: dict[str, Any] = json.loads((out / "summary.json").read_text())
+    return summary
+
+
+def _as_submitted(recipe: Recipe, sites: list[str]) -> Recipe:
+    data: dict[str, Any] = {"dataset": DATASET}
+    if recipe.data.partition:  # the parts are already drawn and split
+        data |= {"validation": 0.0, "sample": 1.0, "limit": None, "test_only": []}
+    elif not isinstance(recipe.data.validation, float):
+        data["validation"] = 0.0
+    everyone = {"sites": sites, "quorum": None, "deadline": None}
+    return recipe.model_copy(
+        update={
+            "data": recipe.data.model_copy(update=data),
+            "federation": recipe.federation.model_copy(update=everyone),
+        }
+    )
+
+
+def _follow(runs: Runs, run: str, stage: "_Stage", rounds: int, progress: Progress) -> None:
+    with progress("rehearsal", 0, rounds) as advance:
+        shown = 0
+        for status in runs.watch(run):
+            stage.require_alive()
+            if isinstance(status, Unreachable):
+                continue
+            if status.rounds_done > shown:
+                shown = status.rounds_done
+                advance(cast(Record, {"round": shown, "loss": status.loss}))
+            declined = [
+                f"{s.name} {s.doing}" for s in status.sites if s.doing.startswith("declined")
+            ]
+            if declined or status.state == "failed":
+                logs = "".join(site.log for site in status.sites)
+                raise RunError(f"{logs}{' '.join([status.detail, *declined]).strip()}")
+
+
+class _Stage:
+    """The processes and folders of one rehearsal."""
+
+    def __init__(self, folder: Path, recipe: Recipe, stack: ExitStack) -> None:
+        self._folder = folder
+        self._recipe = recipe
+        self._stack = stack
+        self._processes: dict[Path, subprocess.Popen[bytes]] = {}
+        self._homes = 0
+        tables, self._bundle = pack_recipe(recipe)
+        self._models = {}
+        if is_base_model(tables["model"]["name"]):
+            self._models = {tables["model"]["name"]: base_model_folder(recipe)}
+        self.store = Store(folder / "coordinator", create=True)
+        stack.callback(self.store.database.close)
+        models = [f"--model={name}={path or ''}" for name, path in self._models.items()]
+        self._start("serve", f"--store={self.store.path}", "--port=0", *models)
+        deadline = time.monotonic() + START_SECONDS
+        while self.store.setting("url") is None:
+            self.require_alive()
+            if time.monotonic() > deadline:
+                raise RunError(f"The coordinator did not start within {START_SECONDS} s.")
+            time.sleep(0.05)
+
+    def enrol(self, invite: Invite) -> Home:
+        self._homes += 1
+        home = Home(self._folder / f"member-{self._homes}")
+        home.join(Invitation.parse(self.store.invite(invite, OPERATOR)), None)
+        return home
+
+    def open_site(self, home: Home, data: SiteData, submitter: Home, threads: int) -> None:
+        recipe = self._recipe
+        dataset = describe_dataset(DATASET, *self._sources(home, data), None, None)
+        rights = Permissions.model_validate({right: [SUBMITTER] for right in RIGHTS})
+        dataset.public = dataset.public.model_copy(update={"permissions": rights})
+        dataset.standing = [SUBMITTER]
+        with changing_policy(home) as policy:
+            policy.datasets[DATASET] = dataset
+            pin = Pin(fingerprint=fingerprint(submitter.key.public), confirmed=True)
+            policy.pins[SUBMITTER] = pin
+            policy.code = [self._bundle.digest] if self._bundle else []
+            policy.models = self._models
+            for wanted in recipe.task.outside():
+                file = None if "://" in wanted else recipe.data.root / Path(wanted).expanduser()
+                policy.outside[file.name if file else wanted] = file
+        with closing(home.connect()) as connection:
+            Desk(home, connection).publish(policy)
+        machine = f"--device={recipe.device}", f"--threads={threads}"
+        self._start("site", "start", f"--home={home.path}", *machine)
+
+    def require_alive(self) -> None:
+        for log, process in self._processes.items():
+            if process.poll() is not None:
+                said = log.read_text(errors="replace")[-2000:]
+                raise RunError(f"A process of the rehearsal ended early. It said:\n{said}")
+
+    def _sources(self, home: Home, data: SiteData) -> tuple[dict[Part, str], dict[str, Any]]:
+        """A site's own files where it has any, or else its share of the partition, written out."""
+        settings, site = self._recipe.data, home.name
+        if settings.partition:
+            paths = {part: home.path / f"{part}.parquet" for part in PARTS if part in data.rows}
+            for part, path in paths.items():
+                pq.write_table(data.rows[part].table, path)
+            return {part: str(path) for part, path in paths.items()}, {}
+        named: dict[Part, Any] = {
+            "train": settings.sites or {"site-1": settings.path},
+            "validation": settings.validation,
+            "test": settings.test,
+        }
+        sources = {}
+        for part, given in named.items():
+            by_site = {COMMON_TEST: given} if isinstance(given, str) else given
+            if isinstance(by_site, dict) and site in by_site:
+                on_hub = source_path(by_site[site], settings.root) is None
+                local = settings.root / Path(by_site[site]).expanduser()
+                sources[part] = by_site[site] if on_hub else str(local)
+        reading = settings.model_dump(include=set(ReadSettings.model_fields), exclude_none=True)
+        if settings.opener:
+            reading["opener"] = str(settings.root / Path(settings.opener).expanduser())
+        return sources, reading
+
+    def _start(self, *arguments: str) -> None:
+        log = self._folder / f"process-{len(self._processes)}.log"
+        with log.open("wb") as file:
+            # Its input is a pipe that closes however this process ends, and it ends with it.
+            process = self._processes[log] = subprocess.Popen(
+                [sys.executable, "-m", "potluck", *arguments, "--until-input-ends"],
+                stdin=subprocess.PIPE,
+                stdout=file,
+                stderr=file,
+            )
+        self._stack.enter_context(process)
+        self._stack.callback(process.kill)

@@ -1,0 +1,1 @@
+"""A data owner's side: datasets, policy, and the process that answers calls."""

@@ -1,0 +1,93 @@
+"""Register a site's data, and read it for a run."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from potluck.core.errors import InputError
+from potluck.core.validation import validate as validate_settings
+from potluck.data.fingerprints import fingerprint
+from potluck.data.images import is_image
+from potluck.data.readers import ReadSettings, read_rows, source_path
+from potluck.engine.recipe import Recipe
+from potluck.engine.sitedata import SiteData, add_split, make_site, read_source
+from potluck.network.protocol import Dataset, Part, Permissions, validate
+from potluck.network.site.policy import Registered
+
+
+def describe_dataset(
+    name: str,
+    sources: Mapping[Part, str],
+    reading: Mapping[str, Any],
+    description: str | None,
+    before: Registered | None,
+) -> Registered:
+    """Read the sources for their schemas. What is not given anew stays as it was `before`."""
+    reading = {**(before.reading if before else {}), **reading}
+    settings = validate_settings(ReadSettings, reading, "data")
+    if settings.opener:
+        reading["opener"] = str(Path(settings.opener).expanduser().absolute())
+    sources = {
+        **(before.sources if before else {}),
+        **{p: _absolute(s) for p, s in sources.items()},
+    }
+    try:
+        tables = {
+            part: read_rows(source, Path(), settings).table for part, source in sources.items()
+        }
+    except InputError as error:
+        how = " Here, give such a key as --set KEY=VALUE, or column names as --columns A,B,C."
+        raise InputError(f"{error}{how * (' data.' in str(error))}") from error
+    if len(set(map(fingerprint, tables.values()))) < len(tables):
+        raise InputError(f"Two parts of {name!r} hold the same rows. Test on other rows.")
+    if description is None:
+        description = before.public.description if before else ""
+    public = validate(
+        Dataset,
+        name=name,
+        description=description,
+        parts={part: {f.name: _kind(f.type) for f in t.schema} for part, t in tables.items()},
+        opener=settings.opener is not None,
+        permissions=before.public.permissions if before else Permissions(),
+    )
+    standing = before.standing if before else []
+    return Registered(public=public, sources=sources, reading=reading, standing=standing)
+
+
+def read_dataset(registered: Registered, recipe: Recipe, site: str) -> tuple[SiteData, str]:
+    """The site's splits for a run, and a digest of all that was read."""
+    own = validate_settings(ReadSettings, registered.reading, "data")
+    both = {key: [*getattr(own, key), *getattr(recipe.data, key)] for key in ("missing", "text")}
+    data, task = recipe.data.model_copy(update=dict(own) | both), recipe.task
+    if "validation" in registered.sources:
+        data = data.model_copy(update={"validation": 0.0})
+    rows = {
+        part: read_source(source, data, task.verbatim_columns())
+        for part, source in registered.sources.items()
+    }
+    prints = sorted((part, fingerprint(read.table)) for part, read in rows.items())
+    made = SiteData({})
+    if "train" in rows:
+        made = make_site(rows.pop("train"), task, data, recipe.seed, site)
+    for part, read in rows.items():
+        made = add_split(made, part, read, task, data, recipe.seed, site)
+    return made, hashlib.sha256(repr(prints).encode()).hexdigest()
+
+
+def _absolute(source: str) -> str:
+    if source_path(source, Path()) is None:
+        return source
+    return str(Path(source).expanduser().absolute())
+
+
+def _kind(kind: pa.DataType) -> str:
+    if is_image(kind):
+        return "image"
+    if pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return "number"
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return "text"
+    return "nested" if pa.types.is_nested(kind) else str(kind)

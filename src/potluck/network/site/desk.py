@@ -1,0 +1,66 @@
+"""Keep the coordinator's picture of a site in step with the site's own policy."""
+
+from potluck.network.connection import Connection
+from potluck.network.home import Home
+from potluck.network.identity import fingerprint
+from potluck.network.protocol import EVERYONE, UNFINISHED, Assignment, Dataset, Verdict, Work
+from potluck.network.site.ledger import record_sent
+from potluck.network.site.policy import Pin, Policy, changing_policy, read_policy
+from potluck.network.site.requests import Request
+
+
+class Desk:
+    def __init__(self, home: Home, connection: Connection) -> None:
+        self.home = home
+        self.connection = connection
+        self._published: dict[str, Dataset] = {}
+        self._requests: dict[str, Request] = {}
+
+    def request(self, run: str) -> Request:
+        if run not in self._requests:
+            self._requests[run] = Request(self.home, self.connection, run)
+        return self._requests[run]
+
+    def assignments(self) -> list[Assignment]:
+        return self.connection.ask("GET", "/work", Work).runs or []
+
+    def publish(self, policy: Policy) -> None:
+        for name, registered in policy.datasets.items():
+            if self._published.get(name) != registered.public:
+                record_sent(self.home, "dataset", **registered.public.model_dump())
+                self.connection.tell("PUT", "/datasets", registered.public)
+                self._published[name] = registered.public
+
+    def tell(self, run: str, verdict: Verdict) -> None:
+        record_sent(self.home, "verdict", run=run, **verdict.model_dump())
+        self.connection.tell("PUT", f"/runs/{run}/verdict", verdict)
+
+    def review(self, assignments: list[Assignment]) -> dict[str, Verdict]:
+        """Judge each unfinished run, and tell the coordinator where it has that wrong."""
+        verdicts = {}
+        for assignment in assignments:
+            if assignment.state in UNFINISHED:
+                verdict = verdicts[assignment.run] = self._judge(self.request(assignment.run))
+                if verdict != assignment.verdict:
+                    self.tell(assignment.run, verdict)
+        return verdicts
+
+    def sync(self) -> dict[str, Verdict]:
+        self.publish(read_policy(self.home))
+        return self.review(self.assignments())
+
+    def _judge(self, request: Request) -> Verdict:
+        policy = read_policy(self.home)
+        if request.judge(policy).state != "declined":
+            order = request.signed.order
+            standing = {order.submitter, EVERYONE} & set(policy.datasets[order.dataset].standing)
+            if standing and order.submitter not in policy.pins:
+                with changing_policy(self.home) as policy:
+                    pin_first_seen(policy, request)
+        return request.judge(policy)
+
+
+def pin_first_seen(policy: Policy, request: Request) -> None:
+    """Unless the owner has pinned a submitter's key, the first one that it signs with stays."""
+    pin = Pin(fingerprint=fingerprint(request.signed.key), confirmed=False)
+    policy.pins.setdefault(request.signed.order.submitter, pin)

@@ -1,0 +1,85 @@
+"""A run in plain words, for the owner who has to approve it."""
+
+import inspect
+from typing import Any
+
+from potluck.core.errors import abbreviate
+from potluck.network.identity import fingerprint
+from potluck.network.protocol import EVERYONE
+from potluck.network.site.policy import Policy
+from potluck.network.site.requests import Request
+
+_ALWAYS_LEAVES = [
+    "How many rows you have, and a digest by which the run knows your data again.",
+    "Your training loss, and metrics on your held-out rows with the sums and histograms of scores "
+    "behind them.",
+]
+
+
+def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
+    """Lines by heading. They come from this site's own reading of the signed order."""
+    order, received = request.signed.order, request.recipe
+    recipe, permissions = received.preview, policy.datasets[order.dataset].public.permissions
+    pin = policy.pins.get(order.submitter)
+    checked = "which you pinned" if pin and pin.confirmed else "which you have not confirmed"
+    others = [site for site in order.sites if site != request.home.name]
+    sections = {
+        "Who asks": [
+            f"{order.submitter}, with the key {fingerprint(request.signed.key)}, {checked}."
+        ],
+        "What will run": [
+            f"{recipe.rounds} rounds of training on your dataset {order.dataset!r}.",
+            *(
+                f"{name}: {_settings(table)}"
+                for name, table in (recipe.tables() | _own_tables(request)).items()
+                if name in ("task", "model", "strategy", "local", "data")
+            ),
+        ],
+        "What will leave your site": _leaving(request),
+        "Who gets it": [
+            "The coordinator sees all of that.",
+            f"Other sites, which get the model in every round: {abbreviate(others) or 'none'}"
+            + (", and any that join later." if order.open else "."),
+            f"You let these download the finished model: {_names(permissions.download)}.",
+            f"You let these see your metrics: {_names(permissions.metrics)}.",
+            f"You let these read your error logs, which can hold data: {_names(permissions.logs)}.",
+        ],
+    }
+    if bundle := request.signed.bundle:
+        sections["Its own code"] = [
+            "It can read and send anything that this account can. Read it before you approve.",
+            f"Files: {', '.join(bundle.files)}, in {request.folder / 'to-read'}",
+            f"It needs: {', '.join(bundle.requirements) or 'no other package'}",
+            f"Digest: {bundle.digest}" + " (approved)" * (bundle.digest in policy.code),
+        ]
+    return sections
+
+
+def _own_tables(request: Request) -> dict[str, Any]:
+    received = request.recipe
+    own = {"task": received.own_task, "strategy": received.own_strategy}
+    return {name: received.tables[name] for name, is_own in own.items() if is_own}
+
+
+def _leaving(request: Request) -> list[str]:
+    received = request.recipe
+    lines = []
+    for is_own, name in ((received.own_task, "task"), (received.own_strategy, "strategy")):
+        if is_own:
+            lines.append(f"Whatever the submitter's own {name} sends.")
+            continue
+        owner = type(getattr(received.preview, name))
+        for _, method in inspect.getmembers(owner, lambda m: hasattr(m, "reducers")):
+            lines.append((inspect.getdoc(method) or ", ".join(method.reducers)).split("\n\n")[0])
+    outside = [] if received.own_task else received.preview.task.outside()
+    lines += [f"Rows or generated text may go to {url}." for url in outside if "://" in url]
+    return [*lines, *_ALWAYS_LEAVES]
+
+
+def _settings(table: dict[str, object]) -> str:
+    shown = {k: v for k, v in table.items() if k != "root" and v not in ([], {}, False)}
+    return ", ".join(f"{key} = {value!r}" for key, value in shown.items())
+
+
+def _names(members: list[str]) -> str:
+    return "every member" if EVERYONE in members else ", ".join(members) or "nobody"

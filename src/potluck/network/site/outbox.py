@@ -1,0 +1,59 @@
+"""The replies of a run's current round, so that being asked again costs no training."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from potluck.core import disk, messages
+from potluck.core.messages import Message
+from potluck.network import transfer
+from potluck.network.protocol import Blob, Job
+
+
+@dataclass(frozen=True)
+class Kept:
+    path: Path
+    blob: Blob
+
+
+class Outbox:
+    """A reply is only kept as long as the site's state that goes with it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def find(self, job: Job) -> Kept | None:
+        try:
+            blob = Blob.model_validate(self._label(job.id)["blob"])
+        except (FileNotFoundError, ValueError):
+            return None
+        # Replies are not synced to disk, so after a power cut one may differ from its label.
+        path = self._folder / job.id
+        return Kept(path, blob) if path.exists() and transfer.describe(path) == blob else None
+
+    def make_way(self, job: Job) -> None:
+        """Before a job is worked on, drop the replies whose state it may replace."""
+        keep = set()
+        for path in self._folder.glob("*.json"):
+            with suppress(ValueError):
+                label = self._label(path.stem)
+                earlier = label["round"] == job.round and label["number"] < job.number
+                if earlier and (not label["saved"] or f"{job.round}-{label['number']}" == job.base):
+                    keep.add(path.stem)
+        for path in self._folder.iterdir():
+            if path.stem not in keep:
+                disk.remove(path)
+
+    def keep(self, job: Job, reply: Message) -> Kept:
+        path = self._folder / job.id
+        messages.save(reply, path)
+        blob = transfer.describe(path)
+        label = {"round": job.round, "number": job.number, "saved": reply["note"]["saved"]}
+        path.with_suffix(".json").write_text(json.dumps(label | {"blob": blob.model_dump()}))
+        return Kept(path, blob)
+
+    def _label(self, job: str) -> Any:
+        return json.loads((self._folder / f"{job}.json").read_text())

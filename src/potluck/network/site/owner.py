@@ -1,0 +1,160 @@
+"""What a data owner does: register data, grant rights, and decide on runs."""
+
+import logging
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from potluck.core.errors import InputError, suggest
+from potluck.network.client import pick
+from potluck.network.connection import Unreachable
+from potluck.network.home import Home
+from potluck.network.identity import fingerprint
+from potluck.network.protocol import EVERYONE, RIGHTS, Member, Part, Permissions, validate
+from potluck.network.site.datasets import describe_dataset
+from potluck.network.site.desk import Desk, pin_first_seen
+from potluck.network.site.policy import Pin, Registered, changing_policy, read_policy
+from potluck.network.site.requests import Request
+
+log = logging.getLogger(__name__)
+
+
+def read_datasets(
+    home: Home, assignments: Mapping[Part, Sequence[str]], reading: Any, description: Path | None
+) -> dict[str, Registered]:
+    """Describe the datasets that `NAME=PATH` texts give for each part. Nothing is saved yet."""
+    sources: dict[str, dict[Part, str]] = {}
+    for part, texts in assignments.items():
+        for text in texts:
+            name, _, source = text.partition("=")
+            if not source:
+                raise InputError(f"Give data as NAME=PATH, as in heart=heart.csv, not {text!r}.")
+            if sources.setdefault(name, {}).setdefault(part, source) != source:
+                raise InputError(f"The {part} part of {name!r} is given twice.")
+    if (reading or description) and not sources:
+        raise InputError("Say which data that is about, with --data NAME=PATH.")
+    try:
+        about = description.read_text(encoding="utf-8-sig") if description else None
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {description} as UTF-8 text: {error}") from error
+    known = read_policy(home).datasets
+    return {
+        name: describe_dataset(name, parts, reading, about, known.get(name))
+        for name, parts in sources.items()
+    }
+
+
+class Owner:
+    """Every change is in force at the site first, whether or not the coordinator hears of it."""
+
+    def __init__(self, home: Home) -> None:
+        self.home = home
+        self.desk = Desk(home, home.connect())
+
+    def add(
+        self,
+        datasets: Mapping[str, Registered],
+        models: Mapping[str, Path | None],
+        outside: Mapping[str, Path | None],
+    ) -> None:
+        with changing_policy(self.home) as policy:
+            policy.datasets |= datasets
+            policy.models |= models
+            policy.outside |= outside
+        self._tell_coordinator()
+
+    def allow(
+        self,
+        member: str,
+        dataset: str | None,
+        rights: Sequence[str],
+        standing: bool,
+        key: str | None,
+    ) -> Registered:
+        """Give a member exactly these rights to a dataset."""
+        if unknown := set(rights) - set(RIGHTS):
+            raise InputError(f"{min(unknown)!r} is not a right. {suggest(min(unknown), RIGHTS)}")
+        if standing and "train" not in rights:
+            raise InputError("Only those who may train can have their runs approved in advance.")
+        pinned = self._checked_key(member, key) if key else None
+        with changing_policy(self.home) as policy:
+            registered = policy.choose(dataset)
+            lists = {
+                right: _with(names, member, right in rights)
+                for right, names in registered.public.permissions
+            }
+            permissions = validate(Permissions, **lists)
+            registered.public = registered.public.model_copy(update={"permissions": permissions})
+            registered.standing = _with(registered.standing, member, standing)
+            if pinned:
+                policy.pins[member] = Pin(fingerprint=pinned, confirmed=True)
+        self._tell_coordinator()
+        return registered
+
+    def pending(self) -> list[Request]:
+        verdicts = self.desk.sync()
+        return [self.desk.request(run) for run, v in verdicts.items() if v.state == "pending"]
+
+    def approve(self, start: str, code: str | None) -> Request:
+        request = self._find(start)
+        with changing_policy(self.home) as policy:
+            policy.decisions[request.id] = True
+            if (verdict := request.judge(policy)).state == "declined":
+                raise InputError(f"Run {request.id} cannot run here. {verdict.reason}")
+            if code is not None and code != request.signed.order.code:
+                raise InputError(f"{code} is not the digest of the code of run {request.id}.")
+            if obstacle := request.obstacle(policy):
+                raise InputError(obstacle)
+            policy.code = sorted({*policy.code, *filter(None, [code])})
+            if request.judge(policy).state != "approved":
+                raise InputError(
+                    f"Run {request.id} carries code. Read it (see `potluck site pending`), and "
+                    "give its digest with --code."
+                )
+            pin_first_seen(policy, request)
+        self._tell_coordinator()
+        return request
+
+    def decline(self, start: str) -> Request:
+        """This also withdraws an approval, and that of the run's code."""
+        request = self._find(start)
+        with changing_policy(self.home) as policy:
+            policy.decisions[request.id] = False
+            bundle = request.signed.bundle
+            policy.code = [code for code in policy.code if not bundle or code != bundle.digest]
+        self._tell_coordinator()
+        return request
+
+    def _find(self, start: str) -> Request:
+        """Among the runs already fetched, if it can: declining must not need the coordinator."""
+        known = [path.parent.name for path in self.home.path.glob("runs/*/order.json")]
+        if not any(run.startswith(start) for run in known):
+            known = [assignment.run for assignment in self.desk.assignments()]
+        return self.desk.request(pick(start, known))
+
+    def _checked_key(self, member: str, key: str) -> str:
+        digits = re.sub(r"[\s:-]", "", key.lower())
+        if member == EVERYONE or not re.fullmatch("[0-9a-f]{32}", digits):
+            raise InputError("--key takes one member's fingerprint, as `potluck whoami` prints it.")
+        pinned = "-".join(textwrap.wrap(digits, 4))
+        with suppress(Unreachable):
+            for known in self.desk.connection.ask("GET", "/members", list[Member]):
+                if known.name == member and fingerprint(known.key) != pinned:
+                    log.warning(
+                        "The coordinator has another key for %s, whose runs will be declined.",
+                        member,
+                    )
+        return pinned
+
+    def _tell_coordinator(self) -> None:
+        try:
+            self.desk.sync()
+        except Unreachable as error:
+            log.warning("%s The change is in force here; the running site will pass it on.", error)
+
+
+def _with(names: list[str], name: str, present: bool) -> list[str]:
+    return sorted({*names, name} if present else set(names) - {name})

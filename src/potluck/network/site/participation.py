@@ -1,0 +1,66 @@
+"""A site's part in one approved run: it turns jobs into replies."""
+
+import hmac
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from potluck.core import disk, messages
+from potluck.core.errors import RunError
+from potluck.core.messages import Message
+from potluck.engine.calls import Call, Errand
+from potluck.engine.devices import default_threads
+from potluck.engine.host import Host
+from potluck.engine.sitestates import SiteStates
+from potluck.network.protocol import Job
+from potluck.network.recipes import Allowed
+from potluck.network.site.datasets import read_dataset
+from potluck.network.site.policy import Policy
+from potluck.network.site.requests import Request
+
+
+class Participation:
+    """Making one runs the run's code and reads the data."""
+
+    def __init__(self, request: Request, policy: Policy, machine: dict[str, Any]) -> None:
+        self._site, folder = request.home.name, request.folder
+        allowed = Allowed(policy.models, policy.outside)
+        recipe = self._recipe = request.recipe.open(folder / "root", allowed, **machine)
+        registered = policy.datasets[request.signed.order.dataset]
+        data, digest = read_dataset(registered, recipe, self._site)
+        _require_same_data(folder / "data.sha256", digest)
+        # Keyed with a signature, it lets nobody test a guess at the data.
+        secret = request.home.key.sign("fingerprint", "").encode()
+        self._fingerprint = hmac.new(secret, digest.encode(), "sha256").hexdigest()
+        self._host = Host(recipe, {self._site: data}, SiteStates(folder / "states"))
+        self._host.warn_of_small_sites()
+        self._agreed: str | None = None
+        self._threads = 1
+
+    def fits(self, job: Job) -> bool:
+        """Rows are gone once they have become examples, so another agreement needs a new start."""
+        return self._agreed in (None, job.agreed and job.agreed.digest)
+
+    def answer(self, job: Job, blobs: dict[str, Path]) -> Message:
+        if job.round > self._recipe.rounds:
+            raise RunError(f"The approved run has no round {job.round}.")
+        if job.agreed and self._agreed is None:
+            self._host.adopt(messages.load(blobs[job.agreed.digest]))
+            self._agreed = job.agreed.digest
+            values = sum(p.numel() for p in self._host.trainer.replica.model.parameters())
+            self._threads = self._recipe.threads or default_threads(values, cohort=1)
+        torch.set_num_threads(self._threads)
+        shared, *own = (messages.load(blobs[blob.digest]) for blob in job.arguments)
+        call = Call(job.step, job.round, job.number, shared)
+        errand = Errand(self._site, job.base, job.committed, own[0] if own else {})
+        answers = self._host.answer(call, errand)
+        note = answers.notes[self._site]
+        return {"note": note, "fields": answers.fields, "fingerprint": self._fingerprint}
+
+
+def _require_same_data(path: Path, digest: str) -> None:
+    if not path.exists():
+        disk.write_text(path, digest)
+    elif path.read_text() != digest:
+        raise RunError("Its data has changed since the run began. Restore it, or submit a new run.")

@@ -1,0 +1,66 @@
+"""What a site's owner has decided. It is kept at the site, and no coordinator can change it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from pydantic import BaseModel, Field
+
+from potluck.core import disk
+from potluck.core.errors import InputError, suggest
+from potluck.engine.stored import FORMAT
+from potluck.network.home import Home, load
+from potluck.network.protocol import Dataset, Part
+
+
+class Registered(BaseModel, extra="forbid"):
+    public: Dataset
+    """The only part that leaves the site."""
+    sources: dict[Part, str]
+    reading: dict[str, Any]
+    standing: list[str] = Field(default_factory=list)
+    """Members whose runs need no approval, unless they carry new code."""
+
+
+class Pin(BaseModel, extra="forbid"):
+    fingerprint: str
+    confirmed: bool
+    """Whether the owner got it from the member, and not just from the coordinator."""
+
+
+class Policy(BaseModel, extra="forbid"):
+    format: int = FORMAT
+    datasets: dict[str, Registered] = Field(default_factory=dict)
+    pins: dict[str, Pin] = Field(default_factory=dict)
+    code: list[str] = Field(default_factory=list)
+    """The digests of approved code."""
+    models: dict[str, Path | None] = Field(default_factory=dict)
+    outside: dict[str, Path | None] = Field(default_factory=dict)
+    decisions: dict[str, bool] = Field(default_factory=dict)
+    """Whether the owner approved each run that they have decided on."""
+
+    def choose(self, dataset: str | None) -> Registered:
+        if dataset is None and len(self.datasets) == 1:
+            return next(iter(self.datasets.values()))
+        if dataset not in self.datasets:
+            problem = f"There is no dataset {dataset!r}." if dataset else "Give --dataset."
+            raise InputError(f"{problem} {suggest(dataset or '', self.datasets)}")
+        return self.datasets[dataset]
+
+
+def read_policy(home: Home) -> Policy:
+    path = home.path / "policy.json"
+    return load(Policy, path) if path.exists() else Policy()
+
+
+@contextmanager
+def changing_policy(home: Home) -> Iterator[Policy]:
+    """The running site sees the change before its next job."""
+    if home.membership.role != "owner":
+        raise InputError(f"{home.name} joined as {home.membership.role}, which holds no data.")
+    with FileLock(home.path / "policy.lock"):
+        policy = read_policy(home)
+        yield policy
+        disk.write_text(home.path / "policy.json", policy.model_dump_json(indent=2))

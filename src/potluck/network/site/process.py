@@ -1,0 +1,191 @@
+"""The site's process: it asks the coordinator for work, and does what its own policy allows."""
+
+import logging
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from potluck.core import disk
+from potluck.core.errors import InputError, PotluckError, RunError
+from potluck.engine.devices import Compute, keep_freed_memory
+from potluck.network import transfer
+from potluck.network.connection import Refused, Unreachable
+from potluck.network.home import Home
+from potluck.network.protocol import HEARTBEAT_SECONDS, Assignment, Failure, Heartbeat, Job, Work
+from potluck.network.site.desk import Desk
+from potluck.network.site.ledger import record_sent
+from potluck.network.site.outbox import Kept, Outbox
+from potluck.network.site.participation import Participation
+from potluck.network.site.policy import Policy, read_policy
+from potluck.network.site.requests import Request, run_folder
+from potluck.tasks.cells import CellError
+
+log = logging.getLogger(__name__)
+
+FIRST_PAUSE_SECONDS = 0.1
+LONGEST_PAUSE_SECONDS = 5.0
+
+_TOO_LATE, _TRY_AGAIN, _REJECTED = (404, 410), (401, 409), (413, 422)
+
+
+class SiteProcess:
+    def __init__(self, home: Home, device: str = "auto", threads: int | None = None) -> None:
+        Compute.choose(device, "auto")
+        self._home = home
+        self._machine: dict[str, Any] = {"device": device, "threads": threads}
+        self._connection = home.connect()
+        self._desk = Desk(home, self._connection)
+        self._parts: dict[str, Participation] = {}
+        self._said: dict[str, str] = {}
+        self._activity = "idle"
+        self._cursor = ""
+        self._policy: Policy | None = None
+
+    def run(self) -> None:
+        """Work until interrupted or revoked. Anything that may pass is waited out."""
+        lock = FileLock(self._home.path / "site.lock")
+        try:
+            lock.acquire(timeout=3)
+        except Timeout:
+            raise InputError(f"A site is already running from {self._home.path}.") from None
+        keep_freed_memory()
+        threading.Thread(target=self._beat, daemon=True).start()
+        pause = FIRST_PAUSE_SECONDS
+        while True:
+            try:
+                self._turn()
+                pause = FIRST_PAUSE_SECONDS
+                continue
+            except Refused as error:
+                if error.status not in (*_TOO_LATE, *_TRY_AGAIN):
+                    raise
+            except Unreachable as error:
+                self._say("link", f"{error} Trying again.", logging.WARNING)
+                self._cursor = ""  # so that the next request is answered at once
+            except OSError as error:
+                self._activity = f"cannot write: {error.strerror or 'is its disk full?'}"
+                self._say("disk", f"Cannot write: {error}. Trying again.", logging.WARNING)
+            time.sleep(pause)
+            pause = min(1.5 * pause, LONGEST_PAUSE_SECONDS)
+
+    def _turn(self) -> None:
+        if (policy := read_policy(self._home)) != self._policy:
+            self._desk.publish(policy)
+            self._policy, self._cursor = policy, ""
+        work = self._connection.ask("GET", "/work", Work, params={"cursor": self._cursor})
+        self._say("link", f"{self._home.name} is connected to {self._connection.address.url}.")
+        if work.runs is not None:
+            self._review(work.runs)
+        self._cursor = work.cursor
+        if work.job:
+            self._do(work.job)
+            self._activity = "idle"
+
+    def _review(self, assignments: list[Assignment]) -> None:
+        for run, verdict in self._desk.review(assignments).items():
+            hint = " See `potluck site pending`." * (verdict.state == "pending")
+            self._say(run, f"Run {run} is {verdict.state}. {verdict.reason}{hint}")
+        for assignment in assignments:
+            run, folder = assignment.run, run_folder(self._home, assignment.run)
+            if assignment.state == "failed":  # it may be resumed, perhaps after a repair here
+                self._parts.pop(run, None)
+            if assignment.state in ("done", "cancelled") and (folder / "order.json").exists():
+                self._parts.pop(run, None)
+                if not (folder / "ended").exists():
+                    for name in ("inbox", "outbox", "states"):
+                        disk.remove(folder / name)
+                    (folder / "ended").touch()
+                    self._say(run, f"Run {run} is {assignment.state}.")
+
+    def _do(self, job: Job) -> None:
+        request, policy = self._desk.request(job.run), read_policy(self._home)
+        if (verdict := request.judge(policy)).state != "approved":
+            self._desk.tell(job.run, verdict)
+            time.sleep(FIRST_PAUSE_SECONDS)
+            return
+        outbox = Outbox(request.folder / "outbox")
+        if (reply := outbox.find(job)) is None:
+            blobs = self._fetch(job, request.folder / "inbox")
+            outbox.make_way(job)
+            self._activity = "training" if job.step.startswith("strategy.") else "measuring"
+            try:
+                answer = self._participation(request, policy, job).answer(job, blobs)
+            except OSError:
+                raise
+            except Exception as error:
+                self._fail(job, request, policy, error)
+                return
+            reply = outbox.keep(job, answer)
+            if job.step.startswith("strategy."):
+                self._say(job.run, f"Run {job.run}: trained round {job.round}.")
+        self._send(job, reply)
+
+    def _fetch(self, job: Job, inbox: Path) -> dict[str, Path]:
+        self._activity = "downloading"
+        blobs = {blob.digest: blob for blob in [*job.arguments, job.agreed] if blob}
+        for old in inbox.glob("*"):
+            if old.name not in blobs:
+                old.unlink()
+        for digest, blob in blobs.items():
+            route = f"/jobs/{job.id}/blobs/{digest}"
+            transfer.download(self._connection, route, blob, inbox / digest)
+        return {digest: inbox / digest for digest in blobs}
+
+    def _participation(self, request: Request, policy: Policy, job: Job) -> Participation:
+        part = self._parts.get(job.run)
+        if part is None or not part.fits(job):
+            part = self._parts[job.run] = Participation(request, policy, self._machine)
+        return part
+
+    def _send(self, job: Job, reply: Kept) -> None:
+        self._activity = "uploading"
+        where = {"run": job.run, "round": job.round, "step": job.step}
+        record_sent(self._home, "reply", **where, **reply.blob.model_dump())
+        try:
+            transfer.upload(self._connection, f"/jobs/{job.id}/reply", reply.blob, reply.path)
+        except Refused as error:
+            if error.status not in _REJECTED:
+                raise
+            self._say(job.run, f"Run {job.run}: {error}", logging.WARNING)
+            self._report(job, Failure(reason=f"{error!s:.1000}"))
+
+    def _fail(self, job: Job, request: Request, policy: Policy, error: Exception) -> None:
+        self._parts.pop(job.run, None)
+        trace = "".join(traceback.format_exception(error))
+        (request.folder / "error.log").write_text(trace, encoding="utf-8", errors="replace")
+        self._say(job.run, f"Run {job.run} failed here: {error}", logging.WARNING)
+        readers = policy.datasets[request.signed.order.dataset].public.permissions.logs
+        shared = trace[-100_000:].encode(errors="replace").decode() if readers else ""
+        self._report(job, Failure(reason=f"{_without_data(error):.1000}", log=shared))
+
+    def _report(self, job: Job, failure: Failure) -> None:
+        record_sent(self._home, "failure", run=job.run, round=job.round, **failure.model_dump())
+        self._connection.tell("PUT", f"/jobs/{job.id}/failure", failure)
+
+    def _beat(self) -> None:
+        """In a thread of its own, so that long training does not look like death."""
+        while True:
+            with suppress(PotluckError):  # the main thread meets the same, and deals with it
+                self._connection.tell("POST", "/heartbeat", Heartbeat(activity=self._activity))
+            time.sleep(HEARTBEAT_SECONDS)
+
+    def _say(self, topic: str, message: str, level: int = logging.INFO) -> None:
+        """Log what differs from the last word on its topic."""
+        if self._said.get(topic) != message:
+            self._said[topic] = message
+            log.log(level, "%s", message.strip())
+
+
+def _without_data(error: Exception) -> str:
+    """Any message may quote a cell or a path, except those known not to."""
+    if isinstance(error, CellError) and error.redacted:
+        return error.redacted
+    if isinstance(error, RunError) and error.__cause__ is None:
+        return str(error)
+    kind = "a problem with its data" if isinstance(error, InputError) else "an error"
+    return f"It met {kind} ({type(error.__cause__ or error).__name__}). Its owner has the log."

@@ -1,0 +1,90 @@
+"""A run that asks for this site's data, and the site's own judgement of it."""
+
+from functools import cached_property
+from pathlib import Path
+
+from filelock import FileLock
+
+from potluck.core import disk
+from potluck.core.errors import InputError
+from potluck.network.connection import Connection
+from potluck.network.home import Home
+from potluck.network.identity import fingerprint
+from potluck.network.orders import SignedOrder
+from potluck.network.protocol import EVERYONE, Verdict
+from potluck.network.recipes import Allowed, ReceivedRecipe
+from potluck.network.site.policy import Policy
+
+AWAITS_OWNER = "Its owner has yet to decide."
+
+
+class Request:
+    def __init__(self, home: Home, connection: Connection, run: str) -> None:
+        """The order is fetched once and kept, so what was approved is what runs."""
+        self.home = home
+        self.id = run
+        self.folder = run_folder(home, run)
+        path = self.folder / "order.json"
+        if not path.exists():
+            signed = connection.ask("GET", f"/runs/{run}/order", SignedOrder)
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with FileLock(home.path / "policy.lock"):  # the owner's command may be fetching it too
+                if not path.exists():
+                    disk.write_text(path, signed.model_dump_json())
+        self.signed = SignedOrder.model_validate_json(path.read_bytes())
+
+    @cached_property
+    def recipe(self) -> ReceivedRecipe:
+        return ReceivedRecipe(self.signed)
+
+    def judge(self, policy: Policy) -> Verdict:
+        """From the site's own files alone. The reason is told to the coordinator."""
+        try:
+            self._check_rights(policy)
+        except InputError as error:
+            return Verdict(state="declined", reason=f"{error!s:.1000}")
+        if obstacle := self.obstacle(policy):
+            return Verdict(reason=f"{obstacle:.1000}")
+        order = self.signed.order
+        standing = policy.datasets[order.dataset].standing
+        stands = order.submitter in policy.pins and {order.submitter, EVERYONE} & set(standing)
+        if not (policy.decisions.get(self.id) or stands):
+            return Verdict(reason=AWAITS_OWNER)
+        if order.code is not None and order.code not in policy.code:
+            return Verdict(reason="Its owner has yet to approve the run's code.")
+        return Verdict(state="approved")
+
+    def obstacle(self, policy: Policy) -> str | None:
+        """What the owner would have to install or allow first."""
+        try:
+            self.recipe.check_machine(Allowed(policy.models, policy.outside), "potluck site add")
+        except InputError as error:
+            return str(error)
+        return None
+
+    def _check_rights(self, policy: Policy) -> None:
+        order, site = self.signed.order, self.home.name
+        ours = order.coordinator == self.home.membership.address.identity
+        if self.signed.id != self.id or not ours or not order.asks(site):
+            raise InputError("The signed order is for another run, federation or site.")
+        if (self.folder / "ended").exists():
+            raise InputError("The run has ended.")
+        registered = policy.datasets.get(order.dataset)
+        if registered is None:
+            raise InputError(f"The site has no dataset {order.dataset!r}.")
+        expected: str | None
+        if order.submitter == site:
+            expected = fingerprint(self.home.key.public)
+        elif registered.public.permissions.grant("train", order.submitter):
+            expected = pin.fingerprint if (pin := policy.pins.get(order.submitter)) else None
+        else:
+            raise InputError(f"{order.submitter} may not train on {order.dataset!r}.")
+        if expected not in (None, fingerprint(self.signed.key)):
+            raise InputError(f"The run is not signed with the key pinned for {order.submitter}.")
+        if policy.decisions.get(self.id) is False:
+            raise InputError("Its owner said no.")
+        self.recipe.check_schema(registered.public, site)
+
+
+def run_folder(home: Home, run: str) -> Path:
+    return home.path / "runs" / run

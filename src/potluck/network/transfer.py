@@ -1,0 +1,61 @@
+"""Move a file of any size: streamed, checked against its digest, and resumed where it broke off."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from potluck.network.connection import Connection, Unreachable
+from potluck.network.protocol import Blob, Received
+
+CHUNK_BYTES = 2**20
+
+
+def hash_file(path: Path) -> "hashlib._Hash":
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256")
+
+
+def describe(path: Path) -> Blob:
+    return Blob(digest=hash_file(path).hexdigest(), size=path.stat().st_size)
+
+
+def download(connection: Connection, route: str, blob: Blob, path: Path) -> None:
+    """Fetch a blob. If the connection breaks, the same call goes on from what arrived."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.touch()
+    digest, offset = hash_file(path), path.stat().st_size
+    if offset < blob.size:
+        headers = {"Range": f"bytes={offset}-"} if offset else {}
+        with connection.stream("GET", route, headers=headers) as response:
+            if response.status_code != 206:  # a proxy may ignore the range, and send it all
+                digest, offset = hashlib.sha256(), 0
+            with path.open("ab" if offset else "wb", buffering=CHUNK_BYTES) as file:
+                for chunk in response.iter_raw():
+                    digest.update(chunk)
+                    if (offset := offset + file.write(chunk)) > blob.size:
+                        break
+    if digest.hexdigest() != blob.digest:
+        path.unlink()
+        raise Unreachable("A download arrived damaged: its checksum is wrong. Try again.")
+
+
+def upload(connection: Connection, route: str, blob: Blob, path: Path) -> None:
+    """Send whatever part of a file the coordinator does not have yet."""
+    params = blob.model_dump()
+    received = connection.ask("GET", route, Received, params=params)
+    if not received.complete:
+        connection.ask(
+            "PUT",
+            route,
+            Received,
+            params=params | {"offset": received.offset},
+            headers={"Content-Length": str(blob.size - received.offset)},
+            content=_chunks(path, received.offset),
+        )
+
+
+def _chunks(path: Path, offset: int) -> Iterator[bytes]:
+    with path.open("rb", buffering=0) as file:
+        file.seek(offset)
+        while chunk := file.read(CHUNK_BYTES):
+            yield chunk
