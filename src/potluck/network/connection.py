@@ -92,22 +92,25 @@ class Connection:
     def stream(
         self, method: str, path: str, credential: str | None = None, **options: Any
     ) -> Iterator[httpx.Response]:
-        signs_in = credential is None
-        credential = f"Bearer {self._session()}" if credential is None else credential
-        headers = options.pop("headers", {}) | ({"Authorization": credential} if credential else {})
+        headers = options.pop("headers", {})
         try:
-            with self._http.stream(method, path, headers=headers, **options) as response:
-                if response.status_code == httpx.codes.UNAUTHORIZED and signs_in:
-                    self._token = ""
-                    self._session()  # which says why, if this member is no longer let in
+            for again in (False, True):
+                sent = f"Bearer {self.session()}" if credential is None else credential
+                headers |= {"Authorization": sent} if sent else {}
+                with self._http.stream(method, path, headers=headers, **options) as response:
+                    if response.is_success:
+                        yield response
+                        return
+                    if response.status_code != httpx.codes.UNAUTHORIZED or credential is not None:
+                        raise _refusal(response, self.address.url)
+                self._token = ""  # a restart of the coordinator ends every session
+                if again or "content" in options:  # a streamed body cannot be sent twice
                     raise Unreachable("The session had ended. Try again.")
-                if not response.is_success:
-                    raise _refusal(response, self.address.url)
-                yield response
         except httpx.RequestError as error:
             raise Unreachable(_diagnose(error, httpx.URL(self.address.url))) from None
 
-    def _session(self) -> str:
+    def session(self) -> str:
+        """A bearer token, for which it signs in when it must."""
         with self._signing_in:
             if not self._token or time.time() - self._signed_in > SESSION_RENEWAL_SECONDS:
                 challenge = self._greet().challenge
