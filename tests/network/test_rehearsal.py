@@ -1,0 +1,51 @@
+"""`--rehearse`, with its real processes, against the simulation."""
+
+import shutil
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import hard_strategies
+from support.clinics import patients, write_csv
+from support.runs import records, summary, tensors
+
+from potluck.strategies import STRATEGIES
+
+
+def rehearse_and_simulate(cli, recipe, *settings):
+    changes = [f"--set={setting}" for setting in settings]
+    before = set(psutil.Process().children())
+    rehearsal = cli("run", recipe, "--rehearse", "--out", "rehearsed", *changes)
+    assert rehearsal.status == 0, rehearsal.err
+    assert set(psutil.Process().children()) <= before
+    assert cli("run", recipe, "--out", "simulated", *changes).status == 0
+    rehearsed, simulated = Path("rehearsed"), Path("simulated")
+    torch.testing.assert_close(tensors(rehearsed), tensors(simulated), atol=1e-5, rtol=0)
+    assert summary(rehearsed)["metrics"] == pytest.approx(summary(simulated)["metrics"])
+    assert summary(rehearsed)["bytes_up"] == summary(simulated)["bytes_up"]
+    assert len(records(rehearsed)) == len(records(simulated))
+    assert {p.name for p in rehearsed.iterdir()} == {p.name for p in simulated.iterdir()}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_every_strategy_gives_the_simulations_model(cli, clinics, strategy):
+    clinics.write_text(clinics.read_text().replace(', west = "west.csv"', ""))
+    rehearse_and_simulate(cli, clinics, f"strategy.name={strategy}")
+
+
+def test_a_partition_a_test_file_and_the_users_own_code(cli, clinics):
+    shutil.copy(hard_strategies.__file__, clinics.with_name("own.py"))
+    write_csv(clinics.with_name("all.csv"), patients("north") + patients("south"))
+    sources = 'path = "all.csv"\npartition = { sites = 2 }\ntest = "west.csv"\nsample = 0.8'
+    lines = clinics.read_text().splitlines()
+    clinics.write_text("\n".join(sources if line.startswith("sites") else line for line in lines))
+    rehearse_and_simulate(cli, clinics, "strategy.name=own.py:Personal")
+
+
+def test_wrong_input_is_refused_before_any_process_starts(cli, clinics):
+    wrong = cli("run", clinics, "--rehearse", "--set", "task.label=sick")
+    assert (wrong.status, "no column 'sick'" in wrong.err) == (2, True)
+    mixed = cli("run", clinics, "--rehearse", "--baselines")
+    assert (mixed.status, "--baselines" in mixed.err) == (2, True)
+    assert not Path("runs").exists()

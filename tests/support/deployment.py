@@ -1,0 +1,149 @@
+"""A coordinator and sites as real processes, which can be killed and started again."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import potluck
+from potluck.network.coordinator.members import OPERATOR
+from potluck.network.coordinator.store import Store
+from potluck.network.home import Home
+from potluck.network.identity import Invitation
+from potluck.network.protocol import RIGHTS, Invite
+from potluck.network.site.owner import Owner, read_datasets
+
+PATIENCE_SECONDS = 600
+
+
+def wait_until(condition, pause=0.005):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(pause)
+    return result
+
+
+class Deployment(contextlib.AbstractContextManager):
+    """Members reach the coordinator at `url` if one is given, and otherwise directly."""
+
+    def __init__(self, folder, url=None):
+        self.folder = folder
+        self.store = Store(folder / "store", create=True)
+        self.processes = {}
+        self._commands = {}
+        self._url = url
+
+    def __enter__(self):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        url = self._url or f"https://127.0.0.1:{self.port}"
+        self._launch(
+            "coordinator", "serve", "--store", self.store.path, "--port", self.port, "--url", url
+        )
+        return self
+
+    def __exit__(self, *exception):
+        for name in self.processes:
+            self.kill(name)
+
+    def enrol(self, name, role="owner"):
+        wait_until(self._is_serving, 0.05)
+        home = Home(self.folder / name)
+        invitation = self.store.invite(Invite(name=name, role=role), OPERATOR)
+        home.join(Invitation.parse(invitation), None)
+        return home
+
+    def submitter(self):
+        return potluck.Client(self.enrol("ada", "submitter").path)
+
+    def add_site(self, name, source):
+        """A running site whose dataset "data" is open to the submitter."""
+        owner = Owner(self.enrol(name))
+        owner.add(read_datasets(owner.home, {"train": [f"data={source}"]}, {}, None), {}, {})
+        owner.allow("ada", "data", RIGHTS, standing=True, key=None)
+        self._launch(name, "site", "start", "--home", owner.home.path, "--threads", 1)
+        return owner
+
+    def approve_code(self, run, owners=()):
+        signed = self.store.runs.get(run).signed
+        self.store.runs.approve_code(signed, signed.order.code, OPERATOR)
+        for owner in owners:
+            owner.approve(run, signed.order.code)
+
+    def rounds_done(self, run):
+        journal = self.store.run_folder(run) / "out" / "checkpoints" / "rounds.jsonl"
+        return max(0, journal.read_bytes().count(b"\n") - 1) if journal.exists() else 0
+
+    def start(self, name):
+        with (self.folder / f"{name}.log").open("ab") as log:
+            self.processes[name] = subprocess.Popen(self._commands[name], stdout=log, stderr=log)
+
+    def kill(self, name):
+        self.processes[name].kill()
+        self.processes[name].wait()
+
+    def _is_serving(self):
+        assert self.processes["coordinator"].poll() is None
+        return "Serving" in (self.folder / "coordinator.log").read_text()
+
+    def _launch(self, name, *arguments):
+        self._commands[name] = [sys.executable, "-m", "potluck", *map(str, arguments)]
+        self.start(name)
+
+
+class Cable(contextlib.AbstractContextManager):
+    """Forwards TCP on loopback to `target`, and cuts large uploads part of the way through."""
+
+    def __init__(self):
+        self.target = None
+        self.cuts = 0
+        self._planned = []
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.url = f"https://127.0.0.1:{self._listener.getsockname()[1]}"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __exit__(self, *exception):
+        self._listener.close()
+
+    def cut_an_upload_after(self, size):
+        self._planned.append(size)
+
+    def _accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                member, _ = self._listener.accept()
+                threading.Thread(target=self._carry, args=[member], daemon=True).start()
+
+    def _carry(self, member):
+        unanswered = [0]  # bytes from the member since the coordinator last spoke
+
+        def pump(source, sink):
+            with contextlib.suppress(OSError):
+                sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                while chunk := source.recv(2**15):
+                    unanswered[0] = unanswered[0] + len(chunk) if source is member else 0
+                    if self._cuts_now(unanswered[0]):
+                        break
+                    sink.sendall(chunk)
+            for end in (source, sink):
+                with contextlib.suppress(OSError):
+                    end.shutdown(socket.SHUT_RDWR)
+
+        with (
+            member,
+            contextlib.suppress(OSError),
+            socket.create_connection(("127.0.0.1", self.target)) as coordinator,
+        ):
+            threading.Thread(target=pump, args=[coordinator, member], daemon=True).start()
+            pump(member, coordinator)
+
+    def _cuts_now(self, sent):
+        with contextlib.suppress(IndexError):
+            if sent > self._planned[0]:
+                self._planned.pop(0)
+                self.cuts += 1
+                return True
+        return False
