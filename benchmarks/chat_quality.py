@@ -1,6 +1,6 @@
 """Does federating help a chat model? Dolly's eight categories, two to each of four sites.
 
-    python benchmarks/chat_quality.py dolly.jsonl OUT [--average products] [--no-baselines]
+    python benchmarks/chat_quality.py dolly.jsonl OUT [--average products] [--no-alone]
 
 The data is databricks-dolly-15k (CC BY-SA 3.0, Databricks, Inc.). It prints held-out perplexities,
 and how far the exported models' logits in plain transformers are from the run's.
@@ -9,14 +9,18 @@ and how far the exported models' logits in plain transformers are from the run's
 import argparse
 import json
 import tempfile
-import time
 from pathlib import Path
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import potluck
+from potluck.engine.recipe import parse_recipe
+from potluck.engine.rounds import silent
 from potluck.engine.trained import TrainedModel
+from potluck.simulation.baselines import Baselines
+from potluck.simulation.population import read_population
+from potluck.simulation.simulate import prepare
 
 SITES = {
     "questions": ["open_qa", "general_qa"],
@@ -51,7 +55,7 @@ def main() -> None:
     parser.add_argument("dolly", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--average", default="factors")
-    parser.add_argument("--no-baselines", action="store_true")
+    parser.add_argument("--no-alone", action="store_true")
     parser.add_argument("--workers", type=int)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -68,17 +72,16 @@ def main() -> None:
             "model": {"lora": {"rank": 8, "average": options.average}},
             "local": {"batch_size": 4, "steps": 4},
         }
-        started = time.perf_counter()
-        result = potluck.run(
-            recipe, out=options.out, workers=options.workers, baselines=not options.no_baselines
-        )
-        print(f"{time.perf_counter() - started:.0f} s")
+        result = potluck.run(recipe, out=options.out, workers=options.workers)
         records = map(json.loads, (options.out / "metrics.jsonl").read_text().splitlines())
         base = next(r["value"] for r in records if r["metric"] == "perplexity" and not r["site"])
         print(f"base: {base:.3f}\nfederated: {result.metrics['perplexity']:.3f}")
-        for name, metrics in result.summary.get("baselines", {}).items():
-            print(f"{name}: {metrics['perplexity']:.3f}")
         compare_exports(result.model, options.out, Path(scratch))
+        if not options.no_alone:
+            parsed, folder = parse_recipe(recipe, Path()), options.out / "checkpoints"
+            plan, host = prepare(parsed, read_population(parsed), folder / "sites")
+            alone = Baselines(plan, host, folder, options.workers, silent).alone()
+            print(f"alone: {alone['pooled']['perplexity']:.3f}")
 
 
 if __name__ == "__main__":

@@ -123,7 +123,8 @@ def main():
     gigabytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     print(
         f"{options.form} {options.precision}: {seconds:.1f} s ({used:.1f} of CPU), "
-        f"{gigabytes:.2f} GB, loss {loss:.5f}, {examples.lengths().sum()} tokens, {torch.get_num_threads()} threads"
+        f"{gigabytes:.2f} GB, loss {loss:.5f}, {examples.lengths().sum()} tokens, "
+        f"{torch.get_num_threads()} threads"
     )
 
 
