@@ -43,7 +43,7 @@ def test_a_table_of_sentences_stays_a_table(tmp_path, text, columns):
 
 def test_squad_gives_a_row_for_each_question(tmp_path):
     asked = [
-        {"id": "1", "question": "What?", "answers": [{"text": "rain", "answer_start": 3}]},
+        {"id": "1", "question": "What?", "answers": [{"text": "rain", "answer_start": "3"}]},
         {"id": "2", "question": "Who?", "answers": []},
     ]
     articles = [{"title": "Mill", "paragraphs": [{"context": "It rained.", "qas": asked}]}]

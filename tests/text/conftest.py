@@ -16,7 +16,3 @@ def token_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("cache")
     monkeypatch.setenv("POTLUCK_CACHE", str(folder))
     return folder / "tokens"
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "download: fetches a real model from the Hugging Face Hub")

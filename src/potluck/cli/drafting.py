@@ -86,7 +86,8 @@ def _guess(files: Sequence[str], given: Mapping[str, Any], folder: Path) -> dict
         if "kind" not in chosen["task"]:
             notify(f"The task is taken to be {task['kind']}. Change it with --set task.kind=...")
         data = _guess_sources(files, read[0], None, folder, images=False)
-        adapted = task["kind"] != "extractive-qa" and "pretrained" not in given.get("model", {})
+        scratch = isinstance(model := given.get("model"), dict) and model.get("pretrained") is False
+        adapted = task["kind"] != "extractive-qa" and not scratch
         return {"data": data, "task": task, "model": {"lora": {"rank": 8}} if adapted else {}}
 
     label = chosen["task"].get("label") or _guess_label(read[0])

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -126,13 +127,13 @@ class Pretrained:
 
     def _base(self, dtype: Any) -> tuple[Any, list[str]]:
         """The model, and the names of the parameters that its files did not supply."""
-        config = self.config
-        if getattr(config, "pad_token_id", None) is None:
-            config.pad_token_id = self.tokenizer.pad_token_id
+        if getattr(self.config, "pad_token_id", None) is None:
+            self.config.pad_token_id = self.tokenizer.pad_token_id
+        config = deepcopy(self.config)  # a model keeps its configuration, and changes it
         with self._reading() as transformers:
             auto = getattr(transformers, f"AutoModelFor{self.head}")
             with torch.device("meta"):
-                outline = auto.from_config(config, trust_remote_code=False)
+                outline = auto.from_config(deepcopy(config), trust_remote_code=False)
             memory.check_weights(outline, self.settings)
             self._check_vocabulary(outline)
             if self.settings.pretrained is False:

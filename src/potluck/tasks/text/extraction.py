@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from potluck.core.errors import InputError
+from potluck.data.readers.squad import place
 from potluck.data.rows import Indices, Rows
 from potluck.data.texts import alternatives, filled, texts
 from potluck.data.trees import Flags
@@ -81,7 +82,7 @@ class ExtractiveQA(TextTask):
         if pa.types.is_struct(column.type) and {"text", "answer_start"} <= set(column.type.names):
             found = replace(rows, table=pa.table({self.answer: pc.struct_field(column, "text")}))
             starts = pc.struct_field(column, "answer_start").to_pylist()
-            hints = [int(np.ravel(start or 0)[0] or 0) for start in starts]
+            hints = [place(np.ravel(start or 0)[0]) or 0 for start in starts]
         each = zip(texts(rows, self.context), alternatives(found, self.answer), hints, strict=True)
         return [Answer(own, _find(own[0], text, hint) if own else -1) for text, own, hint in each]
 
