@@ -27,29 +27,27 @@ class DamagedMessage(ValueError):
 def pack(message: Message) -> tuple[Any, list[Tensor]]:
     """Split a message into a JSON outline and the tensors that the outline refers to."""
     tensors: list[Tensor] = []
+    return _outline(message, tensors), tensors
 
-    def slot(tensor: Tensor) -> int:
-        tensors.append(tensor)
-        return len(tensors) - 1
 
-    def outline(value: Any) -> Any:
-        if isinstance(value, _PLAIN):
-            return value
-        if isinstance(value, Tensor):
-            return {"tensor": slot(value)}
-        if isinstance(value, Weights):
-            slots = {name: slot(tensor) for name, tensor in value.items()}
-            return {"weights": slots, "buffers": sorted(value.buffer_names)}
-        if isinstance(value, list | tuple):
-            return [outline(item) for item in value]
-        if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-            return {"map": {key: outline(item) for key, item in value.items()}}
-        raise TypeError(
-            "A message holds Weights, tensors, numbers, text, lists, and dicts with text keys. "
-            f"This {type(value).__name__} is none of them."
-        )
-
-    return outline(message), tensors
+def _outline(value: Any, tensors: list[Tensor]) -> Any:
+    if isinstance(value, _PLAIN):
+        return value
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return {"tensor": len(tensors) - 1}
+    if isinstance(value, Weights):
+        slots = {name: slot for slot, name in enumerate(value, len(tensors))}
+        tensors.extend(value.values())
+        return {"weights": slots, "buffers": sorted(value.buffer_names)}
+    if isinstance(value, list | tuple):
+        return [_outline(item, tensors) for item in value]
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {"map": {key: _outline(item, tensors) for key, item in value.items()}}
+    raise TypeError(
+        "A message holds Weights, tensors, numbers, text, lists, and dicts with text keys. "
+        f"This {type(value).__name__} is none of them."
+    )
 
 
 def unpack(outline: Any, tensors: Sequence[Tensor]) -> Message:
