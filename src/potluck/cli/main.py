@@ -3,6 +3,7 @@
 import logging
 import sys
 import traceback
+from contextlib import suppress
 from typing import Annotated
 
 import typer
@@ -47,7 +48,8 @@ def _options(
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        _notify(record.getMessage(), "Warning: " if warning else "", "yellow")
+        with suppress(OSError):  # a log on a full disk must not end a server's thread
+            _notify(record.getMessage(), "Warning: " if warning else "", "yellow")
 
 
 def _notify(message: object, label: str, style: str) -> None:

@@ -81,11 +81,19 @@ def default_threads(model_values: int, cohort: int) -> int:
 
 def keep_freed_memory() -> None:
     """Stop glibc from handing activations back after each step, only to fault them in again."""
+    _tune_allocator(mmap_threshold=32 * 2**20, trim_threshold=256 * 2**20)  # 32 is its most
+
+
+def return_freed_tensors() -> None:
+    """The opposite, for a coordinator: a freed copy of the model must not add to its peak."""
+    _tune_allocator(mmap_threshold=3 * 2**19, trim_threshold=16 * 2**20)  # above a network buffer
+
+
+def _tune_allocator(mmap_threshold: int, trim_threshold: int) -> None:
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
         libc = ctypes.CDLL(None)
-        libc.mallopt(mmap_threshold, 32 * 2**20)  # the most that it accepts
-        libc.mallopt(trim_threshold, 256 * 2**20)
+        libc.mallopt(-3, mmap_threshold)  # M_MMAP_THRESHOLD
+        libc.mallopt(-1, trim_threshold)  # M_TRIM_THRESHOLD
 
 
 def use_huge_pages() -> None:
