@@ -52,7 +52,15 @@ class Client:
         """Take a failed run up again from its last round."""
         self._runs.resume(run)
 
-    def pull(self, run: str, out: str | os.PathLike[str]) -> Path:
-        """Download an ended run's folder, as far as the data's owners allow."""
-        self._runs.pull(run, Path(out))
+    def pull(
+        self,
+        run: str,
+        out: str | os.PathLike[str],
+        base_model: str | os.PathLike[str] | None = None,
+    ) -> Path:
+        """Download an ended run's folder, as far as the data's owners allow.
+
+        An adapter for a private base model needs your copy of that, unless you submitted the run.
+        """
+        self._runs.pull(run, Path(out), None if base_model is None else Path(base_model))
         return Path(out)

@@ -16,6 +16,11 @@ if TYPE_CHECKING:
     from potluck.network.site.policy import Registered
 
 USUAL_RIGHTS = "train,download,metrics"
+_NEXT_STEPS = {
+    "owner": "potluck site add --data NAME=PATH, and then potluck site start",
+    "submitter": "potluck datasets, and then potluck submit RECIPE",
+    "administrator": "potluck invite NAME",
+}
 
 site = Typer(help="Look after a site's data and decide who may use it.", no_args_is_help=True)
 
@@ -77,6 +82,7 @@ def join(
     role, key = folder.membership.role, fingerprint(folder.key.public)
     notify(f"Joined as {folder.name} ({role}), with the key {key}.")
     if not datasets:
+        notify(f"Next: {_NEXT_STEPS[role]}")
         return
     owner = _owner(home)
     owner.add(datasets, {}, {})
@@ -202,7 +208,12 @@ def pending(home: HomePath = None) -> None:
 @site.command()
 def approve(run: Run, code: Code = None, home: HomePath = None) -> None:
     """Let a run use your data."""
-    print(f"Run {_owner(home).approve(run, code).id} is approved.")
+    from potluck.tracking.terminal import notify
+
+    owner = _owner(home)
+    print(f"Run {owner.approve(run, code).id} is approved.")
+    if not owner.is_running:
+        notify("The site is not running. Start it: potluck site start")
 
 
 @site.command()
@@ -223,7 +234,12 @@ def sent(as_json: AsJson = False, home: HomePath = None) -> None:
         return
     for entry in entries:
         time, what = entry.pop("time"), entry.pop("what")
-        say(f"{time} {what} " + " ".join(f"{k}={json.dumps(v):.70}" for k, v in entry.items()))
+        say(" ".join([time, what, *(f"{key}={_brief(value)}" for key, value in entry.items())]))
+
+
+def _brief(value: object, limit: int = 120) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= limit else f"{text[:limit]}..."
 
 
 def _owner(home: Path | None) -> "Owner":

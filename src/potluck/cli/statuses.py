@@ -7,7 +7,7 @@ from rich.live import Live
 from rich.text import Text
 
 from potluck.network.connection import Unreachable
-from potluck.network.protocol import RunStatus, SiteStatus
+from potluck.network.protocol import ENDED, RunStatus, SiteStatus
 from potluck.tracking.terminal import notices, text
 
 MOST_SITES_SHOWN = 20
@@ -37,7 +37,7 @@ def follow(news: Iterable[RunStatus | Unreachable]) -> RunStatus:
     with Live(console=notices, auto_refresh=False, transient=True) as live:
         for item in news:
             if isinstance(item, RunStatus):
-                last, view = item, describe(item)
+                last, view = item, describe(item, logs=item.state in ENDED)
             else:
                 view = text(f"{item} Trying again.", "yellow")
             gist = re.sub(r"for \d+ s", "", view.plain)
@@ -47,7 +47,7 @@ def follow(news: Iterable[RunStatus | Unreachable]) -> RunStatus:
                 notices.print(view, soft_wrap=True)
             shown = gist
     if notices.is_terminal:
-        notices.print(describe(last, logs=True), soft_wrap=True)
+        notices.print(view, soft_wrap=True)
     return last
 
 

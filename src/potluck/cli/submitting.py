@@ -23,13 +23,15 @@ def datasets(as_json: AsJson = False, home: HomePath = None) -> None:
     """List the federation's datasets, and what you may do with each."""
     from potluck.core.errors import abbreviate
     from potluck.network.protocol import RIGHTS
-    from potluck.tracking.terminal import say
+    from potluck.tracking.terminal import notify, say
 
     runs = _runs(home)
     offers = runs.offers()
     if as_json:
         print(json.dumps([offer.model_dump() for offer in offers], indent=2))
         return
+    if not offers:
+        notify("No site has registered any data yet.")
     for offer in offers:
         rights = [right for right in RIGHTS if offer.grants(right, runs.name)]
         say(f"{offer.name} at {offer.site}. Your rights: {', '.join(rights) or 'none'}.", "bold")
@@ -105,6 +107,10 @@ def pull(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="A new or empty folder.  [default: runs/RUN]")
     ] = None,
+    base_model: Annotated[
+        Path | None,
+        Option(metavar="FOLDER", help="Your copy of a private base model, for its adapter."),
+    ] = None,
     home: HomePath = None,
 ) -> None:
     """Download an ended run's folder, as far as the data's owners allow."""
@@ -113,17 +119,22 @@ def pull(
     runs = _runs(home)
     run = runs.find(run)
     out = out or Path("runs", run)
-    runs.pull(run, out)
+    runs.pull(run, out, base_model)
     say(out)
 
 
 def _watch(runs: "Runs", run: str, as_json: bool = False) -> None:
     from potluck.cli.statuses import follow
+    from potluck.tracking.terminal import notify
 
     last = follow(runs.watch(run))
     if as_json:
         print(last.model_dump_json(indent=2))
-    if last.state != "done":
+    if last.state == "done":
+        notify(f"Download it: potluck pull {run}")
+    else:
+        if last.state == "failed":
+            notify(f"Once that is mended, go on from its last round: potluck resume {run}")
         sys.exit(1)
 
 

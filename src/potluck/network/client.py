@@ -1,6 +1,8 @@
 """Submit runs to a real federation, follow them, and fetch their results."""
 
+import json
 import logging
+import os
 import re
 import secrets
 import shlex
@@ -13,6 +15,7 @@ from urllib.parse import quote
 
 from potluck.core.errors import InputError, RunError, abbreviate, suggest
 from potluck.network import transfer
+from potluck.network.basemodels import point_at_base
 from potluck.network.connection import Unreachable
 from potluck.network.home import Home
 from potluck.network.orders import Order, SignedOrder
@@ -32,17 +35,19 @@ class Runs:
 
     def __init__(self, home: Home) -> None:
         self.name = home.name
+        self._bases = home.path / "bases"
+        """For each run submitted from here, the folder of its private base model."""
         self.connection = home.connect()
 
     def offers(self) -> list[Offer]:
         return self.connection.ask("GET", "/datasets", list[Offer])
 
     def submit(self, recipe: "Recipe", code_readers: Sequence[str] = ()) -> str:
-        from potluck.network.recipes import pack_recipe  # which imports PyTorch
+        from potluck.network.recipes import base_model_folder, pack_recipe  # which imports PyTorch
 
         if recipe.data.dataset is None:
             raise InputError(
-                "The recipe needs data.dataset: the name under which the sites registered their "
+                "The recipe needs data.dataset, the name under which the sites registered their "
                 f"data. {suggest('', sorted({offer.name for offer in self.offers()}))}"
             )
         tables, bundle = pack_recipe(recipe)
@@ -57,13 +62,17 @@ class Runs:
             open=bool(recipe.federation.quorum and not recipe.federation.sites),
             recipe=tables,
             code=bundle and bundle.digest,
-            code_readers=list(code_readers),
+            code_readers=[code_readers] if isinstance(code_readers, str) else list(code_readers),
         )
         text, key = order.model_dump_json(), self.connection.key
         signed = SignedOrder(
             text=text, key=key.public, signature=key.sign("order", text), bundle=bundle
         )
-        return self.connection.ask("POST", "/runs", RunStatus, signed).id
+        run = self.connection.ask("POST", "/runs", RunStatus, signed).id
+        if base := base_model_folder(recipe):
+            self._bases.mkdir(exist_ok=True)
+            (self._bases / run).write_bytes(os.fsencode(base))
+        return run
 
     def statuses(self) -> list[RunStatus]:
         return self.connection.ask("GET", "/runs", list[RunStatus])
@@ -99,18 +108,24 @@ class Runs:
             return runs[-1].id
         return pick(start, [run.id for run in runs])
 
-    def pull(self, run: str, out: Path) -> list[str]:
+    def pull(self, run: str, out: Path, base_model: Path | None = None) -> list[str]:
         """Fetch what this member may have of an ended run's folder, and list it."""
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise InputError(f"{out} exists and is not an empty folder. Give another --out.")
+        if base_model and not base_model.is_dir():
+            raise InputError(f"The base model {base_model} is not a folder.")
         files = self.connection.ask("GET", f"{_route(run)}/files", dict[str, Blob])
         staging = out.resolve().with_name(f".{out.resolve().name}.{run}")
         try:
             for name, blob in files.items():
                 self._fetch(f"{_route(run)}/files/{quote(name)}", blob, staging / _inside(name))
+            if not base_model and (self._bases / run).exists():
+                base_model = Path(os.fsdecode((self._bases / run).read_bytes()))
             staging.replace(out)
+            point_at_base(out, base_model)
         except OSError as error:
             raise InputError(f"Cannot write to {out}: {error.strerror}.") from error
+        _tell_what_is_withheld(out)
         return list(files)
 
     def _fetch(self, route: str, blob: Blob, path: Path) -> None:
@@ -147,6 +162,13 @@ def pick(start: str, runs: Sequence[str]) -> str:
         problem = "More than one run starts" if matches else "No run that you can see starts"
         raise InputError(f"{problem} with {start!r}.")
     return matches[0]
+
+
+def _tell_what_is_withheld(run: Path) -> None:
+    summary = json.loads((run / "summary.json").read_bytes())
+    for what in ("model", "metrics"):
+        if members := summary.get(f"{what}_withheld_by"):
+            log.warning("The run's %s: withheld by %s.", what, abbreviate(members))
 
 
 def _route(run: str) -> str:

@@ -34,6 +34,14 @@ T = TypeVar("T")
 SESSION_RENEWAL_SECONDS = 1800
 MAX_ANSWER_BYTES = 256 * 2**20
 
+_WRONG_HOST = (62, 64)
+"""OpenSSL's codes for a certificate that is for another name, or another IP address."""
+_PROXY_HINTS = {
+    413: " A proxy in front of it limits the size of requests. Raise that limit.",
+    502: " Is `potluck serve --behind-proxy` running behind its proxy?",
+    504: f" A proxy in front of it must allow over {POLL_SECONDS} s of silence.",
+}
+
 
 class Unreachable(RunError):
     """The coordinator cannot be reached or cannot answer just now. Trying again may work."""
@@ -122,7 +130,10 @@ class Connection:
 
     def _greet(self) -> Hello:
         nonce = secrets.token_hex(16)
-        hello = self.ask("GET", "/hello", Hello, credential="", params={"nonce": nonce})
+        try:
+            hello = self.ask("GET", "/hello", Hello, credential="", params={"nonce": nonce})
+        except Refused:
+            raise Unreachable(f"What answers at {self.address.url} is no coordinator.") from None
         if not self.address.has_signed(hello.proof, nonce):
             raise InputError(
                 f"The server at {self.address.url} is not the coordinator that invited you. "
@@ -168,29 +179,41 @@ def _refusal(response: httpx.Response, url: str) -> Exception:
     try:
         detail = str(json.loads(_read(response, 2**20))["detail"])
     except (ValueError, LookupError, TypeError, RecursionError):
-        return Unreachable(f"{url} answers with HTTP {status}, and not as a coordinator does.")
+        hint = _PROXY_HINTS.get(status, "")
+        return Unreachable(f"{url} answers with HTTP {status}, and not as a coordinator.{hint}")
     if status >= 500 or status == httpx.codes.TOO_MANY_REQUESTS:
         return Unreachable(detail)
     return Refused(detail, status)
 
 
+def causes(error: BaseException) -> list[BaseException]:
+    """An error, and those that led to it."""
+    chain = [error]
+    while (cause := chain[-1].__cause__ or chain[-1].__context__) and cause not in chain:
+        chain.append(cause)
+    return chain
+
+
 def _diagnose(error: httpx.RequestError, url: httpx.URL) -> str:
-    causes: list[BaseException] = [error]
-    while cause := causes[-1].__cause__ or causes[-1].__context__:
-        causes.append(cause)
     place = f"{url.host}, port {url.port or 443}"
     proxied = "https" in getproxies() or "all" in getproxies()
     via = " (or the proxy, as one is set in the environment)" * proxied
-    for cause in causes:
+    for cause in causes(error):
         match cause:
             case httpx.ProxyError():
                 return f"The proxy will not connect to {place}: {cause}. Check HTTPS_PROXY."
             case socket.gaierror():
                 return f"DNS cannot find the host {url.host}{via}. Check the name."
+            case ssl.SSLCertVerificationError() if cause.verify_code in _WRONG_HOST:
+                return (
+                    f"The certificate at {place} is for another host. Use the address that the "
+                    "coordinator was given with `potluck serve --url`."
+                )
             case ssl.SSLCertVerificationError():
                 return (
                     f"The certificate of {url.host} is not trusted: {cause.verify_message}. If a "
-                    "company CA signs or inspects the connection, give it with --ca FILE."
+                    "company CA signs or inspects the connection, give it with --ca FILE. If the "
+                    "coordinator was set up anew, ask for a new invitation."
                 )
             case ConnectionRefusedError():
                 return f"Nothing listens at {place}{via}. Is `potluck serve` running?"

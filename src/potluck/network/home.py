@@ -7,13 +7,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
+from filelock import BaseFileLock, FileLock
 from pydantic import BaseModel, ValidationError
 
 from potluck.core import disk
 from potluck.core.errors import InputError
 from potluck.engine.stored import FORMAT, read_stored
 from potluck.network.connection import Connection
-from potluck.network.identity import Address, Invitation, Key
+from potluck.network.identity import Address, Invitation, Key, check_url, make_private
 from potluck.network.protocol import Member, Name, Role, Wire
 
 DEFAULT_HOME = "~/.potluck/site"
@@ -55,15 +56,24 @@ class Home:
     def key(self) -> Key:
         return Key(self._key)
 
+    def require_owner(self) -> None:
+        if (role := self.membership.role) != "owner":
+            raise InputError(
+                f"{self.name} joined as {role}, which holds no data. For data, ask for an "
+                "invitation as owner, and join with another --home."
+            )
+
+    def site_lock(self) -> BaseFileLock:
+        """Held for as long as a site's process works from this folder."""
+        return FileLock(self.path / "site.lock")
+
     def connect(self) -> Connection:
         return Connection(self.membership.address, self.key, self.membership.company_ca)
 
     def redirect(self, url: str | None, company_ca: Path | None) -> None:
         """Follow a coordinator that has moved. It still has to prove that it is the same."""
         before = self.membership
-        if url and not url.startswith("https://"):
-            raise InputError(f"--url should start with https://, which {url} does not.")
-        address = replace(before.address, url=(url or before.address.url).rstrip("/"))
+        address = replace(before.address, url=check_url(url or before.address.url))
         company_ca = company_ca.resolve() if company_ca else before.company_ca
         with closing(Connection(address, self.key, company_ca)) as connection:
             connection.ask("GET", "/members", list[Member])
@@ -74,7 +84,7 @@ class Home:
         if self.joined and self.membership.address.identity != invitation.address.identity:
             raise InputError(f"{self.path} belongs to another federation. Give another --home.")
         try:
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private(self.path)
             key = Key.create(self._key)
         except OSError as error:
             raise InputError(f"Cannot write to {self.path}: {error.strerror}.") from error

@@ -5,9 +5,11 @@ import hashlib
 import json
 import os
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
+from urllib.parse import urlsplit
 
 from cryptography import x509
 from cryptography.exceptions import InvalidSignature
@@ -86,6 +88,28 @@ def is_signed(key: str, signature: str, purpose: str, text: str) -> bool:
     return True
 
 
+def check_url(url: str) -> str:
+    """A coordinator's address as a user typed it, without any slash at its end."""
+    try:
+        parts = urlsplit(url)
+        sound = (
+            parts.scheme == "https" and parts.port != 0 and (parts.hostname or "").encode("idna")
+        )
+    except ValueError:
+        sound = False
+    if not sound or not url.isprintable() or set(url) & set("?#@ "):
+        raise InputError(f"--url should be like https://fl.example.org:8443, not {url!r}.")
+    return url.rstrip("/")
+
+
+def make_private(folder: Path) -> None:
+    """A folder for secrets. One that already holds other things keeps its mode."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not any(folder.iterdir()):
+        with suppress(PermissionError):  # a mounted volume may belong to somebody else
+            folder.chmod(0o700)
+
+
 @dataclass(frozen=True)
 class Address:
     """Where a coordinator is, and who it is: its own CA, which outlasts any certificate."""
@@ -131,8 +155,8 @@ class Invitation:
             head, _, authority = raw.partition(b"\n")
             url, secret = map(str, json.loads(head))
             x509.load_der_x509_certificate(authority)
-            if not (unpacker.eof and url.startswith("https://")):
+            if not (unpacker.eof and check_url(url) and secret.isascii() and secret.isprintable()):
                 raise ValueError("its end is missing")
-        except (ValueError, TypeError, RecursionError, zlib.error):
+        except (InputError, ValueError, TypeError, RecursionError, zlib.error):
             raise InputError("The invitation is cut short or garbled. Copy all of it.") from None
         return cls(Address(url, encode(authority)), secret)

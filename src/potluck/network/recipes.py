@@ -41,7 +41,7 @@ def pack_recipe(recipe: Recipe) -> tuple[dict[str, Any], Bundle | None]:
         files.append(reference_path(table[key], recipe.data.root))
         table[key] = f"{files[-1].name}:{table[key].rpartition(':')[2]}"
     if folder := base_model_folder(recipe):
-        tables["model"]["name"] = folder.name
+        tables["model"]["name"] = re.sub(r"^\W+|[^\w.-]+", "_", folder.name)
     files_outside = [wanted for wanted in recipe.task.outside() if "://" not in wanted]
     for table, key in _texts(tables["task"]):
         if table[key] in files_outside:
@@ -60,8 +60,31 @@ class Allowed:
 
     models: Mapping[str, Path | None]
     """Base models by name: a folder, or None for one that may be downloaded from the Hub."""
-    outside: Mapping[str, Path | None]
-    """Other files by name, and addresses, such as a judge's."""
+    outside: Mapping[str, Path | None] | None
+    """Other files by name, and addresses, such as a judge's. Only a site ever uses them."""
+
+    def check(self, recipe: Recipe) -> dict[str, Path | None]:
+        """All that a recipe would reach for, or a refusal that says how to allow it."""
+        reached, model = {}, recipe.model.name
+        command = "potluck serve" if self.outside is None else "potluck site add"
+        if is_base_model(model):
+            if not _HUB_ID.fullmatch(model):
+                raise InputError(f"The base model {model!r} is a path, which a run cannot name.")
+            if model not in self.models:
+                raise InputError(
+                    f"The base model {model!r} is not registered here. Add it with `{command} "
+                    f"--model {model}=FOLDER`, or without =FOLDER to let it be downloaded."
+                )
+            reached[model] = self.models[model]
+        if self.outside is not None:
+            for wanted in recipe.task.outside():
+                if wanted not in self.outside:
+                    form = "URL" if "://" in wanted else "NAME=FILE"
+                    raise InputError(
+                        f"The run would use {wanted!r}. Allow it with `{command} --outside {form}`."
+                    )
+                reached[wanted] = self.outside[wanted]
+        return reached
 
 
 class ReceivedRecipe:
@@ -91,11 +114,9 @@ class ReceivedRecipe:
             stand_ins["strategy"] = {}
         self.preview = parse_recipe(tables | stand_ins, Path(os.devnull))
         """The recipe, with built-in stand-ins for a task or strategy that is the user's own."""
-
-    @property
-    def base_model(self) -> str | None:
-        name = self.preview.model.name
-        return name if is_base_model(name) else None
+        quorum, sites = self.preview.federation.quorum or 0, len(signed.order.sites)
+        if quorum > sites and not signed.order.open:
+            raise InputError(f"federation.quorum is {quorum}, but the run asks {sites} sites.")
 
     def check_schema(self, dataset: Dataset, site: str) -> None:
         for part, columns in dataset.parts.items():
@@ -107,35 +128,25 @@ class ReceivedRecipe:
                         f"It has: {abbreviate(list(columns), 40)}."
                     )
 
-    def check_machine(self, allowed: Allowed, command: str, reads_data: bool = True) -> None:
-        """Refuse what this machine lacks, or may not touch. `command` is how to allow things."""
+    def check_machine(self, allowed: Allowed) -> None:
+        """Refuse what this machine lacks, or may not touch."""
         if self._signed.bundle and (lacking := self._signed.bundle.lacking()):
             raise InputError(f"The run's code needs what is not installed: {', '.join(lacking)}.")
-        if self.base_model is not None and self.base_model not in allowed.models:
-            raise InputError(
-                f"The base model {self.base_model!r} is not registered here. Add it with "
-                f"`{command} --model NAME=FOLDER`, or `--model NAME` to let it be downloaded."
-            )
-        for wanted in self.preview.task.outside() if reads_data else []:
-            if wanted not in allowed.outside:
-                raise InputError(
-                    f"The run would use {wanted!r}. Allow that with `{command} --outside`."
-                )
+        allowed.check(self.preview)
 
     def open(self, root: Path, allowed: Allowed, **machine: Any) -> Recipe:
         """The whole recipe, with all that it may read in `root`. This runs its code."""
         root.mkdir(parents=True, exist_ok=True)
         if self._signed.bundle:
             self._signed.bundle.unpack(root)
-        links = {name: allowed.outside.get(name) for name in self.preview.task.outside()}
-        if self.base_model is not None:
-            links[self.base_model] = allowed.models[self.base_model]
-        for name, target in links.items():
+        recipe = parse_recipe(self.tables | machine, root)
+        # Again, since a task of the user's own may reach for more than its stand-in did.
+        for name, target in allowed.check(recipe).items():
             if target is not None:
                 (root / name).parent.mkdir(exist_ok=True)
                 (root / name).unlink(missing_ok=True)
                 (root / name).symlink_to(target, target.is_dir())
-        return parse_recipe(self.tables | machine, root)
+        return recipe
 
 
 def parse_models(assignments: list[str]) -> dict[str, Path | None]:

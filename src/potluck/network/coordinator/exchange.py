@@ -49,6 +49,8 @@ class Exchange:
         self._wakers: dict[str, set[Callable[[], object]]] = {}
         self.cursor = secrets.token_hex(8)
         """Changes whenever sites should look at their runs again."""
+        self.closed = False
+        """Whether the coordinator is stopping."""
 
     @contextmanager
     def offering(self, slots: Mapping[str, Slot]) -> Iterator[None]:

@@ -19,6 +19,9 @@ from potluck.network.protocol import Member, Role
 CHALLENGE_SECONDS = 60
 SESSION_SECONDS = 3600
 BODY_BYTES = 2**20
+STRANGER_RATE = (50, 1000)
+MEMBER_RATE = (500, 2000)
+"""Requests a second, and in a burst: for each address that has not signed in, and each member."""
 
 Caller = Role | Literal["anyone", "invited", "key holder"]
 
@@ -55,8 +58,8 @@ class Gate:
         self._store = store
         self._identity = store.address.identity
         self._secret = secrets.token_bytes(32)
-        self._strangers = RateLimit(per_second=50, burst=1000)
-        self._members = RateLimit(per_second=500, burst=2000)
+        self._strangers = RateLimit(*STRANGER_RATE)
+        self._members = RateLimit(*MEMBER_RATE)
 
     def challenge(self) -> str:
         return self._seal("challenge", secrets.token_hex(8), CHALLENGE_SECONDS)

@@ -156,13 +156,18 @@ def misfits(replies: Mapping[str, Inspected]) -> dict[str, str]:
     for reply in replies.values():
         for place, form in reply.forms.items():
             votes.setdefault(place, Counter())[form] += 1
-    usual = {place: count.most_common(1)[0][0] for place, count in votes.items()}
+    usual = {place: _most_likely(count) for place, count in votes.items()}
     return {
         site: f"{_show(place)} has another shape than in the other replies"
         for site, reply in replies.items()
         for place, form in reply.forms.items()
         if form != usual[place]
     }
+
+
+def _most_likely(forms: Counter[object]) -> object:
+    """In a tie the fuller Weights win, since those were checked against the model."""
+    return max(forms, key=lambda form: (forms[form], isinstance(form, frozenset) and len(form)))
 
 
 def _walk(value: Message, place: Place = ()) -> Iterator[tuple[Place, Message]]:

@@ -14,16 +14,19 @@ _MODELS = ("model", "best")
 
 def refusal(access: Access) -> str | None:
     """Why the member may have nothing of the run, if that is so."""
-    if _may_download(access) or any(access.has("metrics", site) for site in access.contributors):
+    keepers = _withholding_model(access)
+    if not keepers or any(access.has("metrics", site) for site in access.contributors):
         return None
-    owners = abbreviate(access.withholding("download")) or "its code's author"
-    return f"{access.member.name} may have neither this run's model nor its metrics. Ask {owners}."
+    return (
+        f"{access.member.name} may have neither this run's model nor its metrics. "
+        f"Ask {abbreviate(keepers)}."
+    )
 
 
 def visible_files(access: Access, folder: Path) -> dict[str, Path]:
     """By name. Those in REWRITTEN must pass through `rewrite`."""
     tops = set(REWRITTEN)
-    if _may_download(access):
+    if not _withholding_model(access):
         tops.update(_MODELS)
         if not access.withholding("metrics"):  # checkpoints hold both weights and scores
             tops.add("checkpoints")
@@ -44,11 +47,11 @@ def rewrite(access: Access, name: str, path: Path) -> bytes:
     return REWRITTEN[name](access, path.read_text(encoding="utf-8")).encode()
 
 
-def _may_download(access: Access) -> bool:
+def _withholding_model(access: Access) -> list[str]:
     """A model's folder holds its code, so that needs its author's consent too."""
-    return not access.withholding("download") and access.run.order.shares_code_with(
-        access.member.name
-    )
+    order = access.run.order
+    author = [] if order.shares_code_with(access.member.name) else [order.submitter]
+    return list(dict.fromkeys(access.withholding("download") + author))
 
 
 def _summary(access: Access, text: str) -> str:
@@ -56,6 +59,8 @@ def _summary(access: Access, text: str) -> str:
     if withheld := access.withholding("metrics"):
         summary |= {"metrics": {}, "reports": {}, "best": None, "metrics_withheld_by": withheld}
         summary["sites"] = {k: v for k, v in summary["sites"].items() if k not in withheld}
+    if keepers := _withholding_model(access):
+        summary["model_withheld_by"] = keepers
     return json.dumps(summary, indent=2) + "\n"
 
 

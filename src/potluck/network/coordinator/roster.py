@@ -31,6 +31,8 @@ class Roster:
 
     def refresh(self) -> None:
         """Take in any change to the store."""
+        if self.exchange.closed:
+            raise Cancelled
         if (last := self._store.audit.last()) == self._seen:
             return
         stored = self._store.runs.get(self.run)

@@ -1,18 +1,18 @@
 """One run at the coordinator, in a thread of its own, from wherever its folder stands."""
 
-import errno
 import json
 import logging
 import shutil
 import sqlite3
 import threading
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from potluck.core import disk
-from potluck.core.errors import PotluckError
+from potluck.core.errors import InputError, PotluckError, RunError
 from potluck.engine.attendance import NoReplies
 from potluck.engine.checkpoints import Record
 from potluck.engine.federation import Round
@@ -29,14 +29,19 @@ from potluck.network.coordinator.members import COORDINATOR
 from potluck.network.coordinator.roster import Cancelled, Roster, turn
 from potluck.network.coordinator.runs import StoredRun
 from potluck.network.coordinator.store import Store
+from potluck.network.fulldisk import is_full_disk
 from potluck.network.protocol import RunState
 from potluck.network.recipes import Allowed, ReceivedRecipe
 
 log = logging.getLogger(__name__)
 
-_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+CANNOT_WRITE = "The coordinator cannot write to its store. Is its disk full?"
 PAUSE_SECONDS = 3
 LATECOMER_RETRY_SECONDS = 60
+
+
+class _NoRoom(Exception):
+    pass
 
 
 class Runner(threading.Thread):
@@ -46,8 +51,8 @@ class Runner(threading.Thread):
         super().__init__(daemon=True, name=f"run {run.id}")
         self.rounds_done = run.rounds_done
         self.loss: float | None = None
-        self.paused = ""
-        """Why the run cannot go on for now."""
+        self.paused = False
+        """Whether it waits for room on the disk."""
         self._store = store
         self._id = run.id
         self._allowed = allowed
@@ -66,13 +71,12 @@ class Runner(threading.Thread):
                 if ending and self._store.runs.move(
                     self._id, ending[0], COORDINATOR, ("running",), ending[1]
                 ):
-                    log.info("Run %s is %s. %s", self._id, *ending)
+                    log.info("Run %s has ended as %s. %s", self._id, *ending)
                 break
-            except (OSError, sqlite3.OperationalError) as error:
+            except (_NoRoom, sqlite3.OperationalError) as error:
                 if not self.paused:
                     log.warning("Run %s is paused until it can write again: %s", self._id, error)
-                reason = getattr(error, "strerror", None) or "is its disk full?"
-                self.paused = f"The coordinator cannot write to its store: {reason}"
+                self.paused = True
                 time.sleep(PAUSE_SECONDS)
         shutil.rmtree(self._folder / "transfers", ignore_errors=True)
 
@@ -81,20 +85,19 @@ class Runner(threading.Thread):
             self._train()
         except Cancelled:
             return None
-        except (OSError, sqlite3.OperationalError):
-            raise
-        except PotluckError as error:
-            if isinstance(error.__cause__, OSError) and error.__cause__.errno in _NO_ROOM:
-                raise error.__cause__ from None
-            return "failed", str(error)
-        except Exception as error:
-            log.exception("Run %s failed.", self._id)
-            return "failed", f"{type(error).__name__} at the coordinator, whose log has more."
+        except (Exception, SystemExit) as error:  # a run's own code may call sys.exit
+            cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
+            if is_full_disk(error):
+                raise _NoRoom(cause) from None
+            if isinstance(cause, PotluckError) or isinstance(error, InputError):
+                return "failed", str(error)
+            log.error("Run %s failed.\n%s", self._id, "".join(traceback.format_exception(cause)))
+            return "failed", f"{type(cause).__name__} at the coordinator, whose log has more."
         return "done", ""
 
     def _train(self) -> None:
         self._roster.refresh()
-        self._received.check_machine(self._allowed, "potluck serve", reads_data=False)
+        self._received.check_machine(self._allowed)
         recipe = self._received.open(self._folder / "root", self._allowed)
         plan = self._plan(recipe)
         self.backend.adopt(plan.agreed)
@@ -125,6 +128,8 @@ class Runner(threading.Thread):
         settings = self._roster.settings
         asked = self._store.runs.stands(self._id)
         self.backend.sites = list(self._roster.approving if settings.quorum else asked)
+        if len(self.backend.sites) < (settings.quorum or 0):
+            raise RunError("Sites withdrew as it began, and too few are left for its quorum.")
         self._store.runs.note_taking_part(self._id, self.backend.sites)
         while True:
             with suppress(Regroup):
@@ -163,7 +168,7 @@ class Runner(threading.Thread):
     @contextmanager
     def _progress(self, title: str, done: int, total: int) -> Iterator[Callable[[Record], None]]:
         def advance(record: Record) -> None:
-            self.rounds_done, self.loss, self.paused = record["round"], record["loss"], ""
+            self.rounds_done, self.loss, self.paused = record["round"], record["loss"], False
             if record["round"] < total and self._latecomers():
                 raise Regroup
 

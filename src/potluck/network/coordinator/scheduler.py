@@ -5,8 +5,9 @@ import shutil
 import sqlite3
 import threading
 import time
+from collections.abc import Container
 
-from potluck.core.errors import InputError
+from potluck.core.errors import InputError, abbreviate
 from potluck.network.coordinator.exchange import Exchange
 from potluck.network.coordinator.members import COORDINATOR
 from potluck.network.coordinator.runner import Runner
@@ -20,6 +21,8 @@ log = logging.getLogger(__name__)
 LOOK_SECONDS = 0.25
 """How soon a change made by a command on this machine is noticed."""
 SWEEP_SECONDS = 3600
+STUCK_SECONDS = 10
+"""Longer than a site waits before it tries an upload again."""
 
 
 class Scheduler(threading.Thread):
@@ -32,6 +35,7 @@ class Scheduler(threading.Thread):
         self.obstacles: dict[str, str] = {}
         """Why the coordinator itself keeps a run waiting."""
         self._max_runs = max_runs
+        self._stuck_until = 0.0
         self._keep_seconds = keep_days * 86400
         self._nudged = threading.Event()
         self._received: dict[str, ReceivedRecipe] = {}
@@ -40,36 +44,54 @@ class Scheduler(threading.Thread):
         """Look at the store now."""
         self._nudged.set()
 
+    def note_failed_write(self) -> None:
+        self._stuck_until = time.monotonic() + STUCK_SECONDS
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether the store has lately refused what a member sent."""
+        return time.monotonic() < self._stuck_until
+
+    def stop(self) -> None:
+        """Wait until every run has stopped, fit to be resumed."""
+        self.exchange.closed = True
+        self.nudge()
+        self.join()
+        self.exchange.announce()
+        for runner in self.runners.values():
+            runner.join()
+
     def run(self) -> None:
         seen, swept = -1, 0.0
-        while True:
+        while not self.exchange.closed:
             self._nudged.clear()
             try:
                 if (last := self.store.audit.last()) != seen:
                     seen = last
                     self.exchange.announce()
-                if self._advance() or time.time() - swept > SWEEP_SECONDS:
+                alive = {run: runner for run, runner in self.runners.items() if runner.is_alive()}
+                if len(alive) < len(self.runners) or time.time() - swept > SWEEP_SECONDS:
                     swept = time.time()
-                    self._sweep()
+                    self._sweep(alive)  # first, so that nobody pulls what is about to go
+                self.runners = alive
+                self._advance()
             except (OSError, sqlite3.OperationalError) as error:
                 log.warning("The store cannot be written: %s", error)
                 time.sleep(5)
             self._nudged.wait(LOOK_SECONDS)
 
-    def _advance(self) -> bool:
-        """Move each unfinished run on if it can, and say whether any runner has ended."""
-        running = len(self.runners)
-        self.runners = {run: runner for run, runner in self.runners.items() if runner.is_alive()}
-        ended = len(self.runners) < running
+    def _advance(self) -> None:
+        """Move each unfinished run on if it can. No run's trouble may hold up another."""
         runs, revoked = self.store.runs, self.store.members.revoked()
         unfinished = runs.unfinished()
         self._received = {r.id: self._received[r.id] for r in unfinished if r.id in self._received}
         for run in unfinished:
             try:
                 self._advance_one(run, revoked)
-            except InputError as error:
+            except sqlite3.OperationalError:
+                raise
+            except Exception as error:
                 runs.move(run.id, "failed", COORDINATOR, UNFINISHED, str(error))
-        return ended
 
     def _advance_one(self, run: StoredRun, revoked: set[str]) -> None:
         runs = self.store.runs
@@ -81,6 +103,8 @@ class Scheduler(threading.Thread):
             if self._is_ready(run, revoked):
                 runs.move(run.id, "queued", COORDINATOR, ("waiting",))
                 self.nudge()
+        elif run.state == "queued" and not self._is_ready(run, revoked):
+            runs.move(run.id, "waiting", COORDINATOR, ("queued",))
         elif len(self.runners) < self._max_runs and (
             run.state == "running" or runs.move(run.id, "running", COORDINATOR, ("queued",))
         ):
@@ -93,8 +117,9 @@ class Scheduler(threading.Thread):
     def _is_ready(self, run: StoredRun, revoked: set[str]) -> bool:
         if run.id not in self._received:
             self._received[run.id] = ReceivedRecipe(run.signed)
+            self.obstacles.pop(run.id, None)
             try:
-                self._received[run.id].check_machine(self.allowed, "potluck serve", False)
+                self._received[run.id].check_machine(self.allowed)
             except InputError as error:
                 self.obstacles[run.id] = f"At the coordinator: {error}"
         settings = self._received[run.id].preview.federation
@@ -102,7 +127,8 @@ class Scheduler(threading.Thread):
         verdicts = {site: s.verdict.state for site, s in stands.items() if site not in revoked}
         needed = settings.quorum or len(stands)
         if len(verdicts) < needed and not run.order.open:
-            raise InputError(f"It needs {min(revoked & stands.keys())}, which was revoked.")
+            gone = abbreviate([site for site in stands if site in revoked])
+            raise InputError(f"Too few of its sites are left. Revoked: {gone}.")
         if run.awaits_code_approval or run.id in self.obstacles:
             return False
         undecided = [
@@ -111,10 +137,10 @@ class Scheduler(threading.Thread):
         enough = list(verdicts.values()).count("approved") >= needed
         return enough and settings.is_over(len(undecided), time.time() - run.submitted)
 
-    def _sweep(self) -> None:
+    def _sweep(self, running: Container[str]) -> None:
         """A failed run keeps its checkpoints, to be resumed. Models and metrics always stay."""
         for run in self.store.runs.all():
-            if run.ended is None or run.id in self.runners:
+            if run.ended is None or run.id in running:
                 continue
             folder = self.store.run_folder(run.id)
             shutil.rmtree(folder / "transfers", ignore_errors=True)

@@ -19,14 +19,17 @@ from starlette.requests import ClientDisconnect
 from potluck.core.errors import InputError, RunError
 from potluck.network.coordinator.gate import Gate
 from potluck.network.coordinator.routes import members, runs, work
+from potluck.network.coordinator.runner import CANNOT_WRITE
 from potluck.network.coordinator.scheduler import Scheduler
 from potluck.network.coordinator.store import Store
+from potluck.network.identity import check_url
 from potluck.network.protocol import API, POLL_SECONDS, VERSION
 from potluck.network.recipes import Allowed
 
 log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 8443
+_LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,31 +47,79 @@ class Serving:
     keep_days: float = 30
 
 
+class Service:
+    """Once made, it holds the store and listens. Requests are answered once it runs."""
+
+    def __init__(self, path: Path, serving: Serving) -> None:
+        _check(serving)
+        self.store = store = Store(path, create=True)
+        if serving.behind_proxy and not (serving.url or store.setting("url")):
+            raise InputError("Behind a proxy, give the address at which sites reach it: --url.")
+        self._lock = FileLock(path / "serve.lock", thread_local=False)
+        try:
+            self._lock.acquire(timeout=3)
+        except Timeout:
+            raise InputError(f"Another coordinator is serving {path}.") from None
+        self._listener = _listen(serving, store)
+        self.port: int = self._listener.getsockname()[1]
+        _remember_address(store, serving.url, self.port)
+        allowed = Allowed(serving.models, outside=None)
+        self.scheduler = Scheduler(store, allowed, serving.max_runs, serving.keep_days)
+        self._http = uvicorn.Server(_configure(self.scheduler, serving))
+
+    def run(self) -> None:
+        torch.set_num_threads(1)  # sums then have the bits of a simulation's
+        self.scheduler.start()
+        self._http.run([self._listener])
+
+    def stop(self) -> None:
+        """From another thread. A process may as well just end: its runs resume either way."""
+        self._http.should_exit = self._http.force_exit = True
+        self.scheduler.stop()
+        self._lock.release()
+
+
 def serve(path: Path, serving: Serving) -> None:
-    _check(serving)
-    store = Store(path, create=True)
-    lock = FileLock(path / "serve.lock")
-    try:
-        lock.acquire(timeout=3)
-    except Timeout:
-        raise InputError(f"Another coordinator is serving {path}.") from None
-    url = serving.url or store.setting("url")
-    if serving.behind_proxy and not url:
-        raise InputError("Behind a proxy, give the address at which sites reach it: --url.")
-    listener = _listen(serving, store)
-    port = listener.getsockname()[1]
-    if not url or (not serving.url and url == f"https://localhost:{store.setting('port')}"):
+    service = Service(path, serving)
+    url, port = service.store.address.url, service.port
+    log.info("Serving %s from %s, listening on %s port %d.", url, path, serving.host, port)
+    if advice := _advice(serving, url, port):
+        log.info("%s", advice)
+    if not service.store.members.all():
+        log.info("Invite each member with `potluck invite NAME`.")
+    service.run()
+
+
+def _advice(serving: Serving, url: str, port: int) -> str | None:
+    """What is likely to keep sites from connecting."""
+    public = urlsplit(url)
+    if serving.behind_proxy:
+        exposed = serving.host not in _LOOPBACK
+        return "It speaks plain HTTP: let only the proxy reach that port." if exposed else None
+    if serving.host in _LOOPBACK:
+        return "Only this machine can connect. For others: --host 0.0.0.0 --url https://NAME:PORT"
+    if public.hostname in _LOOPBACK:
+        return "Invitations will work only on this machine. For others: --url https://NAME:PORT"
+    if (public.port or 443) != port:
+        return f"Sites will connect to port {public.port or 443}. Forward it, or give --port."
+    return None
+
+
+def _remember_address(store: Store, given: str | None, port: int) -> None:
+    """Until one is given, the address follows the port."""
+    url = check_url(given) if given else store.setting("url")
+    if not url or (not given and url == f"https://localhost:{store.setting('port')}"):
         url = f"https://localhost:{port}"
     store.remember("port", str(port))
-    store.remember("url", url.rstrip("/"))
-    host = urlsplit(url).hostname or ""
-    cert = None if serving.behind_proxy else serving.cert or store.authority.issue(host)
+    store.remember("url", url)
 
-    torch.set_num_threads(1)  # sums then have the bits of a simulation's
-    scheduler = Scheduler(store, Allowed(serving.models, {}), serving.max_runs, serving.keep_days)
-    config = uvicorn.Config(
+
+def _configure(scheduler: Scheduler, serving: Serving) -> uvicorn.Config:
+    store = scheduler.store
+    host = urlsplit(store.address.url).hostname or ""
+    return uvicorn.Config(
         make_app(scheduler),
-        ssl_certfile=cert,
+        ssl_certfile=None if serving.behind_proxy else serving.cert or store.authority.issue(host),
         ssl_keyfile=serving.key,
         log_level="error",
         access_log=False,
@@ -77,14 +128,8 @@ def serve(path: Path, serving: Serving) -> None:
         timeout_keep_alive=POLL_SECONDS * 3,
         timeout_graceful_shutdown=1,
         ws="none",
+        lifespan="off",  # in which FastAPI would export telemetry, if the environment names a place
     )
-    scheduler.start()
-    log.info("Serving %s from %s, listening on %s port %d.", url, path, serving.host, port)
-    if serving.host == "127.0.0.1" and not serving.behind_proxy:
-        log.info(
-            "Only this machine can connect. For others: --host 0.0.0.0 --url https://NAME:PORT"
-        )
-    uvicorn.Server(config).run([listener])
 
 
 def make_app(scheduler: Scheduler) -> FastAPI:
@@ -120,19 +165,14 @@ async def _explain(request: Request, error: Exception) -> Response:
         case FileNotFoundError():
             status, detail = 410, "The round has gone on."
         case _:
-            status, detail = 507, "The coordinator cannot write to its store. Is its disk full?"
+            request.app.state.scheduler.note_failed_write()
+            status, detail = 507, CANNOT_WRITE
     return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status)
 
 
 def _check(serving: Serving) -> None:
     if serving.url:
-        try:
-            parts = urlsplit(serving.url)
-            sound = parts.scheme == "https" and parts.hostname and parts.port != 0
-        except ValueError:
-            sound = False
-        if not sound or set(serving.url) & set("?#@ "):
-            raise InputError(f"--url should be like https://fl.example.org:8443, not {serving.url}")
+        check_url(serving.url)
     if serving.cert and serving.behind_proxy:
         raise InputError("Behind a proxy, the proxy holds the certificate. Remove --cert.")
     if serving.key and not serving.cert:
@@ -155,6 +195,9 @@ def _listen(serving: Serving, store: Store) -> socket.socket:
     try:
         listener = socket.create_server((serving.host, port), family=family, backlog=2048)
     except (OSError, OverflowError) as error:
-        raise InputError(f"Cannot listen on {serving.host} port {port}: {error}.") from error
+        reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InputError(
+            f"Cannot listen on {serving.host} port {port}: {reason}. Give another --port or --host."
+        ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener

@@ -3,7 +3,7 @@
 from datetime import UTC, datetime
 
 from potluck.network.coordinator.access import Access
-from potluck.network.coordinator.runner import Runner
+from potluck.network.coordinator.runner import CANNOT_WRITE, Runner
 from potluck.network.coordinator.runs import Stand
 from potluck.network.coordinator.scheduler import Scheduler
 from potluck.network.protocol import ENDED, RunStatus, SiteStatus
@@ -15,12 +15,14 @@ def run_status(scheduler: Scheduler, access: Access) -> RunStatus:
     state, detail = run.state, run.detail
     if runner and state in ENDED:  # it is still writing its last model
         state, detail = "running", "It is ending."
-    elif runner and runner.paused:
-        state, detail = "paused", runner.paused
+    elif runner and (runner.paused or scheduler.is_stuck):
+        state, detail = "paused", CANNOT_WRITE
     elif state == "waiting" and run.awaits_code_approval:
         detail = f"An administrator has yet to approve its code: potluck approve {run.id}"
     elif state == "waiting":
-        detail = scheduler.obstacles.get(run.id, "")
+        detail = scheduler.obstacles.get(run.id) or _lacking_approvals(access)
+    elif state == "queued":
+        detail = "It starts when one of the runs before it has ended."
     revoked = scheduler.store.members.revoked()
     sites = []
     for site, stand in access.stands.items():
@@ -53,6 +55,13 @@ def run_status(scheduler: Scheduler, access: Access) -> RunStatus:
     )
 
 
+def _lacking_approvals(access: Access) -> str:
+    quorum = access.run.order.recipe.get("federation", {}).get("quorum")
+    approved = sum(stand.verdict.state == "approved" for stand in access.stands.values())
+    needed = f"It needs {quorum}." if quorum else "It needs all."
+    return f"{approved} of {len(access.stands)} sites have approved. {needed}"
+
+
 def _doing(
     scheduler: Scheduler, runner: Runner | None, site: str, stand: Stand
 ) -> tuple[bool, str]:
@@ -72,4 +81,7 @@ def _doing(
         return bool(missed), f"missed its last call: {missed}" if missed else "approved"
     if slot.failure or slot.refusal:
         return True, f"failed. {slot.failure}" if slot.failure else f"{slot.refusal}"
-    return True, f"working on round {slot.job.round}: {exchange.activity(site) or 'starting'}"
+    activity = exchange.activity(site)  # as of its last heartbeat, which may be before this job
+    return True, f"working on round {slot.job.round}" + f": {activity}" * (
+        activity not in ("", "idle")
+    )

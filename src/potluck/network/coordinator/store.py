@@ -9,7 +9,7 @@ from potluck.network.coordinator.certificates import Authority
 from potluck.network.coordinator.database import Database
 from potluck.network.coordinator.members import Members
 from potluck.network.coordinator.runs import Datasets, StoredRuns
-from potluck.network.identity import Address, Invitation
+from potluck.network.identity import Address, Invitation, make_private
 from potluck.network.protocol import Invite
 
 DEFAULT_STORE = "~/.potluck/coordinator"
@@ -31,7 +31,7 @@ class Store:
                 raise InputError(f"{path} exists and holds no coordinator. Give another --store.")
         self.path = path
         try:
-            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private(path)
             self.database = Database(path / DATABASE)
             if self.setting("url") and not (path / "ca.key").exists():
                 raise InputError(f"{path / 'ca.key'} is missing. Restore it from a backup.")

@@ -31,6 +31,10 @@ class Desk:
                 self.connection.tell("PUT", "/datasets", registered.public)
                 self._published[name] = registered.public
 
+    def forget(self) -> None:
+        """Have the datasets published again, as a coordinator may come back from a backup."""
+        self._published.clear()
+
     def tell(self, run: str, verdict: Verdict) -> None:
         record_sent(self.home, "verdict", run=run, **verdict.model_dump())
         self.connection.tell("PUT", f"/runs/{run}/verdict", verdict)

@@ -8,6 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import Timeout
+
 from potluck.core.errors import InputError, suggest
 from potluck.network.client import pick
 from potluck.network.connection import Unreachable
@@ -51,8 +53,17 @@ class Owner:
     """Every change is in force at the site first, whether or not the coordinator hears of it."""
 
     def __init__(self, home: Home) -> None:
+        home.require_owner()
         self.home = home
         self.desk = Desk(home, home.connect())
+
+    @property
+    def is_running(self) -> bool:
+        try:
+            with self.home.site_lock().acquire(blocking=False):
+                return False
+        except Timeout:
+            return True
 
     def add(
         self,
@@ -79,7 +90,7 @@ class Owner:
             raise InputError(f"{min(unknown)!r} is not a right. {suggest(min(unknown), RIGHTS)}")
         if standing and "train" not in rights:
             raise InputError("Only those who may train can have their runs approved in advance.")
-        pinned = self._checked_key(member, key) if key else None
+        pinned = _parse_fingerprint(member, key) if key is not None else None
         with changing_policy(self.home) as policy:
             registered = policy.choose(dataset)
             lists = {
@@ -92,6 +103,8 @@ class Owner:
             if pinned:
                 policy.pins[member] = Pin(fingerprint=pinned, confirmed=True)
         self._tell_coordinator()
+        if member != EVERYONE:
+            self._warn_of_strangers(member, pinned)
         return registered
 
     def pending(self) -> list[Request]:
@@ -135,25 +148,30 @@ class Owner:
             known = [assignment.run for assignment in self.desk.assignments()]
         return self.desk.request(pick(start, known))
 
-    def _checked_key(self, member: str, key: str) -> str:
-        digits = re.sub(r"[\s:-]", "", key.lower())
-        if member == EVERYONE or not re.fullmatch("[0-9a-f]{32}", digits):
-            raise InputError("--key takes one member's fingerprint, as `potluck whoami` prints it.")
-        pinned = "-".join(textwrap.wrap(digits, 4))
+    def _warn_of_strangers(self, name: str, pinned: str | None) -> None:
+        """Neither is an error: rights can be given before a member joins, or gets a new key."""
         with suppress(Unreachable):
-            for known in self.desk.connection.ask("GET", "/members", list[Member]):
-                if known.name == member and fingerprint(known.key) != pinned:
-                    log.warning(
-                        "The coordinator has another key for %s, whose runs will be declined.",
-                        member,
-                    )
-        return pinned
+            members = self.desk.connection.ask("GET", "/members", list[Member])
+            keys = {member.name: fingerprint(member.key) for member in members}
+            if name not in keys:
+                log.warning("Nobody has joined as %r yet. %s", name, suggest(name, keys))
+            elif pinned not in (None, keys[name]):
+                log.warning(
+                    "The coordinator has another key for %s, whose runs will be declined.", name
+                )
 
     def _tell_coordinator(self) -> None:
         try:
             self.desk.sync()
         except Unreachable as error:
             log.warning("%s The change is in force here; the running site will pass it on.", error)
+
+
+def _parse_fingerprint(member: str, key: str) -> str:
+    digits = re.sub(r"[\s:-]", "", key.lower())
+    if member == EVERYONE or not re.fullmatch("[0-9a-f]{32}", digits):
+        raise InputError("--key takes one member's fingerprint, as `potluck whoami` prints it.")
+    return "-".join(textwrap.wrap(digits, 4))
 
 
 def _with(names: list[str], name: str, present: bool) -> list[str]:

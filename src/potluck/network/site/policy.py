@@ -44,6 +44,8 @@ class Policy(BaseModel, extra="forbid"):
     def choose(self, dataset: str | None) -> Registered:
         if dataset is None and len(self.datasets) == 1:
             return next(iter(self.datasets.values()))
+        if not self.datasets:
+            raise InputError("This site has no data yet: potluck site add --data NAME=PATH")
         if dataset not in self.datasets:
             problem = f"There is no dataset {dataset!r}." if dataset else "Give --dataset."
             raise InputError(f"{problem} {suggest(dataset or '', self.datasets)}")
@@ -58,8 +60,7 @@ def read_policy(home: Home) -> Policy:
 @contextmanager
 def changing_policy(home: Home) -> Iterator[Policy]:
     """The running site sees the change before its next job."""
-    if home.membership.role != "owner":
-        raise InputError(f"{home.name} joined as {home.membership.role}, which holds no data.")
+    home.require_owner()
     with FileLock(home.path / "policy.lock"):
         policy = read_policy(home)
         yield policy

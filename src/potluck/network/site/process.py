@@ -1,5 +1,6 @@
 """The site's process: it asks the coordinator for work, and does what its own policy allows."""
 
+import errno
 import logging
 import threading
 import time
@@ -8,13 +9,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from potluck.core import disk
-from potluck.core.errors import InputError, PotluckError, RunError
+from potluck.core.errors import CellError, InputError, PotluckError, RunError
 from potluck.engine.devices import Compute, keep_freed_memory
 from potluck.network import transfer
 from potluck.network.connection import Refused, Unreachable
+from potluck.network.fulldisk import is_full_disk
 from potluck.network.home import Home
 from potluck.network.protocol import HEARTBEAT_SECONDS, Assignment, Failure, Heartbeat, Job, Work
 from potluck.network.site.desk import Desk
@@ -23,7 +25,6 @@ from potluck.network.site.outbox import Kept, Outbox
 from potluck.network.site.participation import Participation
 from potluck.network.site.policy import Policy, read_policy
 from potluck.network.site.requests import Request, run_folder
-from potluck.tasks.cells import CellError
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ _TOO_LATE, _TRY_AGAIN, _REJECTED = (404, 410), (401, 409), (413, 422)
 
 class SiteProcess:
     def __init__(self, home: Home, device: str = "auto", threads: int | None = None) -> None:
+        home.require_owner()
         Compute.choose(device, "auto")
         self._home = home
         self._machine: dict[str, Any] = {"device": device, "threads": threads}
@@ -45,16 +47,25 @@ class SiteProcess:
         self._activity = "idle"
         self._cursor = ""
         self._policy: Policy | None = None
+        self._was_cut_off = False
+        self._ended = threading.Event()
 
     def run(self) -> None:
         """Work until interrupted or revoked. Anything that may pass is waited out."""
-        lock = FileLock(self._home.path / "site.lock")
+        lock = self._home.site_lock()
         try:
             lock.acquire(timeout=3)
         except Timeout:
             raise InputError(f"A site is already running from {self._home.path}.") from None
         keep_freed_memory()
         threading.Thread(target=self._beat, daemon=True).start()
+        try:
+            self._work()
+        finally:
+            self._ended.set()
+            lock.release()
+
+    def _work(self) -> None:
         pause = FIRST_PAUSE_SECONDS
         while True:
             try:
@@ -67,6 +78,7 @@ class SiteProcess:
             except Unreachable as error:
                 self._say("link", f"{error} Trying again.", logging.WARNING)
                 self._cursor = ""  # so that the next request is answered at once
+                self._was_cut_off = True
             except OSError as error:
                 self._activity = f"cannot write: {error.strerror or 'is its disk full?'}"
                 self._say("disk", f"Cannot write: {error}. Trying again.", logging.WARNING)
@@ -79,6 +91,10 @@ class SiteProcess:
             self._policy, self._cursor = policy, ""
         work = self._connection.ask("GET", "/work", Work, params={"cursor": self._cursor})
         self._say("link", f"{self._home.name} is connected to {self._connection.address.url}.")
+        if self._was_cut_off:
+            self._desk.forget()
+            self._desk.publish(read_policy(self._home))
+            self._was_cut_off = False
         if work.runs is not None:
             self._review(work.runs)
         self._cursor = work.cursor
@@ -115,9 +131,10 @@ class SiteProcess:
             self._activity = "training" if job.step.startswith("strategy.") else "measuring"
             try:
                 answer = self._participation(request, policy, job).answer(job, blobs)
-            except OSError:
-                raise
-            except Exception as error:
+            except (Exception, SystemExit) as error:  # a run's own code may call sys.exit
+                if is_full_disk(error):
+                    self._parts.pop(job.run, None)
+                    raise OSError(errno.ENOSPC, "its disk is full") from error
                 self._fail(job, request, policy, error)
                 return
             reply = outbox.keep(job, answer)
@@ -154,11 +171,12 @@ class SiteProcess:
             self._say(job.run, f"Run {job.run}: {error}", logging.WARNING)
             self._report(job, Failure(reason=f"{error!s:.1000}"))
 
-    def _fail(self, job: Job, request: Request, policy: Policy, error: Exception) -> None:
+    def _fail(self, job: Job, request: Request, policy: Policy, error: BaseException) -> None:
         self._parts.pop(job.run, None)
         trace = "".join(traceback.format_exception(error))
-        (request.folder / "error.log").write_text(trace, encoding="utf-8", errors="replace")
-        self._say(job.run, f"Run {job.run} failed here: {error}", logging.WARNING)
+        path = request.folder / "error.log"
+        path.write_text(trace, encoding="utf-8", errors="replace")
+        self._say(job.run, f"Run {job.run} failed here: {error} (see {path})", logging.WARNING)
         readers = policy.datasets[request.signed.order.dataset].public.permissions.logs
         shared = trace[-100_000:].encode(errors="replace").decode() if readers else ""
         self._report(job, Failure(reason=f"{_without_data(error):.1000}", log=shared))
@@ -169,10 +187,10 @@ class SiteProcess:
 
     def _beat(self) -> None:
         """In a thread of its own, so that long training does not look like death."""
-        while True:
+        while not self._ended.is_set():
             with suppress(PotluckError):  # the main thread meets the same, and deals with it
                 self._connection.tell("POST", "/heartbeat", Heartbeat(activity=self._activity))
-            time.sleep(HEARTBEAT_SECONDS)
+            self._ended.wait(HEARTBEAT_SECONDS)
 
     def _say(self, topic: str, message: str, level: int = logging.INFO) -> None:
         """Log what differs from the last word on its topic."""
@@ -181,11 +199,12 @@ class SiteProcess:
             log.log(level, "%s", message.strip())
 
 
-def _without_data(error: Exception) -> str:
+def _without_data(error: BaseException) -> str:
     """Any message may quote a cell or a path, except those known not to."""
     if isinstance(error, CellError) and error.redacted:
         return error.redacted
     if isinstance(error, RunError) and error.__cause__ is None:
         return str(error)
-    kind = "a problem with its data" if isinstance(error, InputError) else "an error"
-    return f"It met {kind} ({type(error.__cause__ or error).__name__}). Its owner has the log."
+    if isinstance(error, InputError):
+        return "It cannot use its data with this recipe. Its owner has the log."
+    return f"It met an error ({type(error.__cause__ or error).__name__}). Its owner has the log."

@@ -57,7 +57,7 @@ class Request:
     def obstacle(self, policy: Policy) -> str | None:
         """What the owner would have to install or allow first."""
         try:
-            self.recipe.check_machine(Allowed(policy.models, policy.outside), "potluck site add")
+            self.recipe.check_machine(Allowed(policy.models, policy.outside))
         except InputError as error:
             return str(error)
         return None

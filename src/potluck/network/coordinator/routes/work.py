@@ -43,7 +43,8 @@ async def heartbeat(server: Server, asker: Asker, beat: Heartbeat) -> None:
 async def work(request: Request, server: Server, asker: Asker, cursor: str = "") -> Work:
     """Answers as soon as there is a job or news since `cursor`, and otherwise after 20 s."""
     exchange, site = server.exchange, asker.name
-    exchange.saw(site)
+    if cursor:  # an owner's command sends none, and does not show that the site is running
+        exchange.saw(site)
     approved = partial(server.store.runs.approves, site)
     with exchange.listening(site) as news:
         if cursor == exchange.cursor and not exchange.next_job(site, approved):

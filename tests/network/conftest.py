@@ -1,0 +1,38 @@
+import pytest
+from support.federation import Federation
+
+from potluck.network.coordinator.certificates import Authority
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _isolated(tmp_path_factory):
+    """No proxy, nothing in the user's own folder, and one CA for the system's slow hundreds."""
+    folder = tmp_path_factory.mktemp("machine")
+    Authority(folder).issue("localhost")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("https_proxy", "all_proxy", "no_proxy"):
+            patch.delenv(name, raising=False)
+            patch.delenv(name.upper(), raising=False)
+        patch.setenv("SSL_CERT_FILE", str(folder / "ca.crt"))
+        for name in ("HOME", "STORE", "CACHE"):
+            patch.setenv(f"POTLUCK_{name}", str(folder / name.lower()))
+        yield
+
+
+@pytest.fixture
+def federate(tmp_path):
+    """Start a federation whose coordinator has the given settings."""
+    started = []
+
+    def start(**serving):
+        started.append(Federation(tmp_path / f"federation-{len(started)}", **serving))
+        return started[-1]
+
+    yield start
+    for federation in started:
+        federation.close()
+
+
+@pytest.fixture
+def fed(federate):
+    return federate()
