@@ -25,12 +25,6 @@ def by(cli, fed, monkeypatch):
         place = ("--store", fed.store.path) if name == "operator" else ("--home", fed.folder / name)
         done = cli(*arguments, *place)
         assert done.status == status, done.err
-        print(
-            f"$ [{name}]",
-            *arguments,
-            "\n" + done.out + done.err,
-            file=open("/tmp/nettest.seen", "a"),
-        )
         return done
 
     return run
@@ -219,4 +213,4 @@ def test_mistakes_get_one_message_that_names_the_fix(by, fed):
         assert expected in said, command
         assert len(said.splitlines()) == 1, command
     assert read_policy(fed.home("north")) == before
-    assert "Did you mean 'sam'?" in by("north", "site", "allow", "samm").err
+    assert "Nobody has joined as 'samm'" in by("north", "site", "allow", "samm").err

@@ -16,11 +16,12 @@ from potluck.core.usercode import imported_modules, with_neighbours
 from potluck.network.protocol import Wire
 
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}\.py$")]
+Source = Annotated[str, Field(max_length=4 * 2**20)]
 Pin = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}==[A-Za-z0-9.!]{1,50}$")]
 
 
 class Bundle(Wire):
-    files: Annotated[dict[FileName, str], Field(min_length=1, max_length=100)]
+    files: Annotated[dict[FileName, Source], Field(min_length=1, max_length=100)]
     requirements: Annotated[list[Pin], Field(max_length=200)]
 
     @classmethod
@@ -32,14 +33,15 @@ class Bundle(Wire):
         for path in (file for named in paths for file in with_neighbours(named)):
             if found.setdefault(path.name, path).resolve() != path.resolve():
                 raise InputError(f"{path} and {found[path.name]} have one name. Rename one.")
-        files = {name: importlib.util.decode_source(p.read_bytes()) for name, p in found.items()}
+        files = {name: _read_source(path) for name, path in found.items()}
         imported = {module for source in files.values() for module in imported_modules(source)}
         own = {"potluck", *sys.stdlib_module_names, *(path.stem for path in found.values())}
         try:
             return cls(files=files, requirements=_pins(imported - own))
         except ValidationError:
             raise InputError(
-                f"Name the files like Python modules, and send at most 100: {', '.join(files)}."
+                "Send at most 100 files, of 4 MB or less, and named like Python modules: "
+                f"{', '.join(files)}."
             ) from None
 
     @property
@@ -54,7 +56,14 @@ class Bundle(Wire):
         folder.mkdir(parents=True, exist_ok=True)
         for name, source in self.files.items():
             with disk.replacing(folder / name) as draft:
-                draft.write_bytes(source.encode(errors="replace"))
+                draft.write_bytes(source.encode())
+
+
+def _read_source(path: Path) -> str:
+    try:
+        return importlib.util.decode_source(path.read_bytes())
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InputError(f"Cannot read {path} as Python: {error}") from error
 
 
 def _pins(modules: set[str]) -> list[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import Timeout
 
-from potluck.core.errors import InputError, suggest
+from potluck.core.errors import InputError, abbreviate, suggest
 from potluck.network.client import pick
 from potluck.network.connection import Unreachable
 from potluck.network.home import Home
@@ -154,7 +154,7 @@ class Owner:
             members = self.desk.connection.ask("GET", "/members", list[Member])
             keys = {member.name: fingerprint(member.key) for member in members}
             if name not in keys:
-                log.warning("Nobody has joined as %r yet. %s", name, suggest(name, keys))
+                log.warning("Nobody has joined as %r yet. Members: %s.", name, abbreviate([*keys]))
             elif pinned not in (None, keys[name]):
                 log.warning(
                     "The coordinator has another key for %s, whose runs will be declined.", name

@@ -13,12 +13,21 @@ from filelock import Timeout
 
 from potluck.core import disk
 from potluck.core.errors import CellError, InputError, PotluckError, RunError
-from potluck.engine.devices import Compute, keep_freed_memory
+from potluck.engine.devices import Compute, DeviceName, keep_freed_memory
 from potluck.network import transfer
 from potluck.network.connection import Refused, Unreachable
 from potluck.network.fulldisk import is_full_disk
 from potluck.network.home import Home
-from potluck.network.protocol import HEARTBEAT_SECONDS, Assignment, Failure, Heartbeat, Job, Work
+from potluck.network.protocol import (
+    HEARTBEAT_SECONDS,
+    Assignment,
+    Failure,
+    Heartbeat,
+    Job,
+    Wire,
+    Work,
+    validate,
+)
 from potluck.network.site.desk import Desk
 from potluck.network.site.ledger import record_sent
 from potluck.network.site.outbox import Kept, Outbox
@@ -34,10 +43,14 @@ LONGEST_PAUSE_SECONDS = 5.0
 _TOO_LATE, _TRY_AGAIN, _REJECTED = (404, 410), (401, 409), (413, 422)
 
 
+class _Machine(Wire):
+    device: DeviceName
+
+
 class SiteProcess:
     def __init__(self, home: Home, device: str = "auto", threads: int | None = None) -> None:
         home.require_owner()
-        Compute.choose(device, "auto")
+        Compute.choose(validate(_Machine, device=device).device, "auto")
         self._home = home
         self._machine: dict[str, Any] = {"device": device, "threads": threads}
         self._connection = home.connect()
