@@ -5,7 +5,7 @@ its sites trained on. Each is an ordinary run of the engine, so it resumes like 
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from fractions import Fraction
@@ -23,6 +23,8 @@ from potluck.engine.plan import Plan
 from potluck.engine.rounds import Coordinator, Progress
 from potluck.engine.sitedata import Counts, SiteData, Split
 from potluck.engine.sitestates import SiteStates
+from potluck.simulation.inprocess import InProcess
+from potluck.simulation.lonetables import LoneTables
 from potluck.simulation.machine import Machines
 from potluck.strategies.fedavg import FedAvg
 from potluck.tasks.contract import Examples
@@ -60,26 +62,27 @@ class Baselines:
         self._own_split: dict[str, Split] = {
             site: split for split in ("validation", "test") for site in plan.sizes(split)
         }
-        pool: dict[str, Examples] = {
-            split: plan.objective.pool([host.sites[site].examples[split] for site in sites])
-            for split in ("train", plan.headline_split)
-            if (sites := plan.sizes(split))
-        }
-        self._sites = {**host.sites, POOL: SiteData(pool)}
+        self._sites = self._with_pool(host.sites)
         # One pass over the pool is far quicker than one for each site, and gives the same
         # metrics, except for the user's own, which may be means over sites.
         own_metrics = plan.recipe.evaluate.metrics
         self._judges = list(plan.sizes(plan.headline_split)) if own_metrics else [POOL]
 
-    def alone(self) -> Scores:
+    def alone(self, tables: LoneTables | None = None) -> Scores:
+        """Text and images are prepared alike everywhere. Tables need each site's own way."""
         strategy, sizes = Alone(), self._plan.sizes("train")
+        sites = tables.for_training() if tables else self._sites
+        score_table = self._table_scorer(tables) if tables else None
         overall = []
         own: dict[str, dict[str, float]] = {}
-        with self._train("alone", strategy, sizes, 1) as run:
+        with self._train("alone", strategy, sites, sizes, 1) as run:
             for site in sizes:
                 fed = run.federation(run.checkpoints.rounds_done + 1)
                 weights = fed.call(strategy.show, [site])["weights"][site]
-                scores = self._score(run, weights, [site])
+                if score_table:
+                    scores = score_table(run, weights, site)
+                else:
+                    scores = self._score(run, weights, [site])
                 overall.append(scores["pooled"])
                 own |= scores["sites"]
         metrics = [name for name in overall[0] if all(name in other for other in overall)]
@@ -88,13 +91,27 @@ class Baselines:
 
     def pooled(self) -> Scores:
         sizes = self._plan.sizes("train")
-        with self._train("pooled", FedAvg(), {POOL: sum(sizes.values())}, len(sizes)) as run:
+        pool = {POOL: sum(sizes.values())}
+        with self._train("pooled", FedAvg(), self._sites, pool, len(sizes)) as run:
             state, _ = run.checkpoints.load(run.checkpoints.rounds_done)
             return self._score(run, state.weights, list(self._own_split))
 
+    def _with_pool(self, sites: Mapping[str, SiteData]) -> dict[str, SiteData]:
+        pool: dict[str, Examples] = {
+            split: self._plan.objective.pool([sites[site].examples[split] for site in members])
+            for split in ("train", self._plan.headline_split)
+            if (members := self._plan.sizes(split))
+        }
+        return {**sites, POOL: SiteData(pool)}
+
     @contextmanager
     def _train(
-        self, name: str, strategy: Strategy, sizes: Mapping[str, int], steps_factor: int
+        self,
+        name: str,
+        strategy: Strategy,
+        sites: Mapping[str, SiteData],
+        sizes: Mapping[str, int],
+        steps_factor: int,
     ) -> Iterator[Coordinator]:
         recipe = self._plan.recipe
         participation = Fraction(self._plan.cohort_size, len(self._plan.sizes("train")))
@@ -113,13 +130,28 @@ class Baselines:
         }
         plan = replace(self._plan, recipe=recipe, counts=counts)
         folder = self._folder / name
-        host = Host(recipe, self._sites, SiteStates(folder / "sites", durable=False))
+        host = Host(recipe, sites, SiteStates(folder / "sites", durable=False))
         host.adopt(plan.agreed)
         with self._machines.share(plan, host).backend(plan, host) as backend:
             run = Coordinator(plan, backend, Checkpoints(folder, folder / "metrics.jsonl"))
             with run.checkpoints.writing_behind(host.states):
                 run.run(self._progress, name)
             yield run
+
+    def _table_scorer(self, tables: LoneTables) -> Callable[[Coordinator, Weights, str], Scores]:
+        """Scores a site's model on rows that are prepared as that site prepares its own."""
+        unscaled = self._with_pool(tables.unscaled)
+        host = Host(self._plan.recipe, self._sites, SiteStates(self._folder))
+        host.adopt(self._plan.agreed)
+
+        def score(run: Coordinator, weights: Weights, site: str) -> Scores:
+            lens = tables.lenses[site]
+            host.sites = {name: lens.for_scoring(unscaled[name]) for name in [site, *self._judges]}
+            here = Coordinator(run.plan, InProcess(host), run.checkpoints)
+            with lens.converting(host.trainer.replica.model):
+                return self._score(here, weights, [site])
+
+        return score
 
     def _score(self, run: Coordinator, weights: Weights, sites: list[str]) -> Scores:
         fed, objective = run.federation(run.checkpoints.rounds_done), self._plan.objective

@@ -18,6 +18,7 @@ from potluck.simulation.baselines import Baselines
 from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND
 from potluck.simulation.crowd import Crowd
 from potluck.simulation.inprocess import InProcess
+from potluck.simulation.lonetables import LoneTables
 from potluck.simulation.machine import Machines
 from potluck.simulation.population import Population
 
@@ -55,7 +56,10 @@ def simulate(
     """Start or resume the run in `out`, and return its summary."""
     folder, machines = RunFolder(out), Machines(workers, ray)
     keep_freed_memory()
+    rows = population.sites
     plan, host = prepare(recipe, population, folder.private / "sites")
+    tables = LoneTables.of(plan, rows) if baselines else None
+    del rows
     if not plan.sizes(plan.headline_split):
         problem = "No rows are held out: raise data.validation, or set data.test."
         if baselines:
@@ -78,5 +82,5 @@ def simulate(
                 summary.scores = Coordinator(plan, backend, checkpoints).run(progress)
             if baselines:
                 rivals = Baselines(plan, host, folder.private, machines, progress)
-                summary.baselines = {"alone": rivals.alone(), "pooled": rivals.pooled()}
+                summary.baselines = {"alone": rivals.alone(tables), "pooled": rivals.pooled()}
     return summary
