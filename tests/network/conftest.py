@@ -30,7 +30,8 @@ def federate(tmp_path):
 
     yield start
     for federation in started:
-        federation.close()
+        federation.dismiss()
+        federation.stop()
 
 
 @pytest.fixture

@@ -168,6 +168,22 @@ def test_a_wrong_path_does_not_use_the_invitation_up(by, fed):
     assert "Your rights: train, download, metrics." in by(fed.sam.name, "datasets").out
 
 
+def test_an_owner_takes_back_what_it_registered(by, fed):
+    fed.site("north")
+    fed.owner("south", rights=())
+    run = fed.submit(rounds=1)
+    fed.wait(run)
+    by("north", "site", "add", "--model=someone/model", "--outside=http://127.0.0.1:9/v1")
+    assert "Did you mean 'clinic'?" in by("north", "site", "remove", "clinc", status=2).err
+    for name in ("someone/model", "http://127.0.0.1:9/v1", "clinic"):
+        by("north", "site", "remove", name)
+    policy = read_policy(fed.home("north"))
+    assert policy.datasets == policy.models == policy.outside == {}
+    assert [offer.site for offer in fed.sam.offers()] == ["south"]
+    assert "Ask north" in by("sam", "pull", status=2).err
+    assert (fed.folder / "north.csv").exists()
+
+
 def test_mistakes_get_one_message_that_names_the_fix(by, fed):
     before = read_policy(fed.owner("north").home)
     fed.join("sam", "submitter")

@@ -33,6 +33,7 @@ EXPECTED = {
     "GET /audit":                         (401, 403, 403, 403, 200, 403, 403),
     "GET /datasets":                      (401, 403, 200, 200, 200, 200, 200),
     "PUT /datasets":                      (401, 403, 403, 200, 403, 403, 200),
+    "DELETE /datasets":                   (401, 403, 403, 200, 403, 403, 200),
     "POST /runs":                         (401, 403, 403, 403, 403, 200, 403),
     "GET /runs":                          (401, 403, 200, 200, 200, 200, 200),
     "GET /runs/{run}":                    (401, 403, 404, 404, 200, 200, 200),
@@ -91,7 +92,7 @@ def test_every_route_against_every_caller(fed):
             job=job.id,
             digest=bundle.digest if "code" in path else job.arguments[0].digest,
         )
-        sent = {"params": label(b""), "json": bodies.get(route)}
+        sent = {"params": label(b"") | {"name": "more"}, "json": bodies.get(route)}
         answers[route] = tuple(
             c.request(method, path, **sent).status_code for c in clients.values()
         )
@@ -188,7 +189,7 @@ def test_bodies_that_make_no_sense_are_refused_briefly(fed):
     odd_recipes = [
         {"rounds": "many"},
         {"rounds": float("nan")},
-        {"model": {"name": 5}},
+        {"model": {"name": [5]}},
         {"model": []},
         {"task": {"kind": ["chat"]}},
         {"federation": {"quorum": 2}},
@@ -204,7 +205,7 @@ def test_bodies_that_make_no_sense_are_refused_briefly(fed):
     ]
     for body in bodies:
         answer = client.post("/runs", content=body, headers={"Content-Type": "application/json"})
-        assert answer.status_code in (400, 422), body[:400]
+        assert answer.status_code in (400, 422), body[:1000]
         assert len(answer.json()["detail"]) < 300
     assert fed.store.runs.all() == []
 

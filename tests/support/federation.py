@@ -39,18 +39,18 @@ class Federation:
         self.ends = {}
         """The error with which each site's process has ended."""
         self._sites = []
-        self._serve(**{"port": 0} | serving)
+        self.serve(**{"port": 0} | serving)
 
     def restart(self, **serving):
-        self._stop()
-        self._serve(**serving)
+        self.stop()
+        self.serve(**serving)
 
-    def close(self):
+    def dismiss(self):
+        """Revoke everybody, which ends the sites."""
         for member in self.store.members.all():
             self.revoke(member.name)
         for site in self._sites:
             site.join(PATIENCE_SECONDS)
-        self._stop()
 
     def invite(self, name, role="owner", **more):
         return self.store.invite(Invite(name=name, role=role, **more), OPERATOR)
@@ -126,13 +126,13 @@ class Federation:
         self.runs(name).pull(run, out, **more)
         return out
 
-    def _serve(self, **serving):
+    def serve(self, **serving):
         self.service = Service(self.folder / "store", Serving(**serving))
         self.store = self.service.store
         self._thread = threading.Thread(target=self.service.run, daemon=True)
         self._thread.start()
         until(self.service.scheduler.is_alive)
 
-    def _stop(self):
+    def stop(self):
         self.service.stop()
         self._thread.join(PATIENCE_SECONDS)

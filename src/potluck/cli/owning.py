@@ -157,6 +157,18 @@ def add(
 
 
 @site.command()
+def remove(
+    name: Annotated[str, Argument(help="A dataset, a base model, or an outside address or file.")],
+    home: HomePath = None,
+) -> None:
+    """Unregister something. No file is deleted. All rights to a dataset end, also to its models."""
+    from potluck.tracking.terminal import say
+
+    _owner(home).remove(name)
+    say(f"Removed: {name}")
+
+
+@site.command()
 def allow(
     member: Annotated[str, Argument(help="A member's name, or '*' for every member.")],
     to: Annotated[

@@ -93,7 +93,12 @@ class Runs:
             yield news
 
     def cancel(self, run: str) -> RunStatus:
-        return self.connection.ask("POST", f"{_route(run)}/cancel", RunStatus)
+        """Once this returns, the run has written its last model, which can be pulled."""
+        status = self.connection.ask("POST", f"{_route(run)}/cancel", RunStatus)
+        while status.state not in ENDED:
+            time.sleep(WATCH_SECONDS / 5)
+            status = self.status(run)
+        return status
 
     def resume(self, run: str) -> RunStatus:
         return self.connection.ask("POST", f"{_route(run)}/resume", RunStatus)

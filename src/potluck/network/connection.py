@@ -64,12 +64,18 @@ class Connection:
         self.key = key
         self._token, self._signed_in = "", 0.0
         self._signing_in = threading.Lock()
-        self._http = httpx.Client(
-            base_url=address.url + API,
-            verify=_trust(address, company_ca),
-            timeout=httpx.Timeout(POLL_SECONDS + 100, connect=10),
-            headers={"User-Agent": f"potluck/{VERSION}", "Accept-Encoding": "identity"},
-        )
+        try:
+            self._http = httpx.Client(
+                base_url=address.url + API,
+                verify=_trust(address, company_ca),
+                timeout=httpx.Timeout(POLL_SECONDS + 100, connect=10),
+                headers={"User-Agent": f"potluck/{VERSION}", "Accept-Encoding": "identity"},
+            )
+        except (ValueError, ImportError, httpx.InvalidURL):  # whose text may hold a password
+            raise InputError(
+                "Cannot use the proxy that the environment names. Set HTTPS_PROXY like "
+                "http://proxy.example.org:3128, and check ALL_PROXY, HTTP_PROXY and NO_PROXY."
+            ) from None
 
     def close(self) -> None:
         self._http.close()

@@ -190,7 +190,8 @@ def _form(place: Place, value: Message) -> object:
 
 
 def _is_finite(tensor: Tensor) -> bool:
-    return tensor.numel() == 0 or all(extreme.isfinite() for extreme in tensor.aminmax())
+    """As a float32, which is what a model would make of it."""
+    return tensor.numel() == 0 or all(extreme.float().isfinite() for extreme in tensor.aminmax())
 
 
 def _show(place: Place) -> str:

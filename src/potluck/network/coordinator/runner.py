@@ -130,14 +130,12 @@ class Runner(threading.Thread):
         self.backend.sites = list(self._roster.approving if settings.quorum else asked)
         if len(self.backend.sites) < (settings.quorum or 0):
             raise RunError("Sites withdrew as it began, and too few are left for its quorum.")
-        self._store.runs.note_taking_part(self._id, self.backend.sites)
         while True:
             with suppress(Regroup):
                 return self._keep(make_plan(recipe, self.backend))
 
     def _admit(self, plan: Plan) -> Plan:
         counts, latecomers = {}, self._latecomers()
-        self._store.runs.note_taking_part(self._id, latecomers)
         if latecomers:
             with suppress(NoReplies):
                 census = Round(self.backend, plan.recipe.seed).call(Census().count, latecomers)
@@ -156,6 +154,7 @@ class Runner(threading.Thread):
         ]
 
     def _keep(self, plan: Plan) -> Plan:
+        self._store.runs.note_taking_part(self._id, list(plan.counts))
         stored = {
             "format": FORMAT,
             "counts": dict(plan.counts),

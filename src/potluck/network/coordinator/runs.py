@@ -71,6 +71,14 @@ class Datasets:
                 rights = offer.permissions.model_dump()
                 self._audit.record(offer.site, "publish dataset", dataset=offer.name, **rights)
 
+    def withdraw(self, site: str, name: str) -> bool:
+        """Say whether there was such a dataset."""
+        query = "DELETE FROM datasets WHERE site = ? AND name = ? RETURNING 1"
+        with self._database.transaction():
+            if found := bool(self._database.rows(query, site, name)):
+                self._audit.record(site, "withdraw dataset", dataset=name)
+        return found
+
 
 class StoredRuns:
     def __init__(self, database: Database, audit: Audit) -> None:

@@ -17,6 +17,8 @@ from filelock import FileLock, Timeout
 from starlette.requests import ClientDisconnect
 
 from potluck.core.errors import InputError, RunError
+from potluck.engine.devices import return_freed_tensors
+from potluck.network.coordinator.exchange import Exchange
 from potluck.network.coordinator.gate import Gate
 from potluck.network.coordinator.routes import members, runs, work
 from potluck.network.coordinator.runner import CANNOT_WRITE
@@ -47,6 +49,18 @@ class Serving:
     keep_days: float = 30
 
 
+class _Http(uvicorn.Server):
+    def __init__(self, config: uvicorn.Config, exchange: Exchange) -> None:
+        super().__init__(config)
+        self._exchange = exchange
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Answer those who wait for work, and wait for nobody: every request can be sent again."""
+        self.force_exit = True
+        self._exchange.announce()
+        await super().shutdown(sockets)
+
+
 class Service:
     """Once made, it holds the store and listens. Requests are answered once it runs."""
 
@@ -65,16 +79,17 @@ class Service:
         _remember_address(store, serving.url, self.port)
         allowed = Allowed(serving.models, outside=None)
         self.scheduler = Scheduler(store, allowed, serving.max_runs, serving.keep_days)
-        self._http = uvicorn.Server(_configure(self.scheduler, serving))
+        self._http = _Http(_configure(self.scheduler, serving), self.scheduler.exchange)
 
     def run(self) -> None:
         torch.set_num_threads(1)  # sums then have the bits of a simulation's
+        return_freed_tensors()
         self.scheduler.start()
         self._http.run([self._listener])
 
     def stop(self) -> None:
         """From another thread. A process may as well just end: its runs resume either way."""
-        self._http.should_exit = self._http.force_exit = True
+        self._http.should_exit = True
         self.scheduler.stop()
         self._lock.release()
 

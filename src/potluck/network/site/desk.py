@@ -31,6 +31,11 @@ class Desk:
                 self.connection.tell("PUT", "/datasets", registered.public)
                 self._published[name] = registered.public
 
+    def withdraw(self, dataset: str) -> bool:
+        record_sent(self.home, "withdrawal", name=dataset)
+        self._published.pop(dataset, None)
+        return self.connection.ask("DELETE", "/datasets", bool, params={"name": dataset})
+
     def forget(self) -> None:
         """Have the datasets published again, as a coordinator may come back from a backup."""
         self._published.clear()

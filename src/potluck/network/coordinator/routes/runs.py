@@ -57,6 +57,14 @@ def publish_dataset(server: Server, asker: Asker, dataset: Dataset) -> None:
     server.nudge()
 
 
+@router.delete("/datasets", openapi_extra=admits("owner"))
+def withdraw_dataset(server: Server, asker: Asker, name: str) -> bool:
+    """Take back one of the caller's own datasets, and every right to it. False if it has none."""
+    found = server.store.datasets.withdraw(asker.name, name)
+    server.nudge()
+    return found
+
+
 @router.post("/runs", openapi_extra=admits(*ROLES, body_bytes=8 * 2**20))
 def submit(server: Server, asker: Asker, signed: SignedOrder) -> RunStatus:
     store, order = server.store, signed.order

@@ -1,0 +1,194 @@
+"""A site judges for itself, whatever the coordinator says."""
+
+import pytest
+from support.byhand import order
+from support.federation import until
+
+from potluck.core.errors import InputError, RunError
+from potluck.network.bundles import Bundle
+from potluck.network.identity import fingerprint
+from potluck.network.protocol import Job, Verdict, Work
+from potluck.network.site.ledger import read_sent
+from potluck.network.site.participation import Participation
+from potluck.network.site.policy import read_policy
+from potluck.network.site.process import SiteProcess
+
+
+def verdict_on(fed, signed, run=None):
+    """What north tells a mock coordinator that serves this order, and has a job of it for north."""
+    run, told = run or signed.id, []
+    job = Job(
+        id="0" * 64,
+        run=run,
+        step="census.count",
+        round=0,
+        number=1,
+        base=None,
+        committed=None,
+        agreed=None,
+        arguments=[],
+    )
+
+    class Told(Exception):
+        pass
+
+    def ask(method, path, kind, body=None, **options):
+        if path.endswith("/verdict"):
+            told.append(body)
+            raise Told
+        answers = {"/work": Work(cursor="", runs=None, job=job), f"/runs/{run}/order": signed}
+        assert path in (*answers, "/datasets", "/heartbeat"), "The site worked on the job."
+        return answers.get(path)
+
+    home = fed.home("north")
+    connection = home.connect()
+    connection.ask, home.connect = ask, lambda: connection
+    with pytest.raises(Told):
+        SiteProcess(home, "cpu", 1).run()
+    assert "reply" not in {entry["what"] for entry in read_sent(home)}
+    return told[0]
+
+
+@pytest.fixture
+def north(fed):
+    """Its owner has pinned sam's key, and approves sam's runs in advance."""
+    owner = fed.owner("north")
+    key = fingerprint(fed.join("sam", "submitter").key.public)
+    owner.allow("sam", None, ["train"], True, key)
+    return owner
+
+
+def test_an_order_that_its_submitter_did_not_sign_for_this_site_is_declined(fed, north):
+    true = order(fed)
+    altered = true.model_copy(update={"text": true.text.replace('"rounds": 3', '"rounds": 9')})
+    code = Bundle(files={"net.py": ""}, requirements=[])
+    swapped = order(fed, code="0" * 64).model_copy(update={"bundle": code})
+    for signed, run, reason in [
+        (altered, None, "signature is wrong"),
+        (swapped, None, "not the code that its submitter signed"),
+        (order(fed, signer="eve"), None, "not signed with the key pinned for sam"),
+        (order(fed, signer="eve", submitter="eve"), None, "eve may not train"),
+        (order(fed, signer="eve", submitter="north"), None, "key pinned for north"),
+        (true, "f" * 16, "another run"),
+        (order(fed, coordinator="another"), None, "another run, federation or site"),
+        (order(fed, sites=["south"]), None, "another run, federation or site"),
+        (order(fed, dataset="other"), None, "no dataset 'other'"),
+        (order(fed, edit={"task": {"label": "salary"}}), None, "no column 'salary'"),
+    ]:
+        verdict = verdict_on(fed, signed, run)
+        assert (verdict.state, reason in verdict.reason) == ("declined", True), verdict
+
+
+def test_a_recipe_cannot_name_a_path_or_code_that_it_does_not_carry(fed, north):
+    code = Bundle(files={"net.py": ""}, requirements=[])
+    file = str(fed.folder / "north.csv")
+    for edit, reason in [
+        *(({"data": {key: file}}, f"data.{key}") for key in ("root", "path", "test", "validation")),
+        ({"data": {"sites": {"north": file}}}, "data.sites"),
+        ({"data": {"validation": {"north": file}}}, "data.validation"),
+        ({"data": {"opener": "net.py:read"}}, "data.opener"),
+        ({"data": {"header_row": 2}}, "data.header_row"),
+        ({"data": {"dataset": "other"}}, "not the run's dataset"),
+        ({"threads": 999}, "threads"),
+        ({"model": {"name": "../net.py:Net"}}, "does not carry"),
+        ({"strategy": {"name": f"{fed.folder}/net.py:Own"}}, "does not carry"),
+        ({"task": {"kind": "~/net.py:Own"}}, "does not carry"),
+        ({"evaluate": {"metrics": {"m": "other.py:m"}}}, "does not carry"),
+    ]:
+        verdict = verdict_on(fed, order(fed, edit=edit, bundle=code))
+        assert (verdict.state, reason in verdict.reason) == ("declined", True), verdict
+
+
+def test_a_model_address_or_file_that_the_owner_has_not_allowed_keeps_a_run_waiting(fed, north):
+    url = "http://127.0.0.1:9/v1"
+    north.add({}, {"mine": fed.folder}, {url: None})
+
+    def chat(model="mine", **judge):
+        task = {"kind": "chat", "prompt": "smoker", "answer": "ill"}
+        task |= {"judge": {"model": "j"} | judge} if judge else {}
+        tables = {"rounds": 1, "data": {"dataset": "clinic"}}
+        return order(fed, recipe=tables | {"task": task, "model": {"name": model}})
+
+    for signed, reason in [
+        (chat("someone/model"), "site add --model someone/model=FOLDER"),
+        (chat(str(fed.folder)), "is a path"),
+        (chat("mine/../.."), "is a path"),
+        (chat(url=f"{url}/other"), "--outside URL"),
+        (chat(url=url, questions="../../member.key"), "--outside NAME=FILE"),
+    ]:
+        verdict = verdict_on(fed, signed)
+        assert (verdict.state, reason in verdict.reason) == ("pending", True), verdict
+
+
+def test_a_job_is_not_done_for_a_run_that_is_unapproved_declined_or_over(fed):
+    north = fed.owner("north", standing=False)
+    signed = order(fed)
+    assert verdict_on(fed, signed) == Verdict(reason="Its owner has yet to decide.")
+    north.decline(signed.id)
+    assert verdict_on(fed, signed).reason == "Its owner said no."
+    north.approve(signed.id, None)
+    north.allow("sam", None, [], False, None)
+    assert "may not train" in verdict_on(fed, signed).reason
+
+    north.allow("sam", None, ["train"], True, None)
+    fed.start("north")
+    run = fed.submit(rounds=1)
+    until((north.home.path / "runs" / run / "ended").exists)
+    assert north.desk.request(run).judge(read_policy(north.home)).reason == "The run has ended."
+
+
+@pytest.mark.parametrize("standing", [True, False])
+def test_without_a_pin_the_first_key_that_is_approved_stays(fed, standing):
+    north = fed.owner("north", standing=standing)
+    run = fed.submit()
+    north.desk.sync() if standing else north.approve(run, None)
+    assert "key pinned for sam" in verdict_on(fed, order(fed, signer="eve")).reason
+
+
+def test_a_wrong_pin_is_warned_of_and_declines_the_members_runs(fed, north, caplog):
+    north.allow("sam", None, ["train"], False, "0" * 32)
+    assert "another key for sam" in caplog.text
+    run = fed.submit()
+    assert north.pending() == []
+    assert "not signed with the key pinned" in fed.doing(run, "north")
+    with pytest.raises(InputError, match="cannot run here"):
+        north.approve(run, None)
+
+
+def test_an_owner_can_withdraw_from_a_run_and_come_back(fed):
+    north = fed.site("north")
+    run = fed.submit(rounds=100_000)
+    until(lambda: fed.status(run).rounds_done)
+    north.decline(run)
+    assert fed.doing(run, "north") == "declined. Its owner said no."
+    reached = fed.status(run).rounds_done
+    north.approve(run, None)
+    until(lambda: fed.status(run).rounds_done > reached + 2)
+
+
+def test_an_owners_change_holds_while_the_coordinator_is_away_and_reaches_it_later(fed, caplog):
+    north = fed.site("north")
+    fed.stop()
+    north.allow("sam", None, [], False, None)
+    assert "The change is in force here" in caplog.text
+    fed.serve()
+    until(lambda: not fed.sam.offers()[0].grants("train", "sam"))
+
+
+def test_a_coordinator_restored_from_a_backup_is_told_the_permissions_again(fed):
+    fed.site("north")
+    fed.wait(fed.submit(rounds=1))
+    fed.stop()
+    fed.store.database.rows("DELETE FROM datasets")
+    fed.serve()
+    assert until(fed.sam.offers)[0].site == "north"
+
+
+def test_data_that_changes_during_a_run_is_refused(fed):
+    north = fed.site("north")
+    run = fed.submit(rounds=100_000)
+    until(lambda: fed.status(run).rounds_done)
+    file = fed.folder / "north.csv"
+    file.write_text(file.read_text() + "50,2,no,no\n")
+    with pytest.raises(RunError, match="data has changed"):
+        Participation(north.desk.request(run), read_policy(north.home), {})
