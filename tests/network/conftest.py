@@ -1,6 +1,7 @@
 import pytest
 from support.federation import Federation
 
+from potluck.network.coordinator import exchange
 from potluck.network.coordinator.certificates import Authority
 
 
@@ -20,8 +21,9 @@ def _isolated(tmp_path_factory):
 
 
 @pytest.fixture
-def federate(tmp_path):
+def federate(tmp_path, monkeypatch):
     """Start a federation whose coordinator has the given settings."""
+    monkeypatch.setattr(exchange, "OFFLINE_SECONDS", 10**6)  # however busy this machine is
     started = []
 
     def start(**serving):

@@ -2,16 +2,20 @@
 
 import json
 import shutil
+import sqlite3
+from contextlib import closing
 
 import pytest
 from support.byhand import http, order
-from support.federation import until
+from support.clinics import patients
+from support.federation import USUAL, until
 from support.runs import summary
 
 from potluck.core.errors import InputError
 from potluck.engine.recipefile import recipe_from
 from potluck.network.bundles import Bundle
 from potluck.network.coordinator.members import OPERATOR
+from potluck.network.site.owner import Owner
 
 NET = """\
 import pathlib
@@ -151,6 +155,41 @@ def test_a_users_own_task_cannot_reach_for_what_the_owner_has_not_allowed(fed):
     approve_everywhere(fed, run, north)
     fed.wait(run, "failed")
     assert "--outside URL" in (north.home.path / "runs" / run / "error.log").read_text()
+
+
+OPENER = """\
+import sqlite3
+from contextlib import closing
+
+
+def read(path):
+    with closing(sqlite3.connect(path)) as database:
+        rows = database.execute("SELECT age, dose, smoker, ill FROM patients")
+        return [dict(zip(("age", "dose", "smoker", "ill"), row)) for row in rows]
+"""
+
+
+def test_an_owners_opener_stays_at_its_site_and_its_faults_fail_the_run(fed, cli, tmp_path):
+    (tmp_path / "opener.py").write_text(OPENER)
+    with closing(sqlite3.connect(tmp_path / "north.db", isolation_level=None)) as database:
+        database.execute("CREATE TABLE patients (age, dose, smoker, ill)")
+        query = "INSERT INTO patients VALUES (:age, :dose, :smoker, :ill)"
+        database.executemany(query, patients("north"))
+        data = "--data=clinic=north.db", "--set=data.opener=opener.py:read", "--allow=sam"
+        joined = cli(
+            "join", fed.invite("north"), *data, "--no-start", "--home", fed.folder / "north"
+        )
+        assert joined.status == 0, joined.err
+        north = Owner(fed.home("north"))
+        north.allow("sam", None, USUAL, True, None)
+        fed.start("north")
+        run = fed.submit(rounds=1)
+        fed.wait(run)
+        assert fed.sam.offers()[0].opener
+        assert summary(pulled := fed.pull(run))["sites"]["north"]["train_rows"] == 48
+        assert list(pulled.rglob("opener.py")) == []
+        database.execute("DROP TABLE patients")
+    assert "patients" not in fed.wait(fed.submit(), "failed").detail
 
 
 def test_a_private_base_model_never_travels_and_its_adapter_can_be_used(

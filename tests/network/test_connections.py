@@ -71,7 +71,9 @@ def test_members_connect_through_the_proxy_that_the_environment_names(federate, 
         assert fed.runs("eve").offers() == []
 
 
-@pytest.mark.parametrize("proxy", ["ftp://127.0.0.1:9", "http://[", "socks4://127.0.0.1:9"])
+@pytest.mark.parametrize(
+    "proxy", ["ftp://127.0.0.1:9", "http://127.0.0.1:port", "socks4://127.0.0.1:9"]
+)
 def test_a_proxy_variable_that_cannot_be_used_is_named(fed, monkeypatch, proxy):
     monkeypatch.setenv("HTTPS_PROXY", proxy)
     assert "HTTPS_PROXY" in failure(fed)

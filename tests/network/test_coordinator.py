@@ -1,5 +1,6 @@
 """Scheduling, attendance, and the store."""
 
+import errno
 import signal
 import sqlite3
 import sys
@@ -15,10 +16,12 @@ from support.runs import model_bytes, records, summary
 
 from potluck.core.errors import InputError, RunError
 from potluck.network.coordinator import exchange
+from potluck.network.coordinator.routes import work
 from potluck.network.coordinator.server import Service, Serving
 from potluck.network.coordinator.store import DATABASE, Store
 from potluck.network.protocol import Work
 from potluck.network.site.ledger import read_sent
+from potluck.network.site.participation import Participation
 from potluck.network.site.process import SiteProcess
 
 
@@ -105,6 +108,21 @@ def test_old_checkpoints_are_cleared_away_but_not_models_or_what_a_failed_run_ne
     until(lambda: not (fed.store.run_folder(done) / "out" / "checkpoints").exists())
     assert (fed.pull(done) / "model").exists()
     assert (fed.pull(failed) / "checkpoints").exists()
+
+
+def test_a_full_disk_under_an_upload_or_at_a_site_is_waited_out(fed, monkeypatch, caplog):
+    def no_room(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    fed.site("north")
+    with monkeypatch.context() as at_the_coordinator:
+        at_the_coordinator.setattr(work, "_receive", no_room)
+        with monkeypatch.context() as at_the_site:
+            at_the_site.setattr(Participation, "answer", no_room)
+            run = fed.submit(rounds=1)
+            until(lambda: "Cannot write" in caplog.text)
+        assert "Is its disk full?" in fed.wait(run, "paused").detail
+    fed.wait(run)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")

@@ -87,6 +87,22 @@ def test_a_bad_reply_is_refused_with_its_reason_and_leaves_no_trace_in_the_model
     assert model_bytes(fed.pull(run)) == model_bytes(fed.pull(clean))
 
 
+def test_a_measurement_that_would_break_the_pooled_metrics_is_refused(fed):
+    north = HandSite(fed, "north")
+    fed.submit()
+    job = north.work_until("evaluation.measure")
+    good = north.answer(job)
+    for fields, reason in [
+        ({"tally": {}}, "its tally"),
+        ({"tally": 1.0}, "its tally"),
+        ({"metrics": {}}, "its metrics"),
+        ({"metrics": {"loss": "low"}}, "'loss' is wrong"),
+        ({"own": {"loss": {"sum": 1.0, "rows": 1, "wholes": 0}}}, "its metrics"),
+    ]:
+        assert reason in north.send(job, altered(good, fields=fields)).text
+    assert north.send(job, good).is_success
+
+
 def test_absurd_counts_of_rows_are_refused(fed):
     north = HandSite(fed, "north")
     fed.submit()

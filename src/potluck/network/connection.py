@@ -203,7 +203,7 @@ def causes(error: BaseException) -> list[BaseException]:
 def _diagnose(error: httpx.RequestError, url: httpx.URL) -> str:
     place = f"{url.host}, port {url.port or 443}"
     proxied = "https" in getproxies() or "all" in getproxies()
-    via = " (or the proxy, as one is set in the environment)" * proxied
+    via = " (or the proxy that HTTPS_PROXY names)" * proxied
     for cause in causes(error):
         match cause:
             case httpx.ProxyError():

@@ -2,7 +2,6 @@
 
 import errno
 import re
-import sqlite3
 
 from potluck.network.connection import causes
 
@@ -12,10 +11,7 @@ _FROM_RUST = re.compile(r"\(os error (\d+)\)")
 
 
 def is_full_disk(error: BaseException) -> bool:
-    return any(
-        isinstance(cause, sqlite3.OperationalError) or _number(cause) in _NO_ROOM
-        for cause in causes(error)
-    )
+    return any(_number(cause) in _NO_ROOM for cause in causes(error))
 
 
 def _number(error: BaseException) -> int | None:

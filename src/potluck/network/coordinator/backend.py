@@ -19,6 +19,7 @@ from potluck.network.coordinator.inspection import (
     MAX_WEIGHT,
     Expectation,
     Inspected,
+    Trial,
     layouts_in,
     misfits,
 )
@@ -45,6 +46,8 @@ class Remote:
         self.missed = Counter[str]()
         self.excuses: dict[str, str] = {}
         """Why each site that missed its last call did."""
+        self.trials: dict[str, Trial] = {}
+        """By step."""
         self._last_missed: dict[str, int] = {}
         self._roster = roster
         self._folder = folder
@@ -106,7 +109,9 @@ class Remote:
             expected = Expectation(call.step, reducers, frozenset(), MAX_WEIGHT)
         else:
             rows = max(1, self.sizes.get(errand.site, 0))
-            expected = Expectation(call.step, reducers, layouts_in(sent), rows)
+            expected = Expectation(
+                call.step, reducers, layouts_in(sent), rows, self.trials.get(call.step)
+            )
         sent_bytes = sum(blob.size for blob, _ in arguments)
         return Slot(
             job,

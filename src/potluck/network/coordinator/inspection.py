@@ -2,7 +2,7 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +17,7 @@ from potluck.core.messages import Message
 from potluck.core.steps import Reducer
 from potluck.core.weights import Weights
 from potluck.engine.calls import Note
+from potluck.engine.plan import Plan
 from potluck.network.protocol import Digest, Wire
 
 MAX_HEADER_BYTES = 32 * 2**20
@@ -29,6 +30,8 @@ _TYPES = {
 }
 
 Place = tuple[str, ...]
+Trial = Callable[[Mapping[str, Any]], None]
+"""Puts the fields of one reply to the use that their totals will have, or raises BadReply."""
 Rows = Annotated[int, Field(ge=0, le=MAX_ROWS)]
 
 _one_at_a_time = threading.Lock()
@@ -88,6 +91,7 @@ class Expectation:
     layouts: frozenset[object]
     """The names and shapes that Weights may have. If it is empty, any will do."""
     max_weight: float
+    trial: Trial | None = None
 
     def inspect(self, path: Path) -> Inspected:
         with path.open("rb") as file:
@@ -118,6 +122,8 @@ class Expectation:
                 form.validate_python(value, strict=True)
         summed = {name: fields[name] for name, r in self.reducers.items() if isinstance(r, Sum)}
         forms = {place: _form(place, value) for place, value in _walk(summed)}
+        if self.trial:
+            self.trial(fields)
         used = Note(**note.model_dump(), bytes=messages.size(fields))  # type: ignore[typeddict-item]
         return Inspected(path, used, envelope.fingerprint, forms)
 
@@ -135,6 +141,20 @@ class Expectation:
                 raise BadReply(f"{_show(place)} is not finite")
         elif isinstance(value, int | float) and not abs(value) < 1e300:
             raise BadReply(f"{_show(place)} is not finite")
+
+
+def measuring_trial(plan: Plan) -> Trial:
+    objective, own = plan.objective, plan.recipe.evaluate.metrics.keys()
+
+    def trial(fields: Mapping[str, Any]) -> None:
+        try:
+            names = objective.metrics(fields["tally"]).keys()
+        except Exception:
+            raise BadReply("its tally is not one of this task") from None
+        if fields["own"].keys() != own or fields["metrics"].keys() - own != names:
+            raise BadReply("its metrics are not those of this recipe")
+
+    return trial
 
 
 def layouts_in(message: Message) -> frozenset[object]:

@@ -25,6 +25,7 @@ from potluck.engine.stored import FORMAT, read_stored
 from potluck.engine.summary import Summary
 from potluck.network.coordinator.backend import Regroup, Remote
 from potluck.network.coordinator.exchange import Exchange
+from potluck.network.coordinator.inspection import measuring_trial
 from potluck.network.coordinator.members import COORDINATOR
 from potluck.network.coordinator.roster import Cancelled, Roster, turn
 from potluck.network.coordinator.runs import StoredRun
@@ -87,7 +88,7 @@ class Runner(threading.Thread):
             return None
         except (Exception, SystemExit) as error:  # a run's own code may call sys.exit
             cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
-            if is_full_disk(error):
+            if is_full_disk(error) or isinstance(error, sqlite3.OperationalError):
                 raise _NoRoom(cause) from None
             if isinstance(cause, PotluckError) or isinstance(error, InputError):
                 return "failed", str(error)
@@ -101,6 +102,7 @@ class Runner(threading.Thread):
         recipe = self._received.open(self._folder / "root", self._allowed)
         plan = self._plan(recipe)
         self.backend.adopt(plan.agreed)
+        self.backend.trials["evaluation.measure"] = measuring_trial(plan)
         folder = RunFolder(self._folder / "out")
         facts = {"fingerprints": self.backend.fingerprints, "run": self._id}
         with (

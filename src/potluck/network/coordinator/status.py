@@ -58,7 +58,9 @@ def run_status(scheduler: Scheduler, access: Access) -> RunStatus:
 def _lacking_approvals(access: Access) -> str:
     quorum = access.run.order.recipe.get("federation", {}).get("quorum")
     approved = sum(stand.verdict.state == "approved" for stand in access.stands.values())
-    needed = f"It needs {quorum}." if quorum else "It needs all."
+    needed = f"It needs {quorum or 'all'}."
+    if quorum and approved >= quorum:
+        needed = "It waits for running sites to decide, until federation.deadline if that is set."
     return f"{approved} of {len(access.stands)} sites have approved. {needed}"
 
 
