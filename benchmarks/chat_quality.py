@@ -1,6 +1,6 @@
 """Does federating help a chat model? Dolly's eight categories, two to each of four sites.
 
-    python benchmarks/chat_quality.py dolly.jsonl OUT [--average products] [--no-alone]
+    python benchmarks/chat_quality.py dolly.jsonl OUT [--average factors] [--no-alone]
 
 The data is databricks-dolly-15k (CC BY-SA 3.0, Databricks, Inc.). It prints held-out perplexities,
 and how far the exported models' logits in plain transformers are from the run's.
@@ -54,7 +54,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("dolly", type=Path)
     parser.add_argument("out", type=Path)
-    parser.add_argument("--average", default="factors")
+    parser.add_argument("--average", default="products")
     parser.add_argument("--no-alone", action="store_true")
     parser.add_argument("--workers", type=int)
     options = parser.parse_args()

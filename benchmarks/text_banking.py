@@ -14,6 +14,7 @@ import potluck
 from potluck.engine.recipefile import load_recipe
 from potluck.engine.rounds import silent
 from potluck.simulation.baselines import Baselines
+from potluck.simulation.machine import Machines
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import prepare
 
@@ -40,7 +41,7 @@ def main() -> None:
         recipe = load_recipe(RECIPE, {"data": data, "local": {"lr": rate}})
         folder = options.out / f"alone-{rate}"
         plan, host = prepare(recipe, read_population(recipe), folder / "sites")
-        scores = Baselines(plan, host, folder, workers, silent).alone()
+        scores = Baselines(plan, host, folder, Machines(workers), silent).alone()
         report(rate, scores["sites"].values(), scores["pooled"])
 
 

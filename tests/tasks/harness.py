@@ -51,7 +51,7 @@ class Fed:
             self.sent.append(fields := messages.copy(reply.fields))
             for key, reducer in step.reducers.items():
                 totals[key] = reducer.add(totals[key], fields[key], name, reply.weight)
-        return Outcome(totals, list(sites), len(sites))
+        return Outcome(totals, dict.fromkeys(sites, 1.0))
 
 
 def agree(task, **sites):

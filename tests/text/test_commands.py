@@ -60,7 +60,7 @@ def by_its_readme(folder, monkeypatch):
     ("kind", "architecture", "changes", "metric"),
     [
         ("chat", "llama", ["task.generate=true", "task.max_new_tokens=4"], "rouge_l"),
-        ("chat", "gpt2", ["model.lora.average=products", "task.max_new_tokens=4"], "perplexity"),
+        ("chat", "gpt2", ["model.lora.average=factors", "task.max_new_tokens=4"], "perplexity"),
         ("preference", "llama", ["task.max_new_tokens=4"], "accuracy"),
         (
             "completion",

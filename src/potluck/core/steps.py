@@ -58,10 +58,16 @@ class Outcome:
     """The combined replies to one call. Index it by field."""
 
     fields: Mapping[str, Any]
-    sites: list[str]
-    """The sites whose replies were used."""
-    weight: float
-    """The sum of their weights."""
+    weights: Mapping[str, float]
+    """The weight of each reply that was used, by site."""
+
+    @property
+    def sites(self) -> list[str]:
+        return list(self.weights)
+
+    @property
+    def weight(self) -> float:
+        return sum(self.weights.values())
 
     def __getitem__(self, field: str) -> Any:
         return self.fields[field]

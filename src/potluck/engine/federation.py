@@ -88,6 +88,7 @@ class Round:
             raise NoReplies(f"No site answered in round {self.round}.")
         self.notes += total.notes.items()
         self.stamps |= {site: call.stamp for site, note in total.notes.items() if note["saved"]}
-        weight = sum(note["weight"] for note in total.notes.values())
+        weights = {site: note["weight"] for site, note in total.notes.items()}
+        weight = sum(weights.values())
         fields = {name: r.finish(total.fields[name], weight) for name, r in reducers.items()}
-        return Outcome(fields, list(total.notes), weight)
+        return Outcome(fields, weights)

@@ -18,7 +18,7 @@ class LoraSettings(Settings):
     """On the adapters' inputs."""
     targets: OneOrMore[str] | None = Field(default=None, min_length=1)
     """The names of the linear layers to adapt. The default is all but the output layer."""
-    average: Literal["factors", "products"] = "factors"
+    average: Literal["factors", "products"] = "products"
     """Average A and B apart, or average the products B·A and return to the rank by SVD."""
 
     @model_validator(mode="before")

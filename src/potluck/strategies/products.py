@@ -37,8 +37,9 @@ def averaging_products(strategy: Strategy) -> Strategy:
         @step(**reducers | {"delta": Gather()})
         def train(self, site: Site, **sent: Any) -> Reply:
             reply: Reply = super().train(site, **sent)
-            reply.fields["delta"] = [reply.fields["delta"], reply.weight]
             return reply
+
+        train.__doc__ = kind.train.__doc__  # what an owner is told will leave the site
 
     return cast(Strategy, AveragingProducts(**dict(strategy)))
 
@@ -57,8 +58,8 @@ class _Merging:
         out = self._fed.call(step, sites, **sent)
         if step.__name__ != "train":
             return out
-        deltas, weights = zip(*(out["delta"][site] for site in sorted(out.sites)), strict=True)
-        shares = [weight / out.weight for weight in weights]
+        deltas = [out["delta"][site] for site in out.sites]
+        shares = [out.weights[site] / out.weight for site in out.sites]
         return replace(out, fields={**out.fields, "delta": merge(self._start, deltas, shares)})
 
 

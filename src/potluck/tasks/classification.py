@@ -58,7 +58,7 @@ class Classification(SupervisedTask):
 
     @step(labels=Sum(), forms=Sum(), widths=Sum())
     def count_labels(self, site: DataSite) -> Reply:
-        """The rows of each label over all splits, and the form in which the splits hold them."""
+        """The names of the labels, and how many rows have each."""
         counts: Counter[str] = Counter()
         forms, widths = {}, {}
         for rows in site.rows.values():

@@ -37,7 +37,7 @@ class Regression(SupervisedTask):
 
     @step(labels=Sum())
     def sum_labels(self, site: DataSite, centres: dict[str, float] | None) -> Reply:
-        """The count and sum of each label's training values, and their squares about a centre."""
+        """The count, sum and spread of each label's training values."""
         if "train" not in site.rows:
             return Reply(labels={})
         names, values = self._values(site.rows["train"])
