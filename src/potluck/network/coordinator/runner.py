@@ -42,7 +42,7 @@ LATECOMER_RETRY_SECONDS = 60
 
 
 class _NoRoom(Exception):
-    pass
+    """The store cannot be written for now, so the run pauses."""
 
 
 class Runner(threading.Thread):

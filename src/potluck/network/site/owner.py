@@ -81,13 +81,15 @@ class Owner:
         """Unregister whatever has that name: a dataset, a base model, or an address or file."""
         with changing_policy(self.home) as policy:
             known = [*policy.datasets, *policy.models, *policy.outside]
-            others = name in policy.models | policy.outside and name not in policy.datasets
+            only_here = name in known and name not in policy.datasets
             for registry in (policy.datasets, policy.models, policy.outside):
                 registry.pop(name, None)
         try:
-            withdrawn = not others and self.desk.withdraw(name)
+            withdrawn = not only_here and self.desk.withdraw(name)
         except Unreachable as error:
-            raise Unreachable(f"{error} It is removed here: do so again later.") from error
+            raise Unreachable(
+                f"{error} It is removed here. Repeat this later, to tell the coordinator."
+            ) from error
         if not withdrawn and name not in known:
             raise InputError(f"Nothing is registered as {name!r}. {suggest(name, known)}")
         self._tell_coordinator()
