@@ -59,12 +59,13 @@ class Deployment(contextlib.AbstractContextManager):
     def submitter(self):
         return potluck.Client(self.enrol("ada", "submitter").path)
 
-    def add_site(self, name, source):
+    def add_site(self, name, source, launcher=(sys.executable,)):
         """A running site whose dataset "data" is open to the submitter."""
         owner = Owner(self.enrol(name))
         owner.add(read_datasets(owner.home, {"train": [f"data={source}"]}, {}, None), {}, {})
         owner.allow("ada", "data", RIGHTS, standing=True, key=None)
-        self._launch(name, "site", "start", "--home", owner.home.path, "--threads", 1)
+        arguments = "site", "start", "--home", owner.home.path, "--threads", 1
+        self._launch(name, *arguments, launcher=launcher)
         return owner
 
     def approve_code(self, run, owners=()):
@@ -89,8 +90,8 @@ class Deployment(contextlib.AbstractContextManager):
         assert self.processes["coordinator"].poll() is None
         return "Serving" in (self.folder / "coordinator.log").read_text()
 
-    def _launch(self, name, *arguments):
-        self._commands[name] = [sys.executable, "-m", "potluck", *map(str, arguments)]
+    def _launch(self, name, *arguments, launcher=(sys.executable,)):
+        self._commands[name] = [*launcher, "-m", "potluck", *map(str, arguments)]
         self.start(name)
 
 

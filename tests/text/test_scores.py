@@ -59,9 +59,10 @@ def endpoint(monkeypatch):
         server.shutdown()
 
 
-def judged(tiny, settings, questions):
+def judged(tiny, settings, questions, leads=True):
     found = rows(q=questions, a=["private"] * len(questions))
     trainer, examples = prepared(CHAT | {"judge": settings}, tiny("llama"), found)
+    trainer.objective.leads = leads
     with torch.no_grad():
         tally = trainer.objective.tally(trainer.replica.model, [everything(examples)], None)
     assert "private" not in str(tally)
@@ -90,6 +91,8 @@ def test_mt_bench_is_scored_by_category_and_sends_no_site_text(tiny, endpoint, t
     settings |= {"questions": str(path)}
     found = judged(tiny, settings, ["own"])
     assert (found["judge"], found["judge_math"], found["judge_writing"]) == (5, 6, 3)
+    assert "judge" not in judged(tiny, settings, ["own"], leads=False)  # as on a second rank
+    assert len(requests) == len(questions)
     sent = str(requests)
     assert "42" in sent
     assert not any(word in sent for word in ("private", "own", "later"))

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from potluck.cli import chatting, coordinating, local, owning, submitting
+from potluck.cli import chatting, coordinating, launching, local, owning, submitting
 from potluck.core.errors import InputError, RunError
 
 app = typer.Typer(
@@ -63,7 +63,10 @@ def main() -> None:
     logger.handlers, logger.propagate = [_Notices()], False
     logger.setLevel(logging.INFO)
     try:
-        app(prog_name="potluck")
+        if launching.has_other_ranks():
+            launching.run_on_ranks(lambda: app(prog_name="potluck"))
+        else:
+            app(prog_name="potluck")
     except InputError as error:
         _notify(error, "Error: ", "bold red")
         sys.exit(2)

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self, TypedDict
 
 import numpy as np
 import torch
 from pydantic import Field, field_serializer, field_validator, model_validator
+from torch import Tensor
 
 from potluck.aggregation.reducers import Gather, Sum
 from potluck.core.errors import InputError, RunError
@@ -16,8 +18,9 @@ from potluck.core.steps import Federation, Reply, step
 from potluck.core.usercode import describe_callable, load_reference
 from potluck.core.weights import Weights
 from potluck.engine.local import Trainer
+from potluck.engine.ranks import Ranks
 from potluck.engine.sitedata import SiteData
-from potluck.tasks.contract import Batch, Objective, Tally
+from potluck.tasks.contract import Batch, Examples, Objective, Tally
 
 Metric = Callable[[Any, Any], Any]
 Form = Literal["raw", "avg", "weighted_avg", "group_avg", "fairness"]
@@ -130,8 +133,14 @@ class Evaluation:
             model.eval()
         seen: list[tuple[Any, Any]] = []
         observe = (lambda *pair: seen.append(pair)) if self._own else None
+        examples, ranks = site.data.examples[split], trainer.ranks
+        rows = torch.arange(len(examples))
+        rows = rows.tensor_split(ranks.size)[ranks.rank] if ranks else rows
+        batches = self._batches(examples, rows, trainer.compute.device)
         with torch.no_grad(), trainer.compute.autocast():
-            tally = trainer.objective.tally(model, self._batches(site, split), observe)
+            tally = trainer.objective.tally(model, batches, observe) if len(rows) else {}
+        if ranks:
+            tally, seen = _of_all_ranks(ranks, tally, seen)
         own = self._apply_own_metrics(seen)
         metrics = _metrics(trainer.objective, tally, own)
         if not math.isfinite(metrics["loss"]):
@@ -141,10 +150,9 @@ class Evaluation:
             )
         return Reply(tally=tally, own=own, metrics=metrics)
 
-    def _batches(self, site: TestedSite, split: str) -> Iterator[Batch]:
-        examples = site.data.examples[split]
-        for indices in torch.arange(len(examples)).split(self._batch_size):
-            yield examples.batch(indices).to(site.trainer.compute.device)
+    def _batches(self, examples: Examples, rows: Tensor, device: torch.device) -> Iterator[Batch]:
+        for indices in rows.split(self._batch_size):
+            yield examples.batch(indices).to(device)
 
     def _apply_own_metrics(self, seen: list[tuple[Any, Any]]) -> Tally:
         """A metric that gives a value for each row pools exactly; one number a site cannot."""
@@ -169,6 +177,23 @@ class Evaluation:
                 "wholes": int(values.ndim == 0),
             }
         return sums
+
+
+def _of_all_ranks(
+    ranks: Ranks, tally: Tally, seen: list[tuple[Any, Any]]
+) -> tuple[Tally, list[tuple[Any, Any]]]:
+    """Each rank has measured a stretch of the rows, unpadded, so each row counts once, in order."""
+
+    def packed(side: Any) -> Any:
+        return side if isinstance(side, list) else torch.tensor(np.asarray(side))
+
+    def unpacked(side: Any) -> Any:
+        return side if isinstance(side, list) else side.numpy()
+
+    own = [tally, [list(map(packed, pair)) for pair in seen]]
+    tallies, shares = zip(*ranks.gather(own), strict=True)
+    pairs = [(unpacked(first), unpacked(second)) for share in shares for first, second in share]
+    return reduce(Sum().merge, tallies, {}), pairs
 
 
 def _concatenate(pieces: Sequence[Any]) -> Any:

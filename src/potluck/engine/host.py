@@ -25,6 +25,7 @@ from potluck.engine.devices import CPU, Compute, seed_globals
 from potluck.engine.evaluation import Evaluation
 from potluck.engine.layouts import speed_up_convolutions
 from potluck.engine.local import Hooks, Trainer
+from potluck.engine.ranks import Ranks
 from potluck.engine.recipe import Recipe
 from potluck.engine.replica import Replica
 from potluck.engine.sitedata import Census, SiteData
@@ -50,10 +51,17 @@ class Host:
     trainer: Trainer
     """These two exist once the host has adopted an agreement."""
 
-    def __init__(self, recipe: Recipe, sites: Mapping[str, SiteData], states: SiteStates) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        sites: Mapping[str, SiteData],
+        states: SiteStates,
+        ranks: Ranks | None = None,
+    ) -> None:
         self.recipe = recipe
         self.sites = sites
         self.states = states
+        self.ranks = ranks
         self._owners = {
             "strategy": recipe.strategy,
             "task": recipe.task,
@@ -66,8 +74,11 @@ class Host:
         recipe, self.agreed = self.recipe, agreed
         objective = recipe.task.objective(agreed, recipe.model, recipe.data.root)
         compute = Compute.choose(recipe.device, recipe.precision, objective.gains_from_bf16)
+        if self.ranks:
+            self.ranks.check_device(compute.device)
+            objective.leads = self.ranks.rank == 0
         replica = Replica(objective, recipe.seed, compute.device)
-        self.trainer = Trainer(objective, replica, compute, recipe.local, recipe.rounds)
+        self.trainer = Trainer(objective, replica, compute, recipe.local, recipe.rounds, self.ranks)
         if isinstance(self.sites, LazySites):
             self.sites = self.sites.encoded(objective)
         else:
@@ -87,6 +98,12 @@ class Host:
                 local.batch_size,
                 abbreviate(small),
             )
+
+    def load_state(self, errand: Errand) -> dict[str, Message]:
+        return self.states.load(errand)
+
+    def save_state(self, errand: Errand, stamp: str, state: dict[str, Message]) -> None:
+        self.states.save(errand, stamp, state)
 
     def find_step(self, name: str) -> Callable[..., Reply]:
         owner, _, method = name.partition(".")
@@ -171,7 +188,7 @@ class Visit:
 
     @cached_property
     def state(self) -> dict[str, Message]:
-        return self._host.states.load(self._errand)
+        return self._host.load_state(self._errand)
 
     def finish(self, weight: float, reply_bytes: int) -> Note:
         return Note(
@@ -186,7 +203,7 @@ class Visit:
         """Save the state if the step has touched it, and say whether it has."""
         if "state" not in vars(self) or not (self.state or self._errand.base):
             return False
-        self._host.states.save(self._errand, self._call.stamp, self.state)
+        self._host.save_state(self._errand, self._call.stamp, self.state)
         return True
 
     def rng(self, purpose: str) -> np.random.Generator:

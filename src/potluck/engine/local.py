@@ -1,9 +1,9 @@
 """Local training: its settings, and the one training loop."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass
-from itertools import islice
 from typing import Any, Literal, Self
 
 import torch
@@ -14,7 +14,9 @@ from potluck.core.settings import Count, NonNegative, Positive, Settings, Share
 from potluck.core.strategy import Fit, Iteration
 from potluck.core.usercode import describe_callable
 from potluck.core.weights import Weights
+from potluck.engine import sharding
 from potluck.engine.devices import Compute
+from potluck.engine.ranks import Ranks
 from potluck.engine.replica import Replica
 from potluck.engine.sgd import Sgd
 from potluck.tasks.contract import Batch, Examples, Objective
@@ -110,12 +112,14 @@ class Trainer:
         compute: Compute,
         settings: LocalSettings,
         rounds: int,
+        ranks: Ranks | None = None,
     ) -> None:
         self.objective = objective
         self.replica = replica
         self.compute = compute
         self.settings = settings
         self.rounds = rounds
+        self.ranks = ranks
         with compute.autocast():
             objective.place(replica.model, compute.half)
 
@@ -123,8 +127,9 @@ class Trainer:
         self, weights: Weights, examples: Examples, order: list[Tensor], round: int, hooks: Hooks
     ) -> Fit:
         """Train on the batches whose row indices `order` lists."""
-        settings, model = self.settings, self.replica.model
-        self.objective.check_memory(model, examples, settings.batch_size)
+        settings, model, ranks = self.settings, self.replica.model, self.ranks
+        own_rows = math.ceil(settings.batch_size / ranks.size) if ranks else settings.batch_size
+        self.objective.check_memory(model, examples, own_rows)
         self.replica.write(weights)
         if not model.training:
             model.train()
@@ -134,18 +139,24 @@ class Trainer:
         scaler = None
         if self.compute.half == torch.float16:  # whose small gradients would round to 0
             scaler = torch.amp.GradScaler(self.compute.device.type, init_scale=2.0**10)
+            scaler.scale(parameters[0].new_zeros(()))  # starts it, even on a rank without rows
 
         steps = math.ceil(len(order) / settings.accumulate)
         now = Iteration(model, self.replica.parameters)
         losses: list[Tensor] = []
         loss_weights: list[float] = []
-        for now.number, batches in enumerate(self._groups(examples, order)):
+        for now.number in range(steps):
             for parameter in parameters:
                 parameter.grad = None
-            for now.batch in batches:
-                share = now.batch.weight / sum(batch.weight for batch in batches)
-                losses.append(self._backward(now, share, hooks, scaler))
-                loss_weights.append(now.batch.weight)
+            first = now.number * settings.accumulate
+            with sharding.own_randomness(ranks, self.compute.device) if ranks else nullcontext():
+                pieces = self._pieces(examples, order[first : first + settings.accumulate])
+                weight = sum(piece.weight for piece in pieces)
+                for now.batch in pieces:
+                    losses.append(self._backward(now, now.batch.weight / weight, hooks, scaler))
+                    loss_weights.append(now.batch.weight)
+            if ranks:
+                sharding.average_gradients(ranks, parameters, weight)
             if scaler:
                 scaler.unscale_(optimizer)
             if not scaler or _finite(parameters):  # else the scaler skips this step
@@ -162,16 +173,21 @@ class Trainer:
                 with torch.no_grad():
                     hooks.after_step(now)
 
-        values = torch.stack(losses).tolist()  # the only wait for a GPU
-        loss = sum(v * w for v, w in zip(values, loss_weights, strict=True)) / sum(loss_weights)
-        return Fit(self.replica.read(), steps, sum(map(len, order)), loss)
+        values = torch.stack(losses).tolist() if losses else []  # the only wait for a GPU
+        total = sum(v * w for v, w in zip(values, loss_weights, strict=True))
+        weights, weight = self.replica.read(), sum(loss_weights)
+        if ranks:
+            weights, total, weight = sharding.merge_fits(ranks, weights, total, weight)
+        return Fit(weights, steps, sum(map(len, order)), total / weight)
 
-    def _groups(self, examples: Examples, order: list[Tensor]) -> Iterator[list[Batch]]:
-        """The batches of each optimiser step."""
-        batches = map(examples.batch, order)
-        while group := list(islice(batches, self.settings.accumulate)):
-            pieces = (piece for batch in group for piece in self.objective.pieces(batch))
-            yield [piece.to(self.compute.device) for piece in pieces]
+    def _pieces(self, examples: Examples, batches: list[Tensor]) -> list[Batch]:
+        """What this process puts through the model for one optimiser step."""
+        objective = self.objective
+        if self.ranks:
+            pieces = sharding.own_pieces(self.ranks, objective, examples, batches)
+        else:
+            pieces = [p for indices in batches for p in objective.pieces(examples.batch(indices))]
+        return [piece.to(self.compute.device) for piece in pieces]
 
     def _backward(
         self, now: Iteration, share: float, hooks: Hooks, scaler: torch.amp.GradScaler | None

@@ -1,6 +1,7 @@
 """Run a recipe on this machine or a cluster, from its sources to its run folder."""
 
 import logging
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -12,15 +13,18 @@ from potluck.engine.plan import Plan, make_plan
 from potluck.engine.recipe import Recipe
 from potluck.engine.rounds import Coordinator, Progress, silent
 from potluck.engine.runfolder import RunFolder
+from potluck.engine.sitedata import SiteData
 from potluck.engine.sitestates import SiteStates
 from potluck.engine.summary import Summary
+from potluck.engine.team import Source, Team, make_host, threads_per_rank
 from potluck.simulation.baselines import Baselines
+from potluck.simulation.cohort.path import Route
 from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND
 from potluck.simulation.crowd import Crowd
 from potluck.simulation.inprocess import InProcess
 from potluck.simulation.lonetables import LoneTables
-from potluck.simulation.machine import Machines
-from potluck.simulation.population import Population
+from potluck.simulation.machine import Machines, Share
+from potluck.simulation.population import Population, read_population
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +33,8 @@ def prepare(recipe: Recipe, population: Population, states: Path) -> tuple[Plan,
     """Do all that comes before training, so that any wrong input shows before a file is written."""
     torch.set_num_threads(1)
     sites = population.sites
-    host = Host(recipe, sites, SiteStates(states, durable=False))
+    source = Source("population", {}, population.fingerprints)
+    host = make_host(recipe, sites, SiteStates(states, durable=False), source)
     if isinstance(sites, Crowd):
         spokesmen = InProcess(Host(recipe, sites.spokesmen(), host.states))
         plan = make_plan(recipe, spokesmen, sites.counts())
@@ -54,7 +59,9 @@ def simulate(
     progress: Progress = silent,
 ) -> Summary:
     """Start or resume the run in `out`, and return its summary."""
-    folder, machines = RunFolder(out), Machines(workers, ray)
+    if Team.current and (workers or ray):
+        raise InputError("Under torchrun, the ranks are the workers. Remove --workers and --ray.")
+    folder, machines = RunFolder(out), Machines(1 if Team.current else workers, ray)
     keep_freed_memory()
     rows = population.sites
     plan, host = prepare(recipe, population, folder.private / "sites")
@@ -66,11 +73,12 @@ def simulate(
             raise InputError(f"The baselines need rows to be measured on. {problem}")
         log.warning("The model will not be measured. %s", problem)
     with machines.connected():
-        share = machines.share(plan, host)
+        share = _share_of_ranks(host) if host.ranks else machines.share(plan, host)
+        ranks = {"ranks": host.ranks.size} if host.ranks else {}
         facts = {
             "fingerprints": population.fingerprints,
             "dropped_rows": population.dropped,
-            "machine": {"device": str(host.trainer.compute.device), **share.describe()},
+            "machine": {"device": str(host.trainer.compute.device), **share.describe(), **ranks},
         }
         with (
             folder.claim(recipe, population.fingerprints) as checkpoints,
@@ -84,3 +92,14 @@ def simulate(
                 rivals = Baselines(plan, host, folder.private, machines, progress)
                 summary.baselines = {"alone": rivals.alone(tables), "pooled": rivals.pooled()}
     return summary
+
+
+def read_again(recipe: Recipe) -> tuple[Mapping[str, SiteData], dict[str, str]]:
+    """At another rank under torchrun: the sites, and the fingerprints of their sources."""
+    population = read_population(recipe)
+    return population.sites, population.fingerprints
+
+
+def _share_of_ranks(host: Host) -> Share:
+    route = Route(0, "the ranks train one site at a time, together")
+    return Share(1, threads_per_rank(host), route)

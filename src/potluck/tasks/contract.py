@@ -93,6 +93,9 @@ class DataSite(Protocol):
 class Objective(ABC):
     """A task once the sites have agreed on its details. Every party builds the same one."""
 
+    leads = True
+    """False on all but the first of a site's ranks, which leave to it what is done only once."""
+
     @property
     def gains_from_bf16(self) -> bool:
         """Whether the model is wide enough for bf16 to pay on a CPU that has it."""
@@ -112,6 +115,10 @@ class Objective(ABC):
     def pieces(self, batch: Batch) -> list[Batch]:
         """A training batch as the parts that go through the model one after another."""
         return [batch]
+
+    def share(self, examples: Examples, indices: Tensor, rows: slice) -> list[Batch]:
+        """The pieces of some rows of a training batch, which several ranks divide."""
+        return self.pieces(examples.batch(indices[rows].contiguous()))
 
     @abstractmethod
     def encode(self, rows: Rows) -> Examples: ...

@@ -10,13 +10,14 @@ from potluck.core import disk, messages
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.engine.calls import Call, Errand
-from potluck.engine.devices import default_threads
-from potluck.engine.host import Host
+from potluck.engine.recipe import Recipe
+from potluck.engine.sitedata import SiteData
 from potluck.engine.sitestates import SiteStates
+from potluck.engine.team import Source, make_host, threads_per_rank
 from potluck.network.protocol import Job
 from potluck.network.recipes import Allowed
 from potluck.network.site.datasets import read_dataset
-from potluck.network.site.policy import Policy
+from potluck.network.site.policy import Policy, Registered
 from potluck.network.site.requests import Request
 
 
@@ -33,7 +34,10 @@ class Participation:
         # Keyed with a signature, it lets nobody test a guess at the data.
         secret = request.home.key.sign("fingerprint", "").encode()
         self._fingerprint = hmac.new(secret, digest.encode(), "sha256").hexdigest()
-        self._host = Host(recipe, {self._site: data}, SiteStates(folder / "states"))
+        source = Source(
+            "site", {"site": self._site, "dataset": registered.model_dump_json()}, digest
+        )
+        self._host = make_host(recipe, {self._site: data}, SiteStates(folder / "states"), source)
         self._host.warn_of_small_sites()
         self._agreed: str | None = None
         self._threads = 1
@@ -48,8 +52,7 @@ class Participation:
         if job.agreed and self._agreed is None:
             self._host.adopt(messages.load(blobs[job.agreed.digest]))
             self._agreed = job.agreed.digest
-            values = sum(p.numel() for p in self._host.trainer.replica.model.parameters())
-            self._threads = self._recipe.threads or default_threads(values, cohort=1)
+            self._threads = threads_per_rank(self._host)
         torch.set_num_threads(self._threads)
         shared, *own = (messages.load(blobs[blob.digest]) for blob in job.arguments)
         call = Call(job.step, job.round, job.number, shared)
@@ -57,6 +60,12 @@ class Participation:
         answers = self._host.answer(call, errand)
         note = answers.notes[self._site]
         return {"note": note, "fields": answers.fields, "fingerprint": self._fingerprint}
+
+
+def read_again(recipe: Recipe, site: str, dataset: str) -> tuple[dict[str, SiteData], str]:
+    """At another rank under torchrun: the site's data, and its digest."""
+    data, digest = read_dataset(Registered.model_validate_json(dataset), recipe, site)
+    return {site: data}, digest
 
 
 def _require_same_data(path: Path, digest: str) -> None:

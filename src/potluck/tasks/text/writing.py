@@ -72,10 +72,10 @@ class WritingObjective(TextObjective):
                 answers += written
                 if observe:
                     observe(firsts, written)
-        if self._judge and not judged:
+        if self._judge and not judged and self.leads:
             questions = self._judge.questions
             answers = self._answers(model, ([Message("user", q.text)] for q in questions))
-        if self._judge:
+        if self._judge and questions:
             tallies.append(self._judge.tally(questions, answers))
         return metrics.add(tallies)
 
