@@ -42,7 +42,7 @@ def test_encoding_standardises_imputes_and_ignores_unknown_categories():
     train = site(x=[1.0, 3.0] * 5, colour=["red", "Blue"] * 5, same=[0.1] * 10)
     agreed = objective(TASK, a=train)
     new = site(SAME=[0.1, 1.1, None], Colour=[" RED", "green", "blue"], X=["4", "?", "NA"])
-    expected = [[2, 0, 1, 0], [0, 0, 0, 1], [0, 1, 0, 0]]
+    expected = [[2, 0, 1, 0], [0, 0, 0, 0], [0, 1, 0, 0]]  # what never varied stays 0
     examples = pickle.loads(pickle.dumps(agreed.encode(new)))
     np.testing.assert_allclose(everything(examples).inputs, expected, atol=1e-6)
 

@@ -142,11 +142,13 @@ class Plan:
             self.centres[column] = scaling.centre(total)
 
     def settle(self, measured: Mapping[str, Any]) -> Agreement:
-        features = []
+        features: list[dict[str, Any]] = []
         for column in self.columns:
             if column in self.centres:
                 scale = scaling.standardisation(self.centres[column], measured[column])
                 features.append({"name": column, **scale})
+                if not scaling.deviation(self.centres[column], measured[column]):
+                    features[-1]["constant"] = True
             elif column in self.categorical and (kept := self._kept(column, measured[column])):
                 features.append({"name": column, "categories": kept})
         if not features:

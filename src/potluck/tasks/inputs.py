@@ -55,7 +55,8 @@ class TableInputs(Inputs):
         self.shape = (width,)
         numbers = [feature for feature in agreed["features"] if "mean" in feature]
         self._means = np.array([feature["mean"] for feature in numbers])
-        self._scales = np.array([feature["scale"] for feature in numbers])
+        # A constant column's weights are never trained, so other values in it must not reach them.
+        self._scales = np.array([np.inf if f.get("constant") else f["scale"] for f in numbers])
 
     def encode(self, rows: Rows) -> Tensor:
         encoded = np.zeros((len(rows), *self.shape), np.float32)
@@ -84,6 +85,8 @@ class TableInputs(Inputs):
         for feature in self._agreed["features"]:
             if categories := feature.get("categories"):
                 how = f"one input for each of `{categories}`, 1 where it matches and otherwise 0"
+            elif feature.get("constant"):
+                how = "always 0, as it never varied in training"
             else:
                 how = f"`(x - {feature['mean']!r}) / {feature['scale']!r}`"
             lines.append(f"- `{feature['name']}`: {how}")

@@ -33,7 +33,11 @@ def centre(total: Mapping[str, float]) -> float:
 
 def standardisation(around: float, total: Mapping[str, float]) -> dict[str, float]:
     """The mean and the scale, from sums about a centre. A constant's scale is 1."""
+    return {"mean": around + centre(total), "scale": deviation(around, total) or 1.0}
+
+
+def deviation(around: float, total: Mapping[str, float]) -> float:
+    """The standard deviation, which is 0 where it is only rounding error."""
     shift = centre(total)
-    mean = around + shift
-    deviation = math.sqrt(max(total["squares"] / total["count"] - shift**2, 0))
-    return {"mean": mean, "scale": deviation if deviation > 4 * math.ulp(mean) else 1.0}
+    spread = math.sqrt(max(total["squares"] / total["count"] - shift**2, 0))
+    return spread if spread > 4 * math.ulp(around + shift) else 0.0
