@@ -13,12 +13,11 @@ import tomlkit
 
 from potluck.cli.recognising import is_free_text, text_inputs, unlabelled_task
 from potluck.core.errors import InputError
-from potluck.core.validation import validate
 from potluck.data.images import is_image
-from potluck.data.readers import ReadSettings, read_rows, source_path
+from potluck.data.readers import ReadSettings, source_path
 from potluck.data.rows import Rows, fold
 from potluck.engine.recipe import parse_recipe
-from potluck.engine.recipefile import overlay
+from potluck.engine.recipefile import overlay, read_without_recipe
 from potluck.tasks import TASKS
 from potluck.tracking.terminal import notify, say
 
@@ -76,11 +75,7 @@ def _guess(files: Sequence[str], given: Mapping[str, Any], folder: Path) -> dict
     if not all(isinstance(table, dict) for table in chosen.values()):
         raise InputError("data and task are tables. Set their keys, as in --set task.kind=...")
     reading = {k: v for k, v in chosen["data"].items() if k in ReadSettings.model_fields}
-    try:
-        read = [read_rows(file, Path(), validate(ReadSettings, reading, "data")) for file in files]
-    except InputError as error:
-        how = " Here, give such a key as --set KEY=VALUE, or column names as --columns A,B,C."
-        raise InputError(f"{error}{how * (' data.' in str(error))}") from error
+    read = [read_without_recipe(file, reading) for file in files]
 
     if task := unlabelled_task(read[0], chosen["task"]):
         if "kind" not in chosen["task"]:

@@ -272,13 +272,10 @@ def _datasets(
 ) -> dict[str, "Registered"]:
     if not (data or validation or test or columns or assignments or description):
         return {}
-    from potluck.engine.recipefile import parse_assignments
+    from potluck.engine.recipefile import parse_reading
     from potluck.network.site.owner import read_datasets
 
-    changes = parse_assignments(assignments or [])
-    reading = changes.pop("data", {})
-    if changes or not isinstance(reading, dict):
-        raise InputError("Here --set takes only keys on reading, such as data.delimiter.")
+    reading = parse_reading(assignments or [])
     if columns:
         reading["columns"] = [name.strip() for name in columns.split(",")]
     return read_datasets(

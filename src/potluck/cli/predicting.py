@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from potluck.core import disk
 from potluck.core.errors import InputError
-from potluck.engine.recipefile import parse_assignments
+from potluck.engine.recipefile import parse_reading
 from potluck.engine.trained import TrainedModel
 from potluck.tracking.terminal import notify
 
@@ -22,10 +22,7 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")
 def predict_file(
     run: Path, file: str, out: Path | None, keep: list[str], best: bool, assignments: list[str]
 ) -> None:
-    changes = parse_assignments(assignments)
-    reading = changes.pop("data", {})
-    if changes or not isinstance(reading, dict):
-        raise InputError("Here --set takes only keys on reading, such as data.delimiter.")
+    reading = parse_reading(assignments)
     if out and out.suffix.lower() not in (".csv", ".parquet"):
         raise InputError(f"--out should end in .csv or .parquet, which {out} does not.")
     if out and out.exists():

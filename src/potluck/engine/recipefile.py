@@ -9,6 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from potluck.core.errors import InputError
+from potluck.core.validation import validate
+from potluck.data.readers import ReadSettings, read_rows
+from potluck.data.rows import Rows
 from potluck.engine.recipe import Recipe, parse_recipe
 
 MAX_RECIPE_BYTES = 16 * 2**20
@@ -47,6 +50,24 @@ def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
             ) from None
         tables = overlay(tables, _with_leaf(table, _value(text.strip())))
     return tables
+
+
+def parse_reading(assignments: Sequence[str]) -> dict[str, Any]:
+    """The `[data]` keys among assignments, for a command that only reads a file."""
+    changes = parse_assignments(assignments)
+    reading = changes.pop("data", {})
+    if changes or not isinstance(reading, dict):
+        raise InputError("Here --set takes only keys on reading, such as data.delimiter.")
+    return reading
+
+
+def read_without_recipe(source: str, reading: Mapping[str, Any]) -> Rows:
+    """An error that points to a recipe key also says how to give it on the command line."""
+    try:
+        return read_rows(source, Path(), validate(ReadSettings, reading, "data"))
+    except InputError as error:
+        how = " Here, give such a key as --set KEY=VALUE, or column names as --columns A,B,C."
+        raise InputError(f"{error}{how * (' data.' in str(error))}") from error
 
 
 def overlay(tables: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

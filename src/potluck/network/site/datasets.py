@@ -11,8 +11,9 @@ from potluck.core.errors import InputError
 from potluck.core.validation import validate as validate_settings
 from potluck.data.fingerprints import fingerprint
 from potluck.data.images import is_image
-from potluck.data.readers import ReadSettings, read_rows, source_path
+from potluck.data.readers import ReadSettings, source_path
 from potluck.engine.recipe import Recipe
+from potluck.engine.recipefile import read_without_recipe
 from potluck.engine.sitedata import SiteData, add_split, make_site, read_source
 from potluck.network.protocol import Dataset, Part, Permissions, validate
 from potluck.network.site.policy import Registered
@@ -34,13 +35,7 @@ def describe_dataset(
         **(before.sources if before else {}),
         **{p: _absolute(s) for p, s in sources.items()},
     }
-    try:
-        tables = {
-            part: read_rows(source, Path(), settings).table for part, source in sources.items()
-        }
-    except InputError as error:
-        how = " Here, give such a key as --set KEY=VALUE, or column names as --columns A,B,C."
-        raise InputError(f"{error}{how * (' data.' in str(error))}") from error
+    tables = {part: read_without_recipe(source, reading).table for part, source in sources.items()}
     if len(set(map(fingerprint, tables.values()))) < len(tables):
         raise InputError(f"Two parts of {name!r} hold the same rows. Test on other rows.")
     if description is None:
