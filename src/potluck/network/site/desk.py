@@ -3,7 +3,7 @@
 from potluck.network.connection import Connection
 from potluck.network.home import Home
 from potluck.network.identity import fingerprint
-from potluck.network.protocol import EVERYONE, UNFINISHED, Assignment, Dataset, Verdict, Work
+from potluck.network.protocol import UNFINISHED, Assignment, Dataset, Verdict, Work
 from potluck.network.site.ledger import record_sent
 from potluck.network.site.policy import Pin, Policy, changing_policy, read_policy
 from potluck.network.site.requests import Request
@@ -60,13 +60,15 @@ class Desk:
 
     def _judge(self, request: Request) -> Verdict:
         policy = read_policy(self.home)
-        if request.judge(policy).state != "declined":
+        verdict = request.judge(policy)
+        if verdict.state != "declined":
             order = request.signed.order
-            standing = {order.submitter, EVERYONE} & set(policy.datasets[order.dataset].standing)
+            standing = policy.datasets[order.dataset].approves_in_advance(order.submitter)
             if standing and order.submitter not in policy.pins:
                 with changing_policy(self.home) as policy:
                     pin_first_seen(policy, request)
-        return request.judge(policy)
+                return request.judge(policy)
+        return verdict
 
 
 def pin_first_seen(policy: Policy, request: Request) -> None:

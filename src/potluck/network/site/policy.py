@@ -12,7 +12,7 @@ from potluck.core import disk
 from potluck.core.errors import InputError, suggest
 from potluck.engine.stored import FORMAT
 from potluck.network.home import Home, load
-from potluck.network.protocol import Dataset, Part
+from potluck.network.protocol import EVERYONE, Dataset, Part
 
 
 class Registered(BaseModel, extra="forbid"):
@@ -22,6 +22,9 @@ class Registered(BaseModel, extra="forbid"):
     reading: dict[str, Any]
     standing: list[str] = Field(default_factory=list)
     """Members whose runs need no approval, unless they carry new code."""
+
+    def approves_in_advance(self, member: str) -> bool:
+        return not {member, EVERYONE}.isdisjoint(self.standing)
 
 
 class Pin(BaseModel, extra="forbid"):

@@ -11,7 +11,7 @@ from potluck.network.connection import Connection
 from potluck.network.home import Home
 from potluck.network.identity import fingerprint
 from potluck.network.orders import SignedOrder
-from potluck.network.protocol import EVERYONE, Verdict
+from potluck.network.protocol import Verdict
 from potluck.network.recipes import Allowed, ReceivedRecipe
 from potluck.network.site.policy import Policy
 
@@ -46,8 +46,8 @@ class Request:
         if obstacle := self.obstacle(policy):
             return Verdict(reason=f"{obstacle:.1000}")
         order = self.signed.order
-        standing = policy.datasets[order.dataset].standing
-        stands = order.submitter in policy.pins and {order.submitter, EVERYONE} & set(standing)
+        standing = policy.datasets[order.dataset].approves_in_advance(order.submitter)
+        stands = standing and order.submitter in policy.pins
         if not (policy.decisions.get(self.id) or stands):
             return Verdict(reason=AWAITS_OWNER)
         if order.code is not None and order.code not in policy.code:
