@@ -132,3 +132,19 @@ def test_a_round_that_breaks_a_rule_fails_the_run(tmp_path, play, message):
     with pytest.raises((potluck.RunError, TypeError, ValueError), match=message):
         lines.train(rounds=1, strategy=Careless(), out=tmp_path)
     assert runs.summary(tmp_path)["status"] == "failed"
+
+
+def test_a_strategy_logs_numbers_and_leaves_findings(tmp_path):
+    class Observant(potluck.Strategy):
+        def round(self, state, fed):
+            fed.log("half", fed.round / 2)
+            fed.log("rank", 7, site=fed.sites[0])
+            return state.replace(last=fed.round)
+
+        def findings(self, state):
+            return {"last": {"round": state.last}}
+
+    lines.train(rounds=2, strategy=Observant(), out=tmp_path)
+    assert [line["value"] for line in runs.records(tmp_path, metric="half", site=None)] == [0.5, 1]
+    assert len(runs.records(tmp_path, metric="rank", site=next(iter(lines.SIZES)))) == 2
+    assert (tmp_path / "findings" / "last.json").read_text() == '{"round": 2}'

@@ -94,6 +94,9 @@ class Federation(Protocol):
     def sample(self) -> list[str]:
         """This round's cohort. It is the same however often it is asked for."""
 
+    def log(self, metric: str, value: float, site: str | None = None) -> None:
+        """Add a number about this round, or about one site in it, to `metrics.jsonl`."""
+
     def call(
         self,
         step: Callable[..., Reply],

@@ -122,3 +122,7 @@ class Strategy(Settings):
     @abstractmethod
     def round(self, state: State, fed: Federation) -> State:
         """Run one round at the coordinator."""
+
+    def findings(self, state: State) -> dict[str, Any]:
+        """What was learned besides the model, as JSON by name, for `findings/NAME.json`."""
+        return {}

@@ -1,10 +1,12 @@
 """The Federation that coordinator code is given: it samples sites, and makes calls."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from potluck.core import messages
+from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.core.seeds import generator
 from potluck.core.steps import Outcome, Reply
@@ -42,6 +44,8 @@ class Round:
         self.stamps: dict[str, str] = {}
         """The state that each site saved last in this round."""
         self.notes: list[tuple[str, Note]] = []
+        self.logged: dict[str | None, dict[str, float]] = {}
+        """Numbers by site, and under None those of the whole round."""
         self.bytes_down = 0
         self._backend = backend
         self._seed = seed
@@ -61,6 +65,11 @@ class Round:
             sites = present if len(present) >= self._cohort_size else sites
         drawn = self.rng("cohort").choice(len(sites), self._cohort_size, replace=False)
         return [sites[index] for index in sorted(drawn)]
+
+    def log(self, metric: str, value: float, site: str | None = None) -> None:
+        if not math.isfinite(value):
+            raise RunError(f"{metric!r} is {value} in round {self.round}, so it cannot be logged.")
+        self.logged.setdefault(site, {})[metric] = float(value)
 
     def call(
         self,

@@ -106,6 +106,9 @@ class Coordinator:
             sites={site: {"loss": losses[site] / examples[site]} for site in losses},
             site_means=[],
         )
+        for subject, values in fed.logged.items():
+            entry = training["sites"].setdefault(subject, {}) if subject else training["pooled"]
+            entry |= values
         started, self._clock = self._clock, time.perf_counter()
         record = Record(
             round=fed.round,

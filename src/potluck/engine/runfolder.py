@@ -70,6 +70,10 @@ class RunFolder:
         for name, round in rounds.items():
             with disk.replacing(self.path / name) as draft:
                 save_model(plan, checkpoints.load(round)[0].weights, round, draft)
+        state, _ = checkpoints.load(checkpoints.rounds_done)
+        for name, finding in plan.recipe.strategy.findings(state).items():
+            (self.path / "findings").mkdir(exist_ok=True)
+            disk.write_text(self.path / "findings" / f"{name}.json", json.dumps(finding))
 
     def _refuse_strangers(self) -> None:
         if self._identity.exists() or not self.path.exists():
