@@ -1,7 +1,7 @@
 """What a strategy is, and what it may use at the coordinator and at a site."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -44,6 +44,11 @@ class Iteration:
     batch: Any = None
     number: int = 0
     """Counts from 0 in each fit."""
+    stopped: bool = False
+
+    def stop(self) -> None:
+        """End the fit after this step."""
+        self.stopped = True
 
     @property
     def gradients(self) -> Weights:
@@ -96,11 +101,22 @@ class Site(Protocol):
         self,
         weights: Weights,
         *,
+        local: Mapping[str, Any] | None = None,
+        keep: str | None = None,
+        stage: range | None = None,
+        examples: Any = None,
+        loss: Callable[[Iteration], Tensor] | None = None,
         extra_loss: Callable[[Iteration], Tensor] | None = None,
         edit_gradients: Callable[[Iteration], None] | None = None,
         after_step: Callable[[Iteration], None] | None = None,
     ) -> Fit:
-        """Train from these weights for one round, as the recipe's `[local]` says."""
+        """Train from these weights for one round, as the recipe's `[local]` says.
+
+        `local` replaces some of those settings. The optimiser starts afresh, unless `keep` names
+        an entry of `state` for it. `stage` holds the rounds that the schedule spans, by default
+        all; a kept optimiser lasts as long as its stage. `examples` stands in for the site's
+        training examples, row for row, and `loss` for the task's loss.
+        """
 
 
 class Strategy(Settings):

@@ -24,7 +24,7 @@ from potluck.engine.calls import Answers, Call, Errand, Note, reducers_of
 from potluck.engine.devices import CPU, Compute, seed_globals
 from potluck.engine.evaluation import Evaluation
 from potluck.engine.layouts import speed_up_convolutions
-from potluck.engine.local import Hooks, Trainer
+from potluck.engine.local import Course, Hooks, LocalSettings, Trainer
 from potluck.engine.ranks import Ranks
 from potluck.engine.recipe import Recipe
 from potluck.engine.replica import Replica
@@ -213,15 +213,37 @@ class Visit:
         self,
         weights: Weights,
         *,
+        local: Mapping[str, Any] | None = None,
+        keep: str | None = None,
+        stage: range | None = None,
+        examples: Examples | None = None,
+        loss: Callable[[Iteration], Tensor] | None = None,
         extra_loss: Callable[[Iteration], Tensor] | None = None,
         edit_gradients: Callable[[Iteration], None] | None = None,
         after_step: Callable[[Iteration], None] | None = None,
     ) -> Fit:
-        examples = self.data.examples["train"]
-        hooks = Hooks(extra_loss, edit_gradients, after_step)
-        fit = self.trainer.fit(weights, examples, self.next_batches(examples), self.round, hooks)
+        if examples is None:
+            examples = self.data.examples["train"]
+        recipe = self._host.recipe
+        settings = recipe.local.changed(local) if local else recipe.local
+        course = Course(settings, stage or range(1, recipe.rounds + 1), self._kept(keep, stage))
+        hooks = Hooks(extra_loss, edit_gradients, after_step, loss)
+        order = self.next_batches(examples, settings)
+        fit = self.trainer.fit(weights, examples, order, self.round, hooks, course)
+        if settings.steps:  # a fit that stopped early leaves its other batches to the next
+            self.state[_POSITION] -= max(0, settings.steps - fit.steps * settings.accumulate)
         self.record(fit.examples, fit.loss)
         return fit
+
+    def _kept(self, name: str | None, stage: range | None) -> dict[str, Message] | None:
+        """The state of the optimiser that is kept under a name. It is empty in a new stage."""
+        if name is None:
+            return None
+        start = stage.start if stage else 1
+        if self.state.get(name, {}).get("stage") != start:
+            self.state[name] = {"stage": start, "moments": {}}
+        moments: dict[str, Message] = self.state[name]["moments"]
+        return moments
 
     def record(self, examples: int, loss: float) -> None:
         """Take note of one fit."""
@@ -232,17 +254,17 @@ class Visit:
             )
         self._fits.append((examples, loss))
 
-    def next_batches(self, examples: Examples) -> list[Tensor]:
-        local = self._host.recipe.local
+    def next_batches(self, examples: Examples, local: LocalSettings | None = None) -> list[Tensor]:
+        local = local or self._host.recipe.local
         if local.steps is None:
             seed = self._seed("batches", self._call.number, len(self._fits))
             order = BatchOrder(len(examples), local.batch_size, local.drop_last, seed)
-            return list(order.stretch(0, (local.epochs or 1) * order.batches_per_pass))
+            return self.trainer.draw(order, 0, (local.epochs or 1) * order.batches_per_pass)
         seed = derive_seed(self._host.recipe.seed, self.name, "batches")
         order = BatchOrder(len(examples), local.batch_size, local.drop_last, seed)
         position = self.state.get(_POSITION, 0)
         self.state[_POSITION] = position + local.steps
-        return list(order.stretch(position, local.steps))
+        return self.trainer.draw(order, position, local.steps)
 
     def _seed(self, *purpose: str | int) -> int:
         return derive_seed(self._host.recipe.seed, self.round, self.name, *purpose)

@@ -1,7 +1,7 @@
 """Local training: its settings, and the one training loop."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, Self
@@ -10,11 +10,14 @@ import torch
 from pydantic import field_serializer, model_validator
 from torch import Tensor, nn
 
+from potluck.core.messages import Message
 from potluck.core.settings import Count, NonNegative, Positive, Settings, Share
 from potluck.core.strategy import Fit, Iteration
 from potluck.core.usercode import describe_callable
+from potluck.core.validation import validate
 from potluck.core.weights import Weights
-from potluck.engine import sharding
+from potluck.engine import moments, sharding
+from potluck.engine.batches import BatchOrder
 from potluck.engine.devices import Compute
 from potluck.engine.ranks import Ranks
 from potluck.engine.replica import Replica
@@ -26,7 +29,7 @@ OptimizerFactory = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
 class LocalSettings(Settings):
     optimizer: Literal["sgd", "adam", "adamw"] | OptimizerFactory = "sgd"
-    """It starts afresh each round. From Python, also a function from parameters to an optimiser."""
+    """From Python, also a function from parameters to an optimiser."""
     lr: Positive = 0.05
     """The learning rate. The default is 0.05 for SGD and 0.001 for Adam and AdamW."""
     momentum: Share = 0.0
@@ -75,6 +78,13 @@ class LocalSettings(Settings):
     def _name_optimizer(self, optimizer: str | OptimizerFactory) -> str:
         return optimizer if isinstance(optimizer, str) else describe_callable(optimizer)
 
+    def changed(self, changes: Mapping[str, Any]) -> "LocalSettings":
+        """These settings with some replaced. Either of `epochs` and `steps` replaces both."""
+        given = {key: getattr(self, key) for key in self.model_fields_set}
+        if changes.keys() & {"epochs", "steps"}:
+            given |= {"epochs": None, "steps": None}
+        return validate(LocalSettings, given | dict(changes), "local")
+
     def make_optimizer(self, parameters: list[Any]) -> Any:
         if callable(self.optimizer):
             return self.optimizer(parameters)
@@ -100,10 +110,29 @@ class Hooks:
     extra_loss: Callable[[Iteration], Tensor] | None = None
     edit_gradients: Callable[[Iteration], None] | None = None
     after_step: Callable[[Iteration], None] | None = None
+    loss: Callable[[Iteration], Tensor] | None = None
+
+
+@dataclass(frozen=True)
+class Course:
+    """The settings of one fit, and what it shares with the fits before and after it."""
+
+    settings: LocalSettings
+    stage: range
+    """The rounds that the schedule spans."""
+    moments: dict[str, Message] | None = None
+    """The optimiser's state, if it is kept. The fit updates it."""
+
+    def rate(self, round: int, step: int, steps: int) -> float:
+        """The share of the learning rate at one of a round's steps."""
+        return self.settings.rate(self.stage.index(round) * steps + step, len(self.stage) * steps)
 
 
 class Trainer:
-    """Trains one replica for one site after another."""
+    """Trains one replica for one site after another.
+
+    A subclass may replace how batches are drawn (`draw`) and used (`find_gradients`).
+    """
 
     def __init__(
         self,
@@ -123,11 +152,22 @@ class Trainer:
         with compute.autocast():
             objective.place(replica.model, compute.half)
 
+    def draw(self, order: BatchOrder, start: int, count: int) -> list[Tensor]:
+        """The row indices of the batches for one fit."""
+        return list(order.stretch(start, count))
+
     def fit(
-        self, weights: Weights, examples: Examples, order: list[Tensor], round: int, hooks: Hooks
+        self,
+        weights: Weights,
+        examples: Examples,
+        order: list[Tensor],
+        round: int,
+        hooks: Hooks,
+        course: Course | None = None,
     ) -> Fit:
         """Train on the batches whose row indices `order` lists."""
-        settings, model, ranks = self.settings, self.replica.model, self.ranks
+        course = course or Course(self.settings, range(1, self.rounds + 1))
+        settings, model, ranks = course.settings, self.replica.model, self.ranks
         own_rows = math.ceil(settings.batch_size / ranks.size) if ranks else settings.batch_size
         self.objective.check_memory(model, examples, own_rows)
         self.replica.write(weights)
@@ -136,6 +176,8 @@ class Trainer:
         parameters = list(self.replica.parameters.values())
         optimizer = settings.make_optimizer(parameters)
         peak_rates = [group["lr"] for group in optimizer.param_groups]
+        if course.moments:
+            moments.write(optimizer, self.replica.parameters, course.moments)
         scaler = None
         if self.compute.half == torch.float16:  # whose small gradients would round to 0
             scaler = torch.amp.GradScaler(self.compute.device.type, init_scale=2.0**10)
@@ -143,25 +185,18 @@ class Trainer:
 
         steps = math.ceil(len(order) / settings.accumulate)
         now = Iteration(model, self.replica.parameters)
-        losses: list[Tensor] = []
-        loss_weights: list[float] = []
+        losses: list[tuple[Tensor, float]] = []
         for now.number in range(steps):
             for parameter in parameters:
                 parameter.grad = None
             first = now.number * settings.accumulate
-            with sharding.own_randomness(ranks, self.compute.device) if ranks else nullcontext():
-                pieces = self._pieces(examples, order[first : first + settings.accumulate])
-                weight = sum(piece.weight for piece in pieces)
-                for now.batch in pieces:
-                    losses.append(self._backward(now, now.batch.weight / weight, hooks, scaler))
-                    loss_weights.append(now.batch.weight)
-            if ranks:
-                sharding.average_gradients(ranks, parameters, weight)
+            batches = order[first : first + settings.accumulate]
+            losses += self.find_gradients(now, examples, batches, hooks, scaler)
             if scaler:
                 scaler.unscale_(optimizer)
             if not scaler or _finite(parameters):  # else the scaler skips this step
-                self._edit_gradients(now, hooks)
-            rate = settings.rate((round - 1) * steps + now.number, self.rounds * steps)
+                _edit_gradients(now, hooks, settings.clip)
+            rate = course.rate(round, now.number, steps)
             for group, peak in zip(optimizer.param_groups, peak_rates, strict=True):
                 group["lr"] = peak * rate
             if scaler:
@@ -172,13 +207,38 @@ class Trainer:
             if hooks.after_step:
                 with torch.no_grad():
                     hooks.after_step(now)
+            if now.stopped:
+                break
 
-        values = torch.stack(losses).tolist() if losses else []  # the only wait for a GPU
-        total = sum(v * w for v, w in zip(values, loss_weights, strict=True))
-        weights, weight = self.replica.read(), sum(loss_weights)
+        if course.moments is not None:
+            course.moments.update(moments.read(optimizer, self.replica.parameters))
+        total, weight = _weighted_sum(losses)
+        weights = self.replica.read()
         if ranks:
             weights, total, weight = sharding.merge_fits(ranks, weights, total, weight)
-        return Fit(weights, steps, sum(map(len, order)), total / weight)
+        taken = now.number + 1
+        rows = sum(map(len, order[: taken * settings.accumulate]))
+        return Fit(weights, taken, rows, total / weight)
+
+    def find_gradients(
+        self,
+        now: Iteration,
+        examples: Examples,
+        batches: list[Tensor],
+        hooks: Hooks,
+        scaler: torch.amp.GradScaler | None,
+    ) -> list[tuple[Tensor, float]]:
+        """Leave one step's gradients in the parameters. Returns mean losses with their weights."""
+        ranks, losses = self.ranks, []
+        with sharding.own_randomness(ranks, self.compute.device) if ranks else nullcontext():
+            pieces = self._pieces(examples, batches)
+            weight = sum(piece.weight for piece in pieces)
+            for now.batch in pieces:
+                loss = self._backward(now, now.batch.weight / weight, hooks, scaler)
+                losses.append((loss, now.batch.weight))
+        if ranks:
+            sharding.average_gradients(ranks, list(now.parameters.values()), weight)
+        return losses
 
     def _pieces(self, examples: Examples, batches: list[Tensor]) -> list[Batch]:
         """What this process puts through the model for one optimiser step."""
@@ -193,19 +253,27 @@ class Trainer:
         self, now: Iteration, share: float, hooks: Hooks, scaler: torch.amp.GradScaler | None
     ) -> Tensor:
         with self.compute.autocast():
-            loss = self.objective.loss(now.model, now.batch)
+            loss = hooks.loss(now) if hooks.loss else self.objective.loss(now.model, now.batch)
             total = loss + hooks.extra_loss(now) if hooks.extra_loss else loss
         if share != 1:
             total = total * share
         (scaler.scale(total) if scaler else total).backward()
         return loss.detach()
 
-    def _edit_gradients(self, now: Iteration, hooks: Hooks) -> None:
-        if hooks.edit_gradients:
-            with torch.no_grad():
-                hooks.edit_gradients(now)
-        if self.settings.clip:
-            nn.utils.clip_grad_norm_(list(now.parameters.values()), self.settings.clip)
+
+def _edit_gradients(now: Iteration, hooks: Hooks, clip: float) -> None:
+    if hooks.edit_gradients:
+        with torch.no_grad():
+            hooks.edit_gradients(now)
+    if clip:
+        nn.utils.clip_grad_norm_(list(now.parameters.values()), clip)
+
+
+def _weighted_sum(losses: list[tuple[Tensor, float]]) -> tuple[float, float]:
+    """The sum of the losses by weight, and of the weights. This is the only wait for a GPU."""
+    values = torch.stack([loss for loss, _ in losses]).tolist() if losses else []
+    weights = [weight for _, weight in losses]
+    return sum(v * w for v, w in zip(values, weights, strict=True)), sum(weights)
 
 
 def _finite(parameters: list[Tensor]) -> bool:

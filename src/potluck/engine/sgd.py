@@ -20,6 +20,15 @@ class Sgd:
         self._weight_decay = weight_decay
         self._velocities: dict[Tensor, Tensor | None] = {}
 
+    def state_dict(self) -> dict[str, Any]:
+        velocities = enumerate(map(self._velocities.get, self.param_groups[0]["params"]))
+        return {"state": {n: {"momentum_buffer": v} for n, v in velocities if v is not None}}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for number, entry in saved["state"].items():
+            parameter = self.param_groups[0]["params"][number]
+            self._velocities[parameter] = entry["momentum_buffer"].to(parameter)
+
     def step(self) -> None:
         (group,) = self.param_groups
         used = [parameter for parameter in group["params"] if parameter.grad is not None]
