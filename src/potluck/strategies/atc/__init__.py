@@ -1,0 +1,1 @@
+"""Assign-Then-Contrast: sites with different tasks learn together."""
