@@ -28,6 +28,10 @@ class Reducer(ABC):
     def finish(self, total: Message, weight: float) -> Any:
         return total
 
+    def opened(self, value: Message) -> tuple["Reducer", Message]:
+        """A stranger's value as it will be used, and by which reducer. It may raise ValueError."""
+        return self, value
+
 
 class Reply:
     """What a step returns: a value for each of its fields, and the site's weight in a mean."""

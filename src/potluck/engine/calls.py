@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Protocol, TypedDict
 
+from potluck.aggregation.protection import Declaration
 from potluck.core.messages import Message
 from potluck.core.steps import Reducer
 from potluck.core.strategy import Strategy
@@ -127,6 +128,10 @@ def step_name(step: Callable[..., Any]) -> str:
     if isinstance(owner, Strategy | Task):
         return f"{'strategy' if isinstance(owner, Strategy) else 'task'}.{step.__name__}"
     return f"{type(owner).__name__.lower()}.{step.__name__}"
+
+
+def declaration(step: Callable[..., Any]) -> Declaration:
+    return Declaration(step_name(step), reducers_of(step))
 
 
 def reducers_of(step: Any) -> Mapping[str, Reducer]:

@@ -1,26 +1,23 @@
 """The Federation that coordinator code is given: it samples sites, and makes calls."""
 
+import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
+from potluck.aggregation.protection import Protection, Request
 from potluck.core import messages
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.core.seeds import generator
 from potluck.core.steps import Outcome, Reply
 from potluck.engine.attendance import NoReplies
-from potluck.engine.calls import (
-    Backend,
-    Call,
-    Errand,
-    Note,
-    fold,
-    into_blocks,
-    reducers_of,
-    step_name,
-)
+from potluck.engine.calls import Backend, Call, Errand, Note, declaration, fold, into_blocks
+from potluck.engine.protections import Memories
+
+log = logging.getLogger(__name__)
 
 
 class Round:
@@ -35,6 +32,9 @@ class Round:
         cohort_size: int | None = None,
         committed: Mapping[str, str] | None = None,
         trainers: Sequence[str] = (),
+        *,
+        protections: Sequence[Protection] = (),
+        memories: Memories | None = None,
     ) -> None:
         """`trainers` lists the keys of `sizes`, which takes long for a large population."""
         self._trainers = trainers
@@ -47,6 +47,10 @@ class Round:
         self.logged: dict[str | None, dict[str, float]] = {}
         """Numbers by site, and under None those of the whole round."""
         self.bytes_down = 0
+        self.memories = {} if memories is None else memories
+        self._protections = protections
+        self._stamps_before: dict[str, str] = {}
+        """As they were before the protected call that is in hand."""
         self._backend = backend
         self._seed = seed
         self._cohort_size = cohort_size
@@ -81,18 +85,47 @@ class Round:
     ) -> Outcome:
         if isinstance(sites, str) or not sites or len(set(sites)) < len(sites):
             raise ValueError(f"A call needs a list of different sites, not {sites!r:.80}.")
+        declared = declaration(step)
+        request = Request(declared, sites, send or {}, each or (lambda site: {}), declared.reducers)
+        layers = [protection for protection in self._protections if protection.wraps(declared)]
+        if not layers:
+            return self._deliver(request)
+        deliver: Callable[[Request], Outcome] = partial(self._deliver, apart=True)
+        for protection in reversed(layers):
+            deliver = partial(protection.call, self, inner=deliver)
+        outer, self._stamps_before = self._stamps_before, dict(self.stamps)
+        try:
+            return deliver(request)
+        finally:
+            self._stamps_before = outer
+
+    def memory(self, protection: Protection) -> dict[str, Message]:
+        return self.memories.setdefault(protection.name, {})
+
+    def refuse(self, site: str, reason: str) -> None:
+        log.warning("Round %d leaves out the update of site %r: %s.", self.round, site, reason)
+        self.stamps.pop(site, None)
+        if site in self._stamps_before:
+            self.stamps[site] = self._stamps_before[site]
+        for protection in self._protections:
+            protection.forget(self.memory(protection), site)
+
+    def _deliver(self, request: Request, apart: bool = False) -> Outcome:
+        """With `apart`, each reply comes back alone: only this process has its reducers."""
         self._calls += 1
-        call = Call(step_name(step), self.round, self._calls, messages.plain(send or {}))
-        reducers = reducers_of(step)
+        call = Call(request.step.name, self.round, self._calls, messages.plain(request.send))
+        reducers, sites = request.reducers, request.sites
         shared_bytes = messages.size(call.send)
 
         def errand(site: str) -> Errand:
-            own = messages.plain(each(site)) if each else {}
+            if own := request.each(site):
+                own = messages.plain(own)
             self.bytes_down += shared_bytes + messages.size(own)
             committed = self._committed.get(site)
             return Errand(site, self.stamps.get(site, committed), committed, own)
 
-        total = fold(reducers, self._backend.deliver(call, reducers, into_blocks(sites), errand))
+        blocks = [[site] for site in sites] if apart else into_blocks(sites)
+        total = fold(reducers, self._backend.deliver(call, reducers, blocks, errand))
         if not total.notes:
             raise NoReplies(f"No site answered in round {self.round}.")
         self.notes += total.notes.items()

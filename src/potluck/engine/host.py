@@ -4,13 +4,13 @@ import logging
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from functools import cached_property
-from typing import Any
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from potluck.aggregation.protection import Arguments, Declaration
 from potluck.core import messages
 from potluck.core.errors import PotluckError, RunError, abbreviate
 from potluck.core.messages import Message
@@ -25,6 +25,7 @@ from potluck.engine.devices import CPU, Compute, seed_globals
 from potluck.engine.evaluation import Evaluation
 from potluck.engine.layouts import speed_up_convolutions
 from potluck.engine.local import Course, Hooks, LocalSettings, Trainer
+from potluck.engine.protections import protections_of
 from potluck.engine.ranks import Ranks
 from potluck.engine.recipe import Recipe
 from potluck.engine.replica import Replica
@@ -62,7 +63,9 @@ class Host:
         self.sites = sites
         self.states = states
         self.ranks = ranks
+        self.protections = protections_of(recipe)
         self._owners = {
+            **{protection.name: protection for protection in self.protections},
             "strategy": recipe.strategy,
             "task": recipe.task,
             "census": Census(),
@@ -116,9 +119,12 @@ class Host:
         step = self.find_step(call.step)
         visit = Visit(self, call, errand)
         visit.seed_globals()
-        arguments = {**call.send, **errand.send}
+        run: Callable[[Arguments], Reply] = partial(_run_step, step, visit)
+        for protection in self.protections:
+            if protection.wraps(declared := Declaration(call.step, reducers_of(step))):
+                run = partial(protection.answer, visit, declared, inner=run)
         try:
-            reply = _run_step(step, visit, arguments)
+            reply = run({**call.send, **errand.send})
             messages.pack(vars(visit).get("state"))  # refuses a state that cannot be saved
         except PotluckError:
             raise
@@ -131,7 +137,7 @@ class Host:
         return Answers({errand.site: note}, reply.fields)
 
 
-def _run_step(step: Callable[..., Reply], visit: "Visit", arguments: dict[str, Any]) -> Reply:
+def _run_step(step: Callable[..., Reply], visit: "Visit", arguments: Arguments) -> Reply:
     # Simulated sites share what they are sent, so a change in place would reach the others.
     arguments = messages.plain(arguments)
     tensors = [leaf for leaf in messages.leaves(arguments) if isinstance(leaf, Tensor)]

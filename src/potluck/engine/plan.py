@@ -8,6 +8,7 @@ from functools import cached_property
 from potluck.core.errors import InputError, suggest
 from potluck.engine.calls import Backend
 from potluck.engine.federation import Round
+from potluck.engine.protections import protections_of
 from potluck.engine.recipe import Recipe
 from potluck.engine.sitedata import COMMON_TEST, SPLITS, Census, Counts, Split
 from potluck.tasks.contract import Agreement, Objective
@@ -54,11 +55,15 @@ def make_plan(
     recipe: Recipe, backend: Backend, represented: Mapping[str, Counts] | None = None
 ) -> Plan:
     """`represented` counts the run's sites, if those of the back end only speak for them."""
-    fed = Round(backend, recipe.seed)
+    protections = protections_of(recipe)
+    fed = Round(backend, recipe.seed, protections=protections)
     census: dict[str, Counts] = dict(fed.call(Census().count, fed.sites)["counts"])
     fed.sizes = _rows(census, "train")
     counts = represented or census
-    _check_sites(recipe, counts.keys(), len(_rows(counts, "train")))
+    training = len(_rows(counts, "train"))
+    _check_sites(recipe, counts.keys(), training)
+    for protection in protections:
+        protection.check_sites(counts.keys(), recipe.strategy.sites_per_round or training)
     # Through JSON, so that a resumed run and a real site see what this one does.
     return Plan(recipe, counts, json.loads(json.dumps(recipe.task.agree(fed))))
 

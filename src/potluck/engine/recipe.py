@@ -7,6 +7,11 @@ from typing import Annotated, Any, Self
 import tomlkit
 from pydantic import Field, SerializeAsAny, model_validator
 
+from potluck.aggregation.settings import (
+    AggregationSettings,
+    CompressionSettings,
+    ContributionSettings,
+)
 from potluck.core.errors import InputError, suggest
 from potluck.core.settings import Count, Settings, Whole
 from potluck.core.strategy import Strategy
@@ -17,6 +22,7 @@ from potluck.engine.attendance import FederationSettings
 from potluck.engine.devices import DeviceName, Precision
 from potluck.engine.evaluation import EvaluateSettings
 from potluck.engine.local import LocalSettings
+from potluck.engine.protections import check_protections
 from potluck.models.settings import ModelSettings
 from potluck.strategies import STRATEGIES
 from potluck.strategies.products import averaging_products
@@ -42,6 +48,9 @@ class Recipe(Settings):
     model: ModelSettings = Field(default_factory=ModelSettings)
     local: LocalSettings = Field(default_factory=LocalSettings)
     strategy: SerializeAsAny[Strategy]
+    aggregation: AggregationSettings = Field(default_factory=AggregationSettings)
+    compression: CompressionSettings | None = None
+    contributions: ContributionSettings | None = None
     evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
     federation: FederationSettings = Field(default_factory=FederationSettings)
 
@@ -80,7 +89,8 @@ def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
     tables["strategy"] = _choose(tables, "strategy", "name", Strategy, STRATEGIES, root, "fedavg")
     recipe = validate(Recipe, tables)
     if recipe.model.lora and recipe.model.lora.average == "products":
-        return recipe.model_copy(update={"strategy": averaging_products(recipe.strategy)})
+        recipe = recipe.model_copy(update={"strategy": averaging_products(recipe.strategy)})
+    check_protections(recipe)
     return recipe
 
 

@@ -17,6 +17,7 @@ from potluck.engine.devices import CPU, seed_globals
 from potluck.engine.evaluation import LOWER_IS_BETTER, Evaluation, Scores
 from potluck.engine.federation import Round
 from potluck.engine.plan import Plan
+from potluck.engine.protections import Memories, memories_in, protections_of, with_memories
 from potluck.engine.replica import Replica
 from potluck.engine.sitedata import COMMON_TEST
 
@@ -38,6 +39,8 @@ class Coordinator:
         self.evaluation = Evaluation(plan.recipe.evaluate, plan.recipe.data.root)
         self._sizes = plan.sizes("train")
         self._trainers = list(self._sizes)
+        self._protections = protections_of(plan.recipe)
+        self._memories: Memories = {}
 
     def run(self, progress: Progress = silent, title: str = "federated") -> dict[str, Scores]:
         """Run the rounds that remain, and return the last model's scores by split."""
@@ -46,6 +49,7 @@ class Coordinator:
             self._clock = time.perf_counter()
             if checkpoints.records:
                 state, scores = checkpoints.load(checkpoints.rounds_done)
+                self._memories = memories_in(state)
             else:
                 state = recipe.strategy.start(Replica(self.plan.objective, recipe.seed).read())
                 if recipe.evaluate.best != "loss" and not recipe.evaluate.due(0, recipe.rounds):
@@ -64,7 +68,15 @@ class Coordinator:
         cohort_size = recipe.strategy.sites_per_round
         stamps = self.checkpoints.stamps
         return Round(
-            self.backend, recipe.seed, round, self._sizes, cohort_size, stamps, self._trainers
+            self.backend,
+            recipe.seed,
+            round,
+            self._sizes,
+            cohort_size,
+            stamps,
+            self._trainers,
+            protections=self._protections,
+            memories=self._memories,
         )
 
     def evaluate(self, fed: Round, weights: Weights) -> dict[str, Scores]:
@@ -121,7 +133,7 @@ class Coordinator:
             best=self._best(fed.round, scores),
         )
         metrics = _metric_records(fed.round, {"train": training} | scores)
-        self.checkpoints.commit(record, state, scores, metrics)
+        self.checkpoints.commit(record, with_memories(state, fed.memories), scores, metrics)
         return scores
 
     def _best(self, round: int, scores: Mapping[str, Scores]) -> Best | None:

@@ -13,6 +13,7 @@ from potluck.core.errors import InputError
 from potluck.core.usercode import digest_reference, is_reference
 from potluck.engine.checkpoints import JOURNAL, Checkpoints, read_journal
 from potluck.engine.plan import Plan
+from potluck.engine.protections import findings_of
 from potluck.engine.recipe import Recipe
 from potluck.engine.stored import FORMAT, read_stored
 from potluck.engine.trained import save_model
@@ -71,7 +72,7 @@ class RunFolder:
             with disk.replacing(self.path / name) as draft:
                 save_model(plan, checkpoints.load(round)[0].weights, round, draft)
         state, _ = checkpoints.load(checkpoints.rounds_done)
-        for name, finding in plan.recipe.strategy.findings(state).items():
+        for name, finding in findings_of(plan.recipe, state).items():
             (self.path / "findings").mkdir(exist_ok=True)
             disk.write_text(self.path / "findings" / f"{name}.json", json.dumps(finding))
 

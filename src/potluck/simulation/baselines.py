@@ -20,6 +20,7 @@ from potluck.engine.checkpoints import Checkpoints
 from potluck.engine.evaluation import Scores
 from potluck.engine.host import Host
 from potluck.engine.plan import Plan
+from potluck.engine.protections import unprotected
 from potluck.engine.rounds import Coordinator, Progress
 from potluck.engine.sitedata import Counts, SiteData, Split
 from potluck.engine.sitestates import SiteStates
@@ -113,7 +114,7 @@ class Baselines:
         sizes: Mapping[str, int],
         steps_factor: int,
     ) -> Iterator[Coordinator]:
-        recipe = self._plan.recipe
+        recipe = unprotected(self._plan.recipe)
         participation = Fraction(self._plan.cohort_size, len(self._plan.sizes("train")))
         steps = recipe.local.steps and recipe.local.steps * steps_factor
         recipe = recipe.model_copy(
@@ -141,7 +142,7 @@ class Baselines:
     def _table_scorer(self, tables: LoneTables) -> Callable[[Coordinator, Weights, str], Scores]:
         """Scores a site's model on rows that are prepared as that site prepares its own."""
         unscaled = self._with_pool(tables.unscaled)
-        host = Host(self._plan.recipe, self._sites, SiteStates(self._folder))
+        host = Host(unprotected(self._plan.recipe), self._sites, SiteStates(self._folder))
         host.adopt(self._plan.agreed)
 
         def score(run: Coordinator, weights: Weights, site: str) -> Scores:

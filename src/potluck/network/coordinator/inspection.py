@@ -120,12 +120,23 @@ class Expectation:
         for name, value in fields.items():
             if form := _ENGINE_FIELDS.get((self.step, name)):
                 form.validate_python(value, strict=True)
-        summed = {name: fields[name] for name, r in self.reducers.items() if isinstance(r, Sum)}
+        opened = {name: self._open(name, value) for name, value in fields.items()}
+        summed = {name: value for name, (r, value) in opened.items() if isinstance(r, Sum)}
         forms = {place: _form(place, value) for place, value in _walk(summed)}
         if self.trial:
             self.trial(fields)
         used = Note(**note.model_dump(), bytes=messages.size(fields))  # type: ignore[typeddict-item]
         return Inspected(path, used, envelope.fingerprint, forms)
+
+    def _open(self, field: str, value: Message) -> tuple[Reducer, Message]:
+        try:
+            reducer, opened = self.reducers[field].opened(value)
+        except ValueError as error:
+            raise BadReply(f"{_show((field,))} cannot be used: {error}") from None
+        if opened is not value:
+            for place, part in _walk(opened, (field,)):
+                self._check_value(place, part, set())
+        return reducer, opened
 
     def _check_value(self, place: Place, value: Message, seen: set[int]) -> None:
         if isinstance(value, Weights):

@@ -42,6 +42,8 @@ def block_size(plan: Plan, host: Host) -> int:
     """The most sites that train at once. It raises `Unsuited` if none should."""
     if not plan.recipe.cohort_path:
         raise Unsuited("cohort_path is false")
+    if host.protections:
+        raise Unsuited(f"{host.protections[0].name} needs each site's own update")
     _check_settings(host)
     if plan.cohort_size < FEWEST_IN_ROUND:
         raise Unsuited(f"a round has fewer than {FEWEST_IN_ROUND} sites")

@@ -1,0 +1,62 @@
+"""The tables of a recipe that say how updates travel, and how they are combined."""
+
+from typing import Annotated, Literal, Self, TypeAlias
+
+from pydantic import Field, model_validator
+
+from potluck.core.settings import Count, Positive, Settings, Share
+
+Method: TypeAlias = Literal["bf16", "int8", "int4", "int2", "sparse"]
+
+
+class AggregationSettings(Settings):
+    rule: Literal["mean", "median", "trimmed-mean", "krum", "norm-bound"] = "mean"
+    """How the sites' updates become one."""
+    faulty: Count | None = None
+    """The bad sites in a round that "trimmed-mean" and "krum" withstand. The default is a fifth."""
+    bound: Positive | None = None
+    """The longest update that "norm-bound" lets through. The default is the round's median."""
+    secure: bool = False
+    """Whether sites mask what they send, so that the coordinator learns only sums."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.faulty and self.rule not in ("trimmed-mean", "krum"):
+            raise ValueError('faulty is only for the rules "trimmed-mean" and "krum". Remove it.')
+        if self.bound and self.rule != "norm-bound":
+            raise ValueError('bound is only for the rule "norm-bound". Remove it.')
+        return self
+
+
+class CompressionSettings(Settings):
+    method: Method
+    """How updates are encoded on their way up."""
+    down: Method | Literal["none"] | None = None
+    """How the model's changes are encoded on their way down. The default is `method`."""
+    density: Annotated[Positive, Field(le=0.25)] | None = None
+    """The share of values that "sparse" keeps. The default is 1/32."""
+    decay: Annotated[Positive, Field(le=1)] = 1.0
+    """The share of what a site's encoding has lost that it adds to its next update."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.density and "sparse" not in (self.method, self.down):
+            raise ValueError('density is only for the method "sparse". Remove it.')
+        return self
+
+
+class ContributionSettings(Settings):
+    validator: str | None = None
+    """The site whose held-out rows score the updates."""
+    held_out: str | None = None
+    """Or a file of rows with which the coordinator scores them itself."""
+    smoothing: Share = 0.6
+    """The share of a site's score that carries over from its last round."""
+    exclude: bool = False
+    """Whether to leave out updates that do harm, or that copy the last global update."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.validator is None) == (self.held_out is None):
+            raise ValueError("give one of validator (a site) and held_out (a file).")
+        return self

@@ -1,0 +1,76 @@
+"""Which protections a recipe asks for, in which order, and which cannot go together."""
+
+import inspect
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from potluck.aggregation.protection import Declaration, Protection
+from potluck.aggregation.settings import AggregationSettings
+from potluck.core.errors import InputError
+from potluck.core.messages import Message
+from potluck.core.strategy import State
+from potluck.engine.calls import declaration
+from potluck.engine.evaluation import Evaluation
+
+if TYPE_CHECKING:
+    from potluck.engine.recipe import Recipe
+
+Memories = dict[str, dict[str, Message]]
+"""What each protection keeps at the coordinator, by its name."""
+
+_MEMORIES = "potluck.protections"
+
+
+def protections_of(recipe: "Recipe") -> list[Protection]:
+    """From the step outwards: clip and add noise; screen; then compress or mask."""
+    protections: list[Protection] = []
+    return protections
+
+
+def unprotected(recipe: "Recipe") -> "Recipe":
+    """The recipe for a baseline, in which nothing travels."""
+    plain = {"aggregation": AggregationSettings(), "compression": None, "contributions": None}
+    return recipe.model_copy(update=plain)
+
+
+def check_protections(recipe: "Recipe") -> None:
+    _refuse_conflicts(recipe)
+    for protection in protections_of(recipe):
+        protection.check([step for step in declarations(recipe) if protection.wraps(step)])
+
+
+def _refuse_conflicts(recipe: "Recipe") -> None:
+    aggregation = recipe.aggregation
+    if aggregation.secure and aggregation.rule != "mean":
+        raise InputError(
+            f'aggregation.rule = "{aggregation.rule}" has to see each site\'s update, which '
+            'aggregation.secure hides. Set rule = "mean", or secure = false.'
+        )
+
+
+def declarations(recipe: "Recipe") -> list[Declaration]:
+    """The steps of the strategy, of the task and of evaluation."""
+    return [
+        *(
+            declaration(getattr(owner, name))
+            for owner in (recipe.strategy, recipe.task)
+            for name, _ in inspect.getmembers(type(owner), lambda m: hasattr(m, "reducers"))
+        ),
+        Declaration("evaluation.measure", vars(Evaluation.measure)["reducers"]),
+    ]
+
+
+def memories_in(state: State) -> Memories:
+    return dict(vars(state).get(_MEMORIES, {}))
+
+
+def with_memories(state: State, memories: Mapping[str, Message]) -> State:
+    return state.replace(**{_MEMORIES: memories}) if memories else state
+
+
+def findings_of(recipe: "Recipe", state: State) -> dict[str, Any]:
+    """Those of the strategy, and of each protection."""
+    findings, memories = dict(recipe.strategy.findings(state)), memories_in(state)
+    for protection in protections_of(recipe):
+        findings |= protection.findings(memories.get(protection.name, {}))
+    return findings
