@@ -20,10 +20,11 @@ def predict(
     path: str | os.PathLike[str],
     *,
     best: bool = False,
+    site: str | None = None,
     **settings: Any,
 ) -> pa.Table:
-    """One row of predictions for each row of a file, from a run's last model or its best."""
-    from potluck.engine.trained import TrainedModel  # which imports PyTorch
+    """One row of predictions for each row of a file, from the last model, the best, or a site's."""
+    from potluck.engine.sitemodels import open_model  # which imports PyTorch
 
-    model = TrainedModel.open(Path(run), best)
+    model = open_model(Path(run), best, site)
     return model.predict(model.read(os.fspath(path), settings))

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from potluck.cli.local import Best, RunPath
+from potluck.cli.local import Best, OwnSite, RunPath
 
 RESET = "/new"
 
@@ -15,13 +15,14 @@ def chat(
     run: RunPath,
     system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
     best: Best = False,
+    site: OwnSite = None,
 ) -> None:
     """Talk to a run's language model. Each line that you type, or pipe in, is a message."""
     from potluck.data.conversations import Message
-    from potluck.engine.trained import TrainedModel
+    from potluck.engine.sitemodels import open_model
     from potluck.tracking.terminal import results, text
 
-    reply = TrainedModel.open(run, best).writer
+    reply = open_model(run, best, site).writer
     opening = [Message("system", system)] if system else []
     messages = list(opening)
     for line in _lines():

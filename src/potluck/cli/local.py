@@ -19,6 +19,9 @@ Changes = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Change a setting, as in local.lr=0.1. Repeatable."),
 ]
 Best = Annotated[bool, Option("--best", help="Use the best round by validation, not the last.")]
+OwnSite = Annotated[
+    str | None, Option("--site", metavar="NAME", help="Use this site's own model, not the global.")
+]
 
 
 def demo(
@@ -113,27 +116,29 @@ def predict(
         list[str] | None, Option(metavar="COLUMN", help="Copy a column, such as an id. Repeatable.")
     ] = None,
     best: Best = False,
+    site: OwnSite = None,
     changes: Changes = None,
 ) -> None:
     """Predict for each row of a file."""
     from potluck.cli.predicting import predict_file
 
-    predict_file(run, file, out, keep or [], best, changes or [])
+    predict_file(run, file, out, keep or [], best, site, changes or [])
 
 
 def export(
     run: RunPath,
     folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
     best: Best = False,
+    site: OwnSite = None,
     merge: Annotated[
         bool, Option("--merge", help="Fold a LoRA adapter into its base, to make a whole model.")
     ] = False,
 ) -> None:
     """Copy a run's model, with all that is needed to use it without Potluck."""
-    from potluck.engine.trained import TrainedModel
+    from potluck.engine.sitemodels import open_model
     from potluck.tracking.terminal import say
 
-    TrainedModel.open(run, best).export(folder, merge)
+    open_model(run, best, site).export(folder, merge)
     say(folder)
 
 

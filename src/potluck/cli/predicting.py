@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from potluck.core import disk
 from potluck.core.errors import InputError
 from potluck.engine.recipefile import parse_reading
-from potluck.engine.trained import TrainedModel
+from potluck.engine.sitemodels import open_model
 from potluck.tracking.terminal import notify
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -20,14 +20,20 @@ _NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")
 
 
 def predict_file(
-    run: Path, file: str, out: Path | None, keep: list[str], best: bool, assignments: list[str]
+    run: Path,
+    file: str,
+    out: Path | None,
+    keep: list[str],
+    best: bool,
+    site: str | None,
+    assignments: list[str],
 ) -> None:
     reading = parse_reading(assignments)
     if out and out.suffix.lower() not in (".csv", ".parquet"):
         raise InputError(f"--out should end in .csv or .parquet, which {out} does not.")
     if out and out.exists():
         raise InputError(f"{out} exists. Give another --out, or delete it.")
-    model = TrainedModel.open(run, best)
+    model = open_model(run, best, site)
     rows = model.read(file, reading)
     kept = [(name, rows.column(name)) for name in keep]
     table = model.predict(rows)

@@ -73,6 +73,14 @@ class Fit:
     """The task's mean loss over them, without any extra term."""
 
 
+@dataclass(frozen=True)
+class Gradient:
+    """The task's mean loss over all of a site's training rows, and its gradient."""
+
+    loss: float
+    weights: Weights
+
+
 class Site(Protocol):
     """One site, as a step sees it."""
 
@@ -94,8 +102,18 @@ class Site(Protocol):
     def state(self) -> dict[str, Message]:
         """Private, and lasting across rounds and restarts. A round that fails leaves no trace."""
 
+    private: Weights
+    """The model's tensors that never travel. The methods below take from here those that their
+    `weights` lack, and `fit` puts them back. Hooks and results have only the names in `weights`."""
+
     def rng(self, purpose: str) -> np.random.Generator:
         """Randomness that depends only on the seed, the round, the site and the purpose."""
+
+    def load(self, weights: Weights) -> nn.Module:
+        """The site's model with these weights, in evaluation mode, until its next use."""
+
+    def gradient(self, weights: Weights) -> Gradient:
+        """One pass over the training rows that changes nothing, not even a buffer."""
 
     def fit(
         self,
@@ -138,6 +156,23 @@ class Strategy(Settings):
     @abstractmethod
     def round(self, state: State, fed: Federation) -> State:
         """Run one round at the coordinator."""
+
+    def model_for(self, state: State, site: str) -> Weights:
+        """A site's own model, if the coordinator keeps one for each."""
+        return state.weights
+
+    def own_model(self, site: Site, weights: Weights) -> Weights:
+        """A site's own model, if the site keeps one. `weights` is what `model_for` gave."""
+        return weights
+
+    @property
+    def keeps_models(self) -> bool:
+        return type(self).model_for is not Strategy.model_for
+
+    @property
+    def personalises(self) -> bool:
+        """Whether each site is measured on a model of its own, and is left with it."""
+        return self.keeps_models or type(self).own_model is not Strategy.own_model
 
     def findings(self, state: State) -> dict[str, Any]:
         """What was learned besides the model, as JSON by name, for `findings/NAME.json`."""

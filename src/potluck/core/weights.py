@@ -1,6 +1,15 @@
 """Named tensors with arithmetic: a model's shared state, or a change to it."""
 
-from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
+from collections.abc import (
+    Callable,
+    Container,
+    ItemsView,
+    Iterable,
+    Iterator,
+    KeysView,
+    Mapping,
+    ValuesView,
+)
 
 import torch
 from torch import Tensor
@@ -51,6 +60,12 @@ class Weights(Mapping[str, Tensor]):
     def buffers(self) -> "Weights":
         tensors = {name: t for name, t in self.items() if name in self.buffer_names}
         return Weights(tensors, self.buffer_names)
+
+    def only(self, names: Container[str]) -> "Weights":
+        return Weights({name: t for name, t in self.items() if name in names}, self.buffer_names)
+
+    def without(self, names: Container[str]) -> "Weights":
+        return self.only({name for name in self._tensors if name not in names})
 
     def map(self, function: Callable[..., Tensor], *others: "Weights") -> "Weights":
         """Apply a function to each tensor, together with its namesakes in `others`."""

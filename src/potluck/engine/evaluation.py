@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Any, Literal, Protocol, Self, TypedDict
+from typing import Any, Literal, NotRequired, Protocol, Self, TypedDict
 
 import numpy as np
 import torch
 from pydantic import Field, field_serializer, field_validator, model_validator
-from torch import Tensor
+from torch import Tensor, nn
 
 from potluck.aggregation.reducers import Gather, Sum
 from potluck.core.errors import InputError, RunError
@@ -84,6 +84,8 @@ class Scores(TypedDict):
     sites: dict[str, dict[str, float]]
     site_means: list[str]
     """The pooled metrics that are only means over sites, since they come as one number a site."""
+    shared: NotRequired["Scores"]
+    """The global model's, if the above are those of each site's own."""
 
 
 class TestedSite(Protocol):
@@ -95,6 +97,8 @@ class TestedSite(Protocol):
     def data(self) -> SiteData: ...
     @property
     def trainer(self) -> Trainer: ...
+    def own_model(self, weights: Weights) -> Weights: ...
+    def load(self, weights: Weights) -> nn.Module: ...
 
 
 class Evaluation:
@@ -117,7 +121,13 @@ class Evaluation:
         sites: Sequence[str],
     ) -> Scores:
         """At the coordinator."""
-        out = fed.call(self.measure, sites, send={"weights": weights, "split": split})
+        return self.ask(fed, objective, sites, send={"weights": weights, "split": split})
+
+    def ask(
+        self, fed: Federation, objective: Objective, sites: Sequence[str], **arguments: Any
+    ) -> Scores:
+        """With the `send` and `each` of a call to `measure`."""
+        out = fed.call(self.measure, sites, **arguments)
         return Scores(
             pooled=_metrics(objective, out["tally"], out["own"]),
             sites=dict(out["metrics"]),
@@ -125,12 +135,11 @@ class Evaluation:
         )
 
     @step(tally=Sum(), own=Sum(), metrics=Gather())
-    def measure(self, site: TestedSite, weights: Weights, split: str) -> Reply:
+    def measure(
+        self, site: TestedSite, weights: Weights, split: str, personal: bool = False
+    ) -> Reply:
         trainer = site.trainer
-        trainer.replica.write(weights)
-        model = trainer.replica.model
-        if model.training:
-            model.eval()
+        model = site.load(site.own_model(weights) if personal else weights)
         seen: list[tuple[Any, Any]] = []
         observe = (lambda *pair: seen.append(pair)) if self._own else None
         examples, ranks = site.data.examples[split], trainer.ranks

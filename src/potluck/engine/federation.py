@@ -57,6 +57,10 @@ class Round:
         self._committed = committed or {}
         self._calls = 0
 
+    def skip_calls(self) -> None:
+        """Number further calls beyond the round's own, whose states they must not replace."""
+        self._calls += 10**6
+
     def rng(self, purpose: str) -> np.random.Generator:
         return generator(self._seed, self.round, purpose)
 

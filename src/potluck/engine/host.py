@@ -3,12 +3,15 @@
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from potluck.aggregation.protection import Arguments, Declaration
 from potluck.core import messages
@@ -16,15 +19,18 @@ from potluck.core.errors import PotluckError, RunError, abbreviate
 from potluck.core.messages import Message
 from potluck.core.seeds import derive_seed, generator
 from potluck.core.steps import Reply
-from potluck.core.strategy import Fit, Iteration
+from potluck.core.strategy import Fit, Gradient, Iteration
 from potluck.core.weights import Weights
 from potluck.data.rows import Rows
 from potluck.engine.batches import BatchOrder
 from potluck.engine.calls import Answers, Call, Errand, Note, reducers_of
 from potluck.engine.devices import CPU, Compute, seed_globals
 from potluck.engine.evaluation import Evaluation
+from potluck.engine.gradients import whole_gradient
 from potluck.engine.layouts import speed_up_convolutions
 from potluck.engine.local import Course, Hooks, LocalSettings, Trainer
+from potluck.engine.personal import KEPT, Personal
+from potluck.engine.private import hiding, set_apart
 from potluck.engine.protections import protections_of
 from potluck.engine.ranks import Ranks
 from potluck.engine.recipe import Recipe
@@ -36,6 +42,7 @@ from potluck.tasks.contract import Agreement, Examples, Objective
 log = logging.getLogger(__name__)
 
 _POSITION = "potluck.position"
+_PRIVATE = "potluck.private"
 
 
 class LazySites(Mapping[str, SiteData]):
@@ -69,6 +76,7 @@ class Host:
             "strategy": recipe.strategy,
             "task": recipe.task,
             "census": Census(),
+            "personal": Personal(recipe.personal, recipe.strategy),
             "evaluation": Evaluation(recipe.evaluate, recipe.data.root),
         }
 
@@ -82,6 +90,7 @@ class Host:
             objective.leads = self.ranks.rank == 0
         replica = Replica(objective, recipe.seed, compute.device)
         self.trainer = Trainer(objective, replica, compute, recipe.local, recipe.rounds, self.ranks)
+        set_apart(replica, objective, recipe.personal.private)
         if isinstance(self.sites, LazySites):
             self.sites = self.sites.encoded(objective)
         else:
@@ -196,6 +205,45 @@ class Visit:
     def state(self) -> dict[str, Message]:
         return self._host.load_state(self._errand)
 
+    @contextmanager
+    def _only_reading(self) -> Iterator[None]:
+        """A state that is touched is saved again, which measuring a model should not cost."""
+        untouched = "state" not in vars(self)
+        yield
+        if untouched:
+            vars(self).pop("state", None)
+
+    @property
+    def private(self) -> Weights:
+        initial = self.trainer.replica.private
+        return self.state.get(_PRIVATE, initial) if initial else initial
+
+    @private.setter
+    def private(self, weights: Weights) -> None:
+        self.state[_PRIVATE] = (self.private | weights).only(self.trainer.replica.private)
+
+    def _lacking(self, weights: Weights) -> Weights:
+        lacking = self.trainer.replica.private.without(weights)
+        return self.private.only(lacking) if lacking else lacking
+
+    def own_model(self, weights: Weights) -> Weights:
+        """The whole of it, given what the coordinator has for this site."""
+        with self._only_reading():
+            own = self.state.get(KEPT) or self._host.recipe.strategy.own_model(self, weights)
+            return own | self._lacking(own)
+
+    def load(self, weights: Weights) -> nn.Module:
+        with self._only_reading():
+            self.trainer.replica.write(weights | self._lacking(weights))
+        model = self.trainer.replica.model
+        return model.eval() if model.training else model
+
+    def gradient(self, weights: Weights) -> Gradient:
+        examples, whole = self.data.examples["train"], weights | self._lacking(weights)
+        shuffled = torch.from_numpy(self.rng("gradient").permutation(len(examples)))
+        found = whole_gradient(self.trainer, whole, examples, shuffled)
+        return replace(found, weights=found.weights.only(weights))
+
     def finish(self, weight: float, reply_bytes: int) -> Note:
         return Note(
             weight=float(weight),
@@ -233,9 +281,13 @@ class Visit:
         recipe = self._host.recipe
         settings = recipe.local.changed(local) if local else recipe.local
         course = Course(settings, stage or range(1, recipe.rounds + 1), self._kept(keep, stage))
-        hooks = Hooks(extra_loss, edit_gradients, after_step, loss)
+        private = self._lacking(weights)
+        hooks = hiding(Hooks(extra_loss, edit_gradients, after_step, loss), private)
         order = self.next_batches(examples, settings)
-        fit = self.trainer.fit(weights, examples, order, self.round, hooks, course)
+        fit = self.trainer.fit(weights | private, examples, order, self.round, hooks, course)
+        if private:
+            self.private = fit.weights.only(private)
+            fit = replace(fit, weights=fit.weights.without(private))
         if settings.steps:  # a fit that stopped early leaves its other batches to the next
             self.state[_POSITION] -= max(0, settings.steps - fit.steps * settings.accumulate)
         self.record(fit.examples, fit.loss)

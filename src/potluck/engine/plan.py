@@ -8,6 +8,7 @@ from functools import cached_property
 from potluck.core.errors import InputError, suggest
 from potluck.engine.calls import Backend
 from potluck.engine.federation import Round
+from potluck.engine.personal import Personal
 from potluck.engine.protections import protections_of
 from potluck.engine.recipe import Recipe
 from potluck.engine.sitedata import COMMON_TEST, SPLITS, Census, Counts, Split
@@ -25,6 +26,10 @@ class Plan:
     @cached_property
     def objective(self) -> Objective:
         return self.recipe.task.objective(self.agreed, self.recipe.model, self.recipe.data.root)
+
+    @property
+    def personal(self) -> Personal:
+        return Personal(self.recipe.personal, self.recipe.strategy)
 
     def sizes(self, split: Split) -> dict[str, int]:
         """The number of rows at each site that has any in a split."""
@@ -64,6 +69,7 @@ def make_plan(
     _check_sites(recipe, counts.keys(), training)
     for protection in protections:
         protection.check_sites(counts.keys(), recipe.strategy.sites_per_round or training)
+    _check_private(recipe, counts)
     # Through JSON, so that a resumed run and a real site see what this one does.
     return Plan(recipe, counts, json.loads(json.dumps(recipe.task.agree(fed))))
 
@@ -71,6 +77,14 @@ def make_plan(
 def _rows(counts: Mapping[str, Counts], split: Split) -> dict[str, int]:
     key = f"{split}_rows"
     return {site: n for site, own in counts.items() if (n := own[key])}  # type: ignore[literal-required]
+
+
+def _check_private(recipe: Recipe, counts: Mapping[str, Counts]) -> None:
+    if recipe.personal.private and not all(own["train_rows"] for own in counts.values()):
+        raise InputError(
+            "With personal.private, only a site that trains has a whole model. Give each site its "
+            "own held-out rows, in place of data.test_only or one source for all of them."
+        )
 
 
 def _check_sites(recipe: Recipe, sites: Collection[str], training: int) -> None:

@@ -22,6 +22,7 @@ from potluck.engine.attendance import FederationSettings
 from potluck.engine.devices import DeviceName, Precision
 from potluck.engine.evaluation import EvaluateSettings
 from potluck.engine.local import LocalSettings
+from potluck.engine.personal import PersonalSettings
 from potluck.engine.protections import check_protections
 from potluck.models.settings import ModelSettings
 from potluck.strategies import STRATEGIES
@@ -51,6 +52,7 @@ class Recipe(Settings):
     aggregation: AggregationSettings = Field(default_factory=AggregationSettings)
     compression: CompressionSettings | None = None
     contributions: ContributionSettings | None = None
+    personal: PersonalSettings = Field(default_factory=PersonalSettings)
     evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
     federation: FederationSettings = Field(default_factory=FederationSettings)
 
@@ -61,6 +63,15 @@ class Recipe(Settings):
         quorum, cohort = self.federation.quorum, self.strategy.sites_per_round
         if quorum and cohort and quorum > cohort:
             raise ValueError(f"federation.quorum is {quorum}, but a round has {cohort} sites.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_finetuning(self) -> Self:
+        try:
+            if self.personal.finetune:
+                self.local.changed(self.personal.finetune)
+        except InputError as error:
+            raise InputError(f"personal.finetune takes the keys of [local]. {error}") from None
         return self
 
     def tables(self) -> dict[str, Any]:

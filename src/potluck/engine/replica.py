@@ -26,8 +26,14 @@ class Replica:
             {name: p for name, p in self.model.named_parameters() if p.requires_grad}
         )
         self._buffer_names = [name for name, _ in self.model.named_buffers() if name in saved]
+        self.private = Weights({})
+        """The tensors that never travel, as every site starts with them."""
         if not self.parameters:
             raise InputError("The model has no parameter to train.")
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.parameters, *self._buffer_names]
 
     def _shared(self) -> dict[str, Tensor]:
         # Buffers are looked up each time, since a module may replace one instead of changing it.

@@ -17,6 +17,7 @@ from potluck.engine.devices import CPU, seed_globals
 from potluck.engine.evaluation import LOWER_IS_BETTER, Evaluation, Scores
 from potluck.engine.federation import Round
 from potluck.engine.plan import Plan
+from potluck.engine.private import set_apart
 from potluck.engine.protections import Memories, memories_in, protections_of, with_memories
 from potluck.engine.replica import Replica
 from potluck.engine.sitedata import COMMON_TEST
@@ -32,8 +33,14 @@ def silent(title: str, done: int, total: int) -> AbstractContextManager[Callable
 class Coordinator:
     """Runs a plan's rounds over a back end, from wherever its checkpoints stand."""
 
-    def __init__(self, plan: Plan, backend: Backend, checkpoints: Checkpoints) -> None:
+    def __init__(
+        self, plan: Plan, backend: Backend, checkpoints: Checkpoints, whole: bool = False
+    ) -> None:
+        """With `whole`, as for a baseline, no part of the model is private."""
         self.plan = plan
+        self.kept: dict[str, str] = {}
+        """After the run, the stamp of the state that holds each site's own model."""
+        self._whole = whole
         self.backend = backend
         self.checkpoints = checkpoints
         self.evaluation = Evaluation(plan.recipe.evaluate, plan.recipe.data.root)
@@ -51,17 +58,34 @@ class Coordinator:
                 state, scores = checkpoints.load(checkpoints.rounds_done)
                 self._memories = memories_in(state)
             else:
-                state = recipe.strategy.start(Replica(self.plan.objective, recipe.seed).read())
+                state = recipe.strategy.start(self._first_weights())
                 if recipe.evaluate.best != "loss" and not recipe.evaluate.due(0, recipe.rounds):
-                    self._best(0, self.evaluate(self.federation(0), state.weights))  # finds a typo
+                    self._best(0, self.evaluate(self.federation(0), state))  # finds a typo
                 scores = self._finish_round(self.federation(0), state)
             for number in range(checkpoints.rounds_done + 1, recipe.rounds + 1):
                 fed = self.federation(number)
                 state = self._play(fed, state)
                 scores = self._finish_round(fed, state)
                 advance(checkpoints.records[-1])
+            fed = self.federation(recipe.rounds)
+            if self.plan.personal.differs(self.plan.objective) and not self._whole:
+                self._keep_own_models(fed, state)
+                if recipe.personal.finetune is not None:
+                    return self.evaluate(fed, state, tuned=True)
             # `rounds` may have been lowered to a round that was not due for evaluation.
-            return scores or self.evaluate(self.federation(recipe.rounds), state.weights)
+            return scores or self.evaluate(fed, state)
+
+    def _first_weights(self) -> Weights:
+        objective, recipe = self.plan.objective, self.plan.recipe
+        replica = set_apart(Replica(objective, recipe.seed), objective, recipe.personal.private)
+        return replica.read().without(() if self._whole else replica.private)
+
+    def _keep_own_models(self, fed: Round, state: State) -> None:
+        """This is never committed, so a run that is continued knows nothing of it."""
+        fed.skip_calls()
+        with suppress(NoReplies):
+            self.plan.personal.finish(fed, state, self._trainers)
+        self.kept = dict(fed.stamps)
 
     def federation(self, round: int) -> Round:
         recipe = self.plan.recipe
@@ -79,13 +103,24 @@ class Coordinator:
             memories=self._memories,
         )
 
-    def evaluate(self, fed: Round, weights: Weights) -> dict[str, Scores]:
+    def evaluate(self, fed: Round, state: State, tuned: bool = False) -> dict[str, Scores]:
         scores: dict[str, Scores] = {}
         for split in ("validation", "test"):
             if sites := list(self.plan.sizes(split)):
                 with suppress(NoReplies):  # under a quorum, training does not wait for testers
-                    objective = self.plan.objective
-                    scores[split] = self.evaluation.run(fed, objective, weights, split, sites)
+                    scores[split] = self._measure(fed, state, split, sites, tuned)
+        return scores
+
+    def _measure(
+        self, fed: Round, state: State, split: str, sites: list[str], tuned: bool
+    ) -> Scores:
+        objective, personal = self.plan.objective, self.plan.personal
+        if sites == [COMMON_TEST] or not (tuned or personal.differs_in_rounds(objective)):
+            return self.evaluation.run(fed, objective, state.weights, split, sites)
+        arguments = personal.arguments(state, split=split, personal=True)
+        scores = self.evaluation.ask(fed, objective, sites, **arguments)
+        if personal.has_global_model(objective):
+            scores["shared"] = self.evaluation.run(fed, objective, state.weights, split, sites)
         return scores
 
     def _play(self, fed: Round, state: State) -> State:
@@ -112,7 +147,7 @@ class Coordinator:
                 losses[site] = losses.get(site, 0) + note["loss"]
         loss = sum(losses.values()) / examples.total() if losses else None
         due = recipe.evaluate.due(fed.round, recipe.rounds)
-        scores = self.evaluate(fed, state.weights) if due else {}
+        scores = self.evaluate(fed, state) if due else {}
         training = Scores(
             pooled={} if loss is None else {"loss": loss},
             sites={site: {"loss": losses[site] / examples[site]} for site in losses},
@@ -140,7 +175,7 @@ class Coordinator:
         best, metric = self.checkpoints.best, self.plan.recipe.evaluate.best
         if "validation" not in scores:
             return best
-        pooled = scores["validation"]["pooled"]
+        pooled = scores["validation"].get("shared", scores["validation"])["pooled"]
         if metric not in pooled:
             raise InputError(f"evaluate.best: no metric is {metric!r}. {suggest(metric, pooled)}")
         sign = -1 if metric in LOWER_IS_BETTER else 1
@@ -149,8 +184,12 @@ class Coordinator:
         return best
 
 
-def _metric_records(round: int, scores: Mapping[str, Scores]) -> Iterator[dict[str, Any]]:
+def _metric_records(
+    round: int, scores: Mapping[str, Scores], prefix: str = ""
+) -> Iterator[dict[str, Any]]:
     for split, score in scores.items():
+        if "shared" in score:
+            yield from _metric_records(round, {split: score["shared"]}, "global_")
         for site, metrics in [(None, score["pooled"]), *score["sites"].items()]:
             if site != COMMON_TEST:
                 for metric, value in metrics.items():
@@ -158,6 +197,6 @@ def _metric_records(round: int, scores: Mapping[str, Scores]) -> Iterator[dict[s
                         "round": round,
                         "site": site,
                         "split": split,
-                        "metric": metric,
+                        "metric": prefix + metric,
                         "value": value,
                     }

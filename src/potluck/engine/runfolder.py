@@ -23,7 +23,7 @@ LOCK_WAIT_SECONDS = 3
 
 # These may change between two commands of one run. Data is known by its values, not its paths.
 _FREE = {
-    *("rounds", "device", "threads", "cohort_path"),
+    *("rounds", "device", "threads", "cohort_path", "personal.finetune"),
     *(f"data.{key}" for key in ("root", "path", "sites", "test", "dataset")),
     *(f"evaluate.{key}" for key in ("every", "rounds", "batch_size", "report", "groups")),
     *(f"federation.{key}" for key in ("sites", "quorum", "deadline")),

@@ -81,6 +81,9 @@ class Summary:
                 reports[split] = report(own, plan.sizes(split), plan.recipe.evaluate)
                 for site, metrics in own.items():
                     sites[site]["metrics"] = metrics
+                if shared := self.scores[split].get("shared"):
+                    for site in own.keys() & shared["sites"].keys():
+                        sites[site]["global"] = shared["sites"][site]
         for name, entry in sites.items():
             entry.setdefault("metrics", {})
             baselines = {
@@ -96,6 +99,10 @@ class Summary:
             "sites": sites,
             "reports": reports,
         }
+        if plan.personal.differs(plan.objective):
+            results["personal"] = True
+        if headline and "shared" in headline:
+            results["global"] = headline["shared"]["pooled"]
         if plan.recipe.data.train_on_validation:
             results["trained_on_validation"] = True
         if self.baselines:

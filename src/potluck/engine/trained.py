@@ -34,11 +34,16 @@ from potluck.tasks.text.writing import WritingObjective
 CARD = "potluck.json"
 
 
-def save_model(plan: Plan, weights: Weights, round: int, folder: Path) -> None:
-    """Make a folder that holds all that is needed to use the model, wherever it is moved."""
+def save_model(
+    plan: Plan, weights: Weights, round: int, folder: Path, site: str | None = None
+) -> None:
+    """Make a folder that holds all that is needed to use the model, wherever it is moved.
+
+    Unless it is the model of one `site`, its private tensors are as the sites started with them.
+    """
     recipe = plan.recipe
     replica = Replica(plan.objective, recipe.seed)
-    replica.write(weights)
+    replica.write(weights if len(weights) == len(replica.names) else replica.read() | weights)
     folder.mkdir()
     plan.objective.save(replica.model, folder)
     tables = recipe.tables()
@@ -55,6 +60,10 @@ def save_model(plan: Plan, weights: Weights, round: int, folder: Path) -> None:
         "reading": reading,
         "agreed": plan.agreed,
     }
+    if site is not None:
+        card["site"] = site
+    elif not plan.personal.has_global_model(plan.objective):
+        card["partial"] = True
     _write_card(card, folder)
 
 

@@ -134,7 +134,8 @@ class Baselines:
         host = Host(recipe, sites, SiteStates(folder / "sites", durable=False))
         host.adopt(plan.agreed)
         with self._machines.share(plan, host).backend(plan, host) as backend:
-            run = Coordinator(plan, backend, Checkpoints(folder, folder / "metrics.jsonl"))
+            checkpoints = Checkpoints(folder, folder / "metrics.jsonl")
+            run = Coordinator(plan, backend, checkpoints, whole=True)
             with run.checkpoints.writing_behind(host.states):
                 run.run(self._progress, name)
             yield run

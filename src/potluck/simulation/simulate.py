@@ -14,6 +14,7 @@ from potluck.engine.recipe import Recipe
 from potluck.engine.rounds import Coordinator, Progress, silent
 from potluck.engine.runfolder import RunFolder
 from potluck.engine.sitedata import SiteData
+from potluck.engine.sitemodels import save_site_models
 from potluck.engine.sitestates import SiteStates
 from potluck.engine.summary import Summary
 from potluck.engine.team import Source, Team, make_host, threads_per_rank
@@ -87,7 +88,9 @@ def simulate(
             if plan.cohort_size >= FEWEST_IN_ROUND:  # with fewer, there is no choice to report
                 log.info("Training takes the %s path: %s.", share.route.name, share.route.reason)
             with share.backend(plan, host) as backend, checkpoints.writing_behind(host.states):
-                summary.scores = Coordinator(plan, backend, checkpoints).run(progress)
+                run = Coordinator(plan, backend, checkpoints)
+                summary.scores = run.run(progress)
+            save_site_models(plan, host.states, run.kept, out)
             if baselines:
                 rivals = Baselines(plan, host, folder.private, machines, progress)
                 summary.baselines = {"alone": rivals.alone(tables), "pooled": rivals.pooled()}

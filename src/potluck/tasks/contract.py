@@ -95,6 +95,8 @@ class Objective(ABC):
 
     leads = True
     """False on all but the first of a site's ranks, which leave to it what is done only once."""
+    has_global_model = True
+    """False if predictions need the `private` parts, so that only a site's own model is whole."""
 
     @property
     def gains_from_bf16(self) -> bool:
@@ -104,6 +106,10 @@ class Objective(ABC):
     @abstractmethod
     def build(self) -> nn.Module:
         """A new model. Torch's global generator is seeded beforehand."""
+
+    def private(self, model: nn.Module) -> list[str]:
+        """The modules or tensors, by name, that each site trains for itself and never sends."""
+        return []
 
     def place(self, model: nn.Module, half: torch.dtype | None) -> None:  # noqa: B027
         """Fit a new model, now on its device, to the mixed precision that it will run in."""

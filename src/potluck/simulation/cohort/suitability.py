@@ -77,6 +77,8 @@ def prepare(host: Host, examples: Examples) -> Lockstep:
 
 
 def _check_settings(host: Host) -> None:
+    if host.trainer.replica.private:
+        raise Unsuited("parts of the model are private")
     if _pull(host.recipe.strategy) and host.recipe.local.clip:
         raise Unsuited("FedProx is combined with local.clip")
     if type(host.trainer.objective).loss not in _LOSSES_OF_OUTPUTS:

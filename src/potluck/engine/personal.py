@@ -1,0 +1,68 @@
+"""Each site's own model: whether there is one, and how it is finished after the last round."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pydantic import Field
+
+from potluck.core.settings import OneOrMore, Settings
+from potluck.core.steps import Federation, Reply, step
+from potluck.core.strategy import Site, State, Strategy
+from potluck.core.weights import Weights
+from potluck.tasks.contract import Objective
+
+KEPT = "potluck.model"
+"""Where a site's finished model is in its state."""
+
+
+class PersonalSettings(Settings):
+    private: OneOrMore[str] = Field(default_factory=list)
+    """Parts of the model that never leave a site: modules by name, "head" or "norms"."""
+    finetune: dict[str, Any] | None = None
+    """After the last round each site trains its model once more, with these changes to [local]."""
+
+
+class OwningSite(Site, Protocol):
+    def own_model(self, weights: Weights) -> Weights: ...
+
+
+@dataclass(frozen=True)
+class Personal:
+    settings: PersonalSettings
+    strategy: Strategy
+
+    def has_global_model(self, objective: Objective) -> bool:
+        """Whether the shared weights make a whole model."""
+        return objective.has_global_model and not self.settings.private
+
+    def differs_in_rounds(self, objective: Objective) -> bool:
+        """Whether the sites' models differ already before any fine-tuning."""
+        return self.strategy.personalises or not self.has_global_model(objective)
+
+    def differs(self, objective: Objective) -> bool:
+        return self.settings.finetune is not None or self.differs_in_rounds(objective)
+
+    def arguments(self, state: State, **others: Any) -> Mapping[str, Any]:
+        """Those of `Federation.call` for a step that starts from each site's own `weights`."""
+        if not self.strategy.keeps_models:
+            return {"send": {"weights": state.weights, **others}}
+        return {
+            "send": others,
+            "each": lambda site: {"weights": self.strategy.model_for(state, site)},
+        }
+
+    def finish(self, fed: Federation, state: State, sites: Sequence[str]) -> None:
+        """At the coordinator."""
+        fed.call(self.keep, sites, **self.arguments(state))
+
+    @step()
+    def keep(self, site: OwningSite, weights: Weights) -> Reply:
+        """Nothing: the site's own model stays with it."""
+        model = site.own_model(weights)
+        if self.settings.finetune is not None:
+            once = range(site.round, site.round + 1)
+            model = site.fit(model, local=self.settings.finetune, stage=once).weights
+        site.state.clear()  # no round builds on this version
+        site.state[KEPT] = model
+        return Reply()
