@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from potluck.aggregation.compression import Compression
 from potluck.aggregation.protection import Declaration, Protection
 from potluck.aggregation.settings import AggregationSettings
 from potluck.core.errors import InputError
@@ -24,6 +25,8 @@ _MEMORIES = "potluck.protections"
 def protections_of(recipe: "Recipe") -> list[Protection]:
     """From the step outwards: clip and add noise; screen; then compress or mask."""
     protections: list[Protection] = []
+    if recipe.compression:
+        protections.append(Compression(recipe.compression))
     return protections
 
 
@@ -45,6 +48,12 @@ def _refuse_conflicts(recipe: "Recipe") -> None:
         raise InputError(
             f'aggregation.rule = "{aggregation.rule}" has to see each site\'s update, which '
             'aggregation.secure hides. Set rule = "mean", or secure = false.'
+        )
+    if aggregation.secure and recipe.compression:
+        raise InputError(
+            "aggregation.secure can only add values that all sites encode alike, and under "
+            "[compression] each has scales or places of its own. Remove one of them; to save "
+            "bytes in a secure run, raise local.steps or local.epochs and lower rounds."
         )
 
 

@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+from potluck.aggregation.compression import sent_in_full
 from potluck.core import disk, messages
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
@@ -104,7 +105,8 @@ class Remote:
             "arguments": [blob.model_dump() for blob, _ in arguments],
         }
         job = Job.model_validate(work | {"id": _digest(work)})
-        sent = {**call.send, **errand.send}
+        unfolded = sent_in_full(reducers)
+        sent = [call.send, errand.send, unfolded]
         if self._own_strategy and call.step.startswith("strategy."):
             expected = Expectation(call.step, reducers, frozenset(), MAX_WEIGHT)
         else:
@@ -112,7 +114,7 @@ class Remote:
             expected = Expectation(
                 call.step, reducers, layouts_in(sent), rows, self.trials.get(call.step)
             )
-        sent_bytes = sum(blob.size for blob, _ in arguments)
+        sent_bytes = sum(blob.size for blob, _ in arguments) + messages.size(unfolded)
         return Slot(
             job,
             blobs={blob.digest: path for blob, path in [*arguments, *filter(None, [agreed])]},

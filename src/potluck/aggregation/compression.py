@@ -1,0 +1,179 @@
+"""Fewer bytes in both directions, with error feedback, under any strategy.
+
+Up, a site adds what the encoding lost to its next update (Karimireddy et al. 2019,
+arXiv:1901.09847). Down, sites hold a copy of the Weights that all are sent, and the coordinator
+encodes the way from that copy to the real ones, so what one round loses is in the next round's
+change. Buffers travel exactly: a rounded variance could be negative.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from potluck.aggregation.codecs import Codec, codec
+from potluck.aggregation.flat import flatten, hollow, shape_digest, unflatten
+from potluck.aggregation.protection import Arguments, Coordination, Declaration, Protection, Request
+from potluck.aggregation.settings import CompressionSettings
+from potluck.core.errors import InputError
+from potluck.core.messages import Message
+from potluck.core.steps import Outcome, Reducer, Reply
+from potluck.core.strategy import Site
+from potluck.core.weights import Weights
+
+_DOWN = "potluck.down"
+"""The argument that stands for all shared Weights: each whole, or as a change to a site's copy."""
+
+
+class Compression(Protection):
+    def __init__(self, settings: CompressionSettings) -> None:
+        down = settings.down or settings.method
+        self._up = codec(settings.method, settings.density)
+        self._down = None if down == "none" else codec(down, settings.density)
+        self._decay = settings.decay
+
+    def wraps(self, step: Declaration) -> bool:
+        return bool(step.updates)
+
+    def check(self, steps: Sequence[Declaration]) -> None:
+        if not steps:
+            raise InputError(
+                "[compression] finds no update in this strategy's replies. "
+                "Name the field that holds the change `delta`, or remove the table."
+            )
+
+    def answer(
+        self,
+        site: Site,
+        step: Declaration,
+        arguments: Arguments,
+        inner: Callable[[Arguments], Reply],
+    ) -> Reply:
+        key = f"potluck.compression.{step.name}"
+        kept = site.state.get(key, {"copies": {}, "lost": {}})
+        arguments = dict(arguments)
+        copies = {
+            name: sent if isinstance(sent, Weights) else self._advance(kept["copies"][name], sent)
+            for name, sent in arguments.pop(_DOWN, {}).items()
+        }
+        reply = inner(arguments := copies | arguments)
+        shapes, lost = _shapes_in(arguments), dict(kept["lost"])
+        for field in step.updates:
+            update = reply.fields[field]
+            if not isinstance(update, Weights) or shape_digest(update.parameters) not in shapes:
+                raise ValueError(f"To be compressed, {field} must be a change to Weights sent.")
+            vector = flatten(update.parameters)
+            if field in lost and reply.weight:  # a reply without weight carries nothing home
+                # Other fields are running totals, such as controls, which may lose nothing.
+                vector.add_(lost.pop(field), alpha=self._decay if field == "delta" else 1)
+            reply.fields[field] = _encoded(self._up, vector, update)
+            if reply.weight:
+                lost[field] = vector.sub_(self._up.decode(reply.fields[field]["code"], len(vector)))
+        site.state[key] = {"copies": copies, "lost": lost}
+        return reply
+
+    def call(
+        self, fed: Coordination, request: Request, inner: Callable[[Request], Outcome]
+    ) -> Outcome:
+        memory = fed.memory(self)
+        last = memory.get(request.step.name, {"copies": {}, "holders": []})
+        shapes, holders = _shapes_in(request.send), set(last["holders"]) & set(request.sites)
+        shared = {k: v for k, v in request.send.items() if self._down and isinstance(v, Weights)}
+        copies, changes = self._catch_up(last["copies"] if holders else {}, shared)
+        send = {name: value for name, value in request.send.items() if name not in shared}
+        if alike := len(holders) in (0, len(request.sites)):
+            send[_DOWN] = changes
+
+        def each(site: str) -> Arguments:
+            shapes.update(_shapes_in(own := request.each(site)))
+            return own if alike else {**own, _DOWN: changes if site in holders else copies}
+
+        reducers = {
+            field: Decoding(reducer, self._up, shapes) if field in request.step.updates else reducer
+            for field, reducer in request.reducers.items()
+        }
+        out = inner(replace(request, send=send, each=each, reducers=reducers))
+        memory[request.step.name] = {"copies": copies, "holders": out.sites}
+        return out
+
+    def forget(self, memory: dict[str, Message], site: str) -> None:
+        for last in memory.values():
+            last["holders"] = [holder for holder in last["holders"] if holder != site]
+
+    def received(self, fed: Coordination, request: Request) -> Arguments:
+        """The shared arguments of a call that has just ended, as its sites saw them."""
+        return {**request.send, **fed.memory(self)[request.step.name]["copies"]}
+
+    def _catch_up(
+        self, copies: Mapping[str, Weights], wanted: Mapping[str, Weights]
+    ) -> tuple[dict[str, Weights], dict[str, Message]]:
+        """The sites' next copies, and what takes them there."""
+        after, changes = dict(wanted), dict[str, Message](wanted)
+        for name, weights in wanted.items():
+            copy = copies.get(name)
+            if self._down and copy and shape_digest(copy) == shape_digest(weights):
+                way = flatten(weights.parameters).sub_(flatten(copy.parameters))
+                changes[name] = _encoded(self._down, way, weights)
+                after[name] = self._advance(copy, changes[name])
+        return after, changes
+
+    def _advance(self, copy: Weights, change: Message) -> Weights:
+        if self._down is None:
+            raise ValueError("The weights came compressed, but compression.down is none.")
+        way = _decoded(self._down, change, copy)
+        return copy | copy.parameters + way.parameters | way.buffers
+
+
+class Decoding(Reducer):
+    """Hands another reducer the updates that encodings stand for."""
+
+    def __init__(self, inner: Reducer, codec: Codec, shapes: Mapping[str, Weights]) -> None:
+        self.shapes = shapes
+        """Of the Weights that were sent. A reply can only unfold to one of them."""
+        self._inner = inner
+        self._codec = codec
+
+    def add(self, total: Message, value: Message, site: str, weight: float) -> Message:
+        return self._inner.add(total, self._decode(value), site, weight)
+
+    def merge(self, total: Message, part: Message) -> Message:
+        return self._inner.merge(total, part)
+
+    def finish(self, total: Message, weight: float) -> Any:
+        return self._inner.finish(total, weight)
+
+    def opened(self, value: Message) -> tuple[Reducer, Message]:
+        return self._inner.opened(self._decode(value))
+
+    def _decode(self, value: Message) -> Weights:
+        match value:
+            case {"shape": str(shape), "code": Tensor(), "buffers": dict(buffers)} if (
+                shape in self.shapes and all(isinstance(t, Tensor) for t in buffers.values())
+            ):
+                return _decoded(self._codec, value, self.shapes[shape])
+        raise ValueError("it is no compressed update to this model")
+
+
+def sent_in_full(reducers: Mapping[str, Reducer]) -> list[Weights]:
+    """The shapes of the Weights in a call, however few bytes stood for them."""
+    decodings = (reducer for reducer in reducers.values() if isinstance(reducer, Decoding))
+    return next((list(decoding.shapes.values()) for decoding in decodings), [])
+
+
+def _shapes_in(arguments: Arguments) -> dict[str, Weights]:
+    sent = (value for value in arguments.values() if isinstance(value, Weights))
+    return {shape_digest(weights.parameters): hollow(weights) for weights in sent}
+
+
+def _encoded(codec: Codec, vector: Tensor, source: Weights) -> Message:
+    shape = shape_digest(source.parameters)
+    return {"shape": shape, "code": codec.encode(vector), "buffers": dict(source.buffers)}
+
+
+def _decoded(codec: Codec, encoded: Message, like: Weights) -> Weights:
+    parameters, buffers = like.parameters, encoded["buffers"]
+    if not buffers.keys() <= like.buffer_names:
+        raise ValueError("it has buffers that the model lacks")
+    length = sum(tensor.numel() for tensor in parameters.values())
+    return unflatten(codec.decode(encoded["code"], length), parameters) | Weights(buffers, buffers)

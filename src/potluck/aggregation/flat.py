@@ -1,0 +1,34 @@
+"""Weights as one vector, and back."""
+
+import hashlib
+import json
+
+import torch
+from torch import Tensor
+
+from potluck.core.weights import Weights
+
+
+def flatten(weights: Weights, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A new vector of all values, in the order of the tensors' names."""
+    vector = torch.empty(sum(tensor.numel() for tensor in weights.values()), dtype=dtype)
+    for name, view in unflatten(vector, weights).items():
+        view.copy_(weights[name])
+    return vector
+
+
+def unflatten(vector: Tensor, like: Weights) -> Weights:
+    """Views of the vector, with the names and shapes of `like`."""
+    names = sorted(like)
+    parts = dict(zip(names, vector.split([like[name].numel() for name in names]), strict=True))
+    return Weights({name: parts[name].view(t.shape) for name, t in like.items()}, like.buffer_names)
+
+
+def hollow(weights: Weights) -> Weights:
+    """Names, shapes and types that take no memory."""
+    return weights.to("meta")
+
+
+def shape_digest(weights: Weights) -> str:
+    shapes = sorted((name, tuple(tensor.shape)) for name, tensor in weights.items())
+    return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()[:16]
