@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from potluck.core.messages import Message
+from potluck.core.setup import Setup
 
 
 class Reducer(ABC):
@@ -79,6 +80,10 @@ class Outcome:
 
 class Federation(Protocol):
     """The sites, as the coordinator's code sees them during one round."""
+
+    @property
+    def setup(self) -> Setup:
+        """It exists once the sites have agreed on their data."""
 
     @property
     def round(self) -> int:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from potluck.core.messages import Message
 from potluck.core.settings import Count, Settings
+from potluck.core.setup import Setup
 from potluck.core.steps import Federation
 from potluck.core.weights import Weights
 
@@ -148,6 +149,9 @@ class Strategy(Settings):
     """A built-in strategy, or "file.py:Class"."""
     sites_per_round: Count | None = None
     """How many sites are drawn for each round. The default is all."""
+
+    def check(self, setup: Setup) -> None:
+        """Raise `InputError` if the settings do not fit the run. No site has trained yet."""
 
     def start(self, weights: Weights) -> State:
         """The state before the first round."""

@@ -12,6 +12,7 @@ from potluck.core import messages
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.core.seeds import generator
+from potluck.core.setup import Setup
 from potluck.core.steps import Outcome, Reply
 from potluck.engine.attendance import NoReplies
 from potluck.engine.calls import Backend, Call, Errand, Note, declaration, fold, into_blocks
@@ -22,6 +23,8 @@ log = logging.getLogger(__name__)
 
 class Round:
     """One attempt at one round. What it gathers counts only once the round is committed."""
+
+    setup: Setup
 
     def __init__(
         self,

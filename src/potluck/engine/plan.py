@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from potluck.core.errors import InputError, suggest
+from potluck.core.setup import Setup
 from potluck.engine.calls import Backend
 from potluck.engine.federation import Round
 from potluck.engine.personal import Personal
 from potluck.engine.protections import protections_of
 from potluck.engine.recipe import Recipe
+from potluck.engine.replica import Replica
 from potluck.engine.sitedata import COMMON_TEST, SPLITS, Census, Counts, Split
 from potluck.tasks.contract import Agreement, Objective
 
@@ -44,6 +46,18 @@ class Plan:
         return self.recipe.strategy.sites_per_round or len(self.sizes("train"))
 
     @property
+    def setup(self) -> Setup:
+        recipe = self.recipe
+        return Setup(
+            rounds=recipe.rounds,
+            root=recipe.data.root,
+            task=recipe.task,
+            sizes=self.sizes("train"),
+            cohort_size=self.cohort_size,
+            build=lambda: Replica(self.objective, recipe.seed).model,
+        )
+
+    @property
     def headline_split(self) -> Split:
         return "test" if self.sizes("test") else "validation"
 
@@ -71,7 +85,9 @@ def make_plan(
         protection.check_sites(counts.keys(), recipe.strategy.sites_per_round or training)
     _check_private(recipe, counts)
     # Through JSON, so that a resumed run and a real site see what this one does.
-    return Plan(recipe, counts, json.loads(json.dumps(recipe.task.agree(fed))))
+    plan = Plan(recipe, counts, json.loads(json.dumps(recipe.task.agree(fed))))
+    recipe.strategy.check(plan.setup)
+    return plan
 
 
 def _rows(counts: Mapping[str, Counts], split: Split) -> dict[str, int]:

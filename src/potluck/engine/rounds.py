@@ -91,7 +91,7 @@ class Coordinator:
         recipe = self.plan.recipe
         cohort_size = recipe.strategy.sites_per_round
         stamps = self.checkpoints.stamps
-        return Round(
+        fed = Round(
             self.backend,
             recipe.seed,
             round,
@@ -102,6 +102,8 @@ class Coordinator:
             protections=self._protections,
             memories=self._memories,
         )
+        fed.setup = self.plan.setup
+        return fed
 
     def evaluate(self, fed: Round, state: State, tuned: bool = False) -> dict[str, Scores]:
         scores: dict[str, Scores] = {}

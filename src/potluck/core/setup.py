@@ -1,0 +1,22 @@
+"""What a strategy may know of its run, besides its own settings."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import nn
+
+from potluck.core.settings import Settings
+
+
+@dataclass(frozen=True)
+class Setup:
+    rounds: int
+    root: Path
+    """The folder that the recipe's paths are relative to."""
+    task: Settings
+    sizes: Mapping[str, int]
+    """The number of training rows at each site that trains."""
+    cohort_size: int
+    build: Callable[[], nn.Module]
+    """A new model on the CPU, in evaluation mode, as the sites start with it."""
