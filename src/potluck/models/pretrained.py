@@ -13,7 +13,7 @@ import torch
 
 from potluck.core.errors import InputError, PotluckError, abbreviate, import_extra, suggest
 from potluck.core.usercode import is_reference
-from potluck.models import adapters, memory
+from potluck.models import adapters, memory, pairing
 from potluck.models.blueprint import NETWORKS
 from potluck.models.settings import ModelSettings
 
@@ -39,6 +39,7 @@ class Pretrained:
         """`changes` are what the task sets in the configuration, such as its labels."""
         self.settings = settings
         self.head = head
+        self._root = root
         self._changes = changes
         folder = root / Path(settings.name).expanduser()
         self._weights_from = str(folder.resolve()) if folder.is_dir() else settings.name
@@ -80,6 +81,15 @@ class Pretrained:
         return tokenizer
 
     @cached_property
+    def is_paired(self) -> bool:
+        """Whether the files hold only an encoder, of which a copy becomes the decoder."""
+        return self.head == "Seq2SeqLM" and not self.config.is_encoder_decoder
+
+    def with_head(self, head: Head) -> "Pretrained":
+        """The same files, for another task."""
+        return Pretrained(self.settings, self._root, head)
+
+    @cached_property
     def longest(self) -> int:
         """The most tokens that the model takes."""
         positions = getattr(self.config.get_text_config(), "max_position_embeddings", None)
@@ -92,6 +102,11 @@ class Pretrained:
         settings = self.settings
         # A frozen base stays in its file's type until it is known what it will compute in.
         model, fresh = self._base("auto" if settings.lora else torch.float32)
+        if settings.lora and self.is_paired:
+            raise InputError(
+                f"{settings.name} has no decoder, and the one that it is given must train in "
+                f'full. Remove model.lora, or choose a model such as "{SEQ2SEQ_MODEL}".'
+            )
         if settings.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise InputError(f"{settings.name} lacks model.gradient_checkpointing. Remove it.")
@@ -129,9 +144,22 @@ class Pretrained:
         """The model, and the names of the parameters that its files did not supply."""
         if getattr(self.config, "pad_token_id", None) is None:
             self.config.pad_token_id = self.tokenizer.pad_token_id
-        config = deepcopy(self.config)  # a model keeps its configuration, and changes it
+        if not self.is_paired:
+            model, fresh = self.read(f"AutoModelFor{self.head}", dtype)
+            self._check_fresh(model, fresh)
+            return model, fresh
+        encoder, fresh = self.read("AutoModel", dtype)
+        self._check_fresh(encoder, [name for name in fresh if "pooler" not in name])
+        decoder, _ = self.read("AutoModelForCausalLM", dtype, **pairing.AS_DECODER)
         with self._reading() as transformers:
-            auto = getattr(transformers, f"AutoModelFor{self.head}")
+            return pairing.pair(transformers, encoder, decoder, self.tokenizer), []
+
+    def read(self, auto_class: str, dtype: Any, **changes: Any) -> tuple[Any, list[str]]:
+        """The files as any of transformers' auto classes, and the parameters that they lacked."""
+        config = deepcopy(self.config)  # a model keeps its configuration, and changes it
+        config.update(changes)
+        with self._reading() as transformers:
+            auto = getattr(transformers, auto_class)
             with torch.device("meta"):
                 outline = auto.from_config(deepcopy(config), trust_remote_code=False)
             memory.check_weights(outline, self.settings)
@@ -147,9 +175,8 @@ class Pretrained:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-        fresh = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-        self._check_fresh(model, fresh)
-        return model, fresh
+        mismatched = (key for key, *_ in report["mismatched_keys"])
+        return model, sorted({*report["missing_keys"], *mismatched})
 
     def _check_settings(self) -> None:
         settings = self.settings
@@ -170,6 +197,8 @@ class Pretrained:
             masked = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
             suits &= not config.is_encoder_decoder
             suits &= not masked or getattr(config, "is_decoder", False)
+        if self.head == "Seq2SeqLM":
+            suits |= pairing.can_pair(transformers, config)
         if not suits:
             raise InputError(
                 f"model.name: {self.settings.name} is a {config.model_type} model, but this task "

@@ -1,5 +1,6 @@
 """Sequence to sequence: an encoder reads the prompt, and a decoder writes the answer."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from potluck.data.conversations import Message
 from potluck.data.rows import Rows
 from potluck.data.texts import alternatives, filled, texts
 from potluck.data.trees import Flags
+from potluck.models import pairing
 from potluck.models.padding import pad, padded_inputs, similar_lengths
 from potluck.models.pretrained import SEQ2SEQ_MODEL, Pretrained
 from potluck.models.settings import ModelSettings
@@ -60,7 +62,7 @@ class Seq2SeqObjective(WritingObjective):
         return {"labels": TOKENS} | ANSWER_FIELDS
 
     def encoding(self) -> object:
-        return [self._task.prompt, self._task.answer, self._task.prefix]
+        return [self._task.prompt, self._task.answer, self._task.prefix, self.pretrained.is_paired]
 
     def samples(self, rows: Rows) -> Iterable[Sample]:
         prompts, answers = texts(rows, *self._task.prompt), alternatives(rows, self._task.answer)
@@ -84,7 +86,9 @@ class Seq2SeqObjective(WritingObjective):
         for group in similar_lengths([len(row) for row in ids]):
             inputs = padded_inputs([ids[row] for row in group], self.tokenizer.pad_token_id)
             wanted = [labels[row] for row in group]
-            mean = model(**inputs, labels=pad(wanted, IGNORED), use_cache=False).loss
+            # A paired model says at each call that it shifts the labels itself.
+            with warnings.catch_warnings(action="ignore", category=FutureWarning):
+                mean = model(**inputs, labels=pad(wanted, IGNORED), use_cache=False).loss
             losses.append(mean.float() * sum(map(len, wanted)))
         return torch.stack(losses).sum() / batch.weight
 
@@ -103,6 +107,11 @@ class Seq2SeqObjective(WritingObjective):
         text = f"{self._task.prefix!r} + text" if self._task.prefix else "text"
         return f'Write an answer with `model.generate(**tokenizer({text}, return_tensors="pt"))`.'
 
+    def stop_tokens(self) -> list[int]:
+        return [pairing.end_token(self.tokenizer)]
+
     def _ended(self, ids: list[int]) -> list[int]:
-        end = self.tokenizer.eos_token_id
+        if self.pretrained.is_paired and ids[:1] == [pairing.start_token(self.tokenizer)]:
+            ids = ids[1:]  # which the decoder is given, and need not write
+        end = pairing.end_token(self.tokenizer)
         return ids if end is None or end in ids[-2:] else [*ids[: self.max_length - 1], end]

@@ -1,0 +1,157 @@
+"""A task for each group of sites. All share the encoder, and each site keeps the rest."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import copy
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from potluck.core.errors import InputError
+from potluck.core.steps import Federation
+from potluck.data.rows import Rows
+from potluck.models.settings import ModelSettings
+from potluck.models.sharing import SiteModel
+from potluck.tasks.contract import Agreement, Batch, Examples, Objective, Observer, Tally, Task
+from potluck.tasks.text.objective import TextObjective
+
+Equip = Callable[[SiteModel], None]
+
+
+class Grouped(Task):
+    """The task of a recipe with `[groups]`."""
+
+    kind: str = "grouped"
+    tasks: dict[str, Task]
+    equip: Equip | None = None
+    """Adds a strategy's own layers to each site's model."""
+
+    def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of the most demanding task."""
+        each = (task.defaults(model) for task in self.tasks.values())
+        return min(each, key=lambda defaults: defaults["local"]["batch_size"])
+
+    def outside(self) -> list[str]:
+        return [wanted for task in self.tasks.values() for wanted in task.outside()]
+
+    def of(self, group: str | None) -> Task:
+        return self if group is None else self.tasks[group]
+
+    def agree(self, fed: Federation) -> Agreement:
+        agreed = {}
+        for group, task in self.tasks.items():
+            with in_group(group):
+                agreed[group] = task.agree(_among(fed, group))
+        return agreed
+
+    def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> "Together":
+        members = {}
+        for group, task in self.tasks.items():
+            with in_group(group):
+                objective: Any = task.objective(agreed[group], model, root)
+            members[group] = Member(group, objective, self.equip)
+        return Together(members)
+
+
+@contextmanager
+def in_group(group: str) -> Iterator[None]:
+    """Says in which group's tables an error lies."""
+    try:
+        yield
+    except InputError as error:
+        error.args = (f"In groups.{group}: {error}",)
+        raise
+
+
+def _among(fed: Any, group: str) -> Any:
+    few = copy(fed)
+    few.sites = [site for site in fed.sites if fed.groups[site] == group]
+    few.sizes = {site: fed.sizes[site] for site in few.sites if site in fed.sizes}
+    few.call = fed.call  # which numbers the calls
+    return few
+
+
+class Member(Objective):
+    """One group's objective, on a model whose encoder the other groups share."""
+
+    def __init__(self, group: str, own: TextObjective, equip: Equip | None) -> None:
+        self.group = group
+        self.own = own
+        self._equip = equip
+
+    @property
+    def gains_from_bf16(self) -> bool:
+        return self.own.gains_from_bf16
+
+    def build(self) -> SiteModel:
+        with in_group(self.group):
+            model = SiteModel(self.own.pretrained, self.own.build())
+        if self._equip:
+            # From the start again, so that the new layers are the same whatever the head drew.
+            torch.default_generator.manual_seed(torch.initial_seed())
+            self._equip(model)
+        return model
+
+    def place(self, model: Any, half: torch.dtype | None) -> None:
+        self.own.leads = self.leads
+        self.own.place(model, half)
+
+    def check_memory(self, model: Any, examples: Examples, batch_size: int) -> float:
+        return self.own.check_memory(model.task, examples, batch_size)
+
+    def encode(self, rows: Rows) -> Examples:
+        with in_group(self.group):
+            return self.own.encode(rows)
+
+    def pool(self, parts: Sequence[Examples]) -> Examples:
+        return self.own.pool(parts)
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        return self.own.loss(model.task, batch)
+
+    def tally(self, model: Any, batches: Iterable[Batch], observe: Observer | None) -> Tally:
+        """Under the group's name, so that a sum over all sites keeps the groups apart."""
+        return {self.group: self.own.tally(model.task, batches, observe)}
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        return self.own.metrics(tally[self.group])
+
+    def save(self, model: Any, folder: Path) -> None:
+        self.own.save(model.task, folder)
+
+
+class Together(Member):
+    """All groups, as the coordinator sees them. Its model is the first group's."""
+
+    def __init__(self, members: Mapping[str, Member]) -> None:
+        first = next(iter(members.values()))
+        super().__init__(first.group, first.own, first._equip)
+        self.members = members
+
+    def of(self, group: str | None) -> Objective:
+        return self if group is None else self.members[group]
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        measured = (group for group in self.members if group in tally)
+        return across({group: self.members[group].metrics(tally) for group in measured})
+
+    def warnings(self) -> list[str]:
+        members = self.members.items()
+        return [f"In groups.{name}: {text}" for name, m in members for text in m.own.warnings()]
+
+
+def across(groups: Mapping[str, Mapping[str, float]]) -> dict[str, float]:
+    """Each group's metrics as "GROUP/metric". Only the loss is common: its mean over groups."""
+    named = {f"{group}/{k}": v for group, metrics in groups.items() for k, v in metrics.items()}
+    return {"loss": fmean(metrics["loss"] for metrics in groups.values())} | named
+
+
+def within(metrics: Mapping[str, float], group: str) -> dict[str, float]:
+    """One group's share of what `across` gives."""
+    parted = ((*name.partition("/"), value) for name, value in metrics.items())
+    return {name: value for owner, slash, name, value in parted if slash and owner == group}
