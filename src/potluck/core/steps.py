@@ -97,6 +97,10 @@ class Federation(Protocol):
     def sizes(self) -> Mapping[str, int]:
         """The number of training rows at each site that trains."""
 
+    @property
+    def groups(self) -> Mapping[str, str]:
+        """Each site's group, if the recipe has `[groups]`."""
+
     def rng(self, purpose: str) -> np.random.Generator:
         """Randomness that depends only on the seed, the round and the purpose."""
 

@@ -4,16 +4,16 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Any, Literal, NotRequired, Protocol, Self, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, Protocol, Self, TypedDict
 
 import numpy as np
 import torch
-from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic import Discriminator, Field, Tag, field_serializer, field_validator, model_validator
 from torch import Tensor, nn
 
 from potluck.aggregation.reducers import Gather, Sum
 from potluck.core.errors import InputError, RunError
-from potluck.core.settings import Count, OneOrMore, Settings, Whole
+from potluck.core.settings import Count, OneOrMore, Settings, Share, Whole
 from potluck.core.steps import Federation, Reply, step
 from potluck.core.usercode import describe_callable, load_reference
 from potluck.core.weights import Weights
@@ -24,6 +24,11 @@ from potluck.tasks.contract import Batch, Examples, Objective, Tally
 
 Metric = Callable[[Any, Any], Any]
 Form = Literal["raw", "avg", "weighted_avg", "group_avg", "fairness"]
+
+Unseen = Annotated[
+    Annotated[Share, Field(gt=0), Tag("share")] | Annotated[OneOrMore[str], Tag("names")],
+    Discriminator(lambda given: "share" if isinstance(given, int | float) else "names"),
+]
 
 LOWER_IS_BETTER = frozenset({"loss", "mse", "mae", "perplexity"})
 
@@ -42,7 +47,9 @@ class EvaluateSettings(Settings):
     report: OneOrMore[Form] = Field(default=["avg", "weighted_avg", "fairness"])
     """The forms in which the summary sums up the sites' metrics."""
     groups: dict[str, OneOrMore[str]] = Field(default_factory=dict)
-    """Each group's sites, for the form "group_avg"."""
+    """Each group's sites, for the form "group_avg". The default is the recipe's `[groups]`."""
+    unseen: Unseen | None = None
+    """Sites that never train and are measured apart: their names, or a share to draw."""
 
     @model_validator(mode="before")
     @classmethod
@@ -64,8 +71,6 @@ class EvaluateSettings(Settings):
     def _check(self) -> Self:
         if self.every and self.rounds is not None:
             raise ValueError("give every or rounds, not both.")
-        if ("group_avg" in self.report) != bool(self.groups):
-            raise ValueError('groups and the report form "group_avg" need each other. Give both.')
         return self
 
     @field_serializer("metrics")

@@ -44,6 +44,7 @@ class Round:
         self.round = round
         self.sites = backend.sites
         self.sizes = sizes or {}
+        self.groups: Mapping[str, str] = {}
         self.stamps: dict[str, str] = {}
         """The state that each site saved last in this round."""
         self.notes: list[tuple[str, Note]] = []

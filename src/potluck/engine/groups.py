@@ -80,4 +80,10 @@ def _parse_group(
             f"{where}.task: groups share a text encoder. A task can be classification or "
             "regression with task.text, extractive-qa or seq2seq."
         )
-    return validate(Group, {**given, "data": data, "task": task}, where)
+    group = validate(Group, {**given, "data": data, "task": task}, where)
+    if group.data.test_only:
+        raise InputError(
+            f"{where}.data.test_only: a site needs training rows for its own head. To keep a site "
+            "out of the federation's training, name it in evaluate.unseen."
+        )
+    return group

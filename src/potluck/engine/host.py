@@ -37,6 +37,7 @@ from potluck.engine.recipe import Recipe
 from potluck.engine.replica import Replica
 from potluck.engine.sitedata import Census, SiteData
 from potluck.engine.sitestates import SiteStates
+from potluck.engine.unseen import Newcomers
 from potluck.tasks.contract import Agreement, Examples, Objective
 
 log = logging.getLogger(__name__)
@@ -56,6 +57,8 @@ class Host:
     """Serves one real site, or any number of simulated ones."""
 
     agreed: Agreement
+    trainers: dict[str | None, Trainer]
+    """One for each group that has a site here, or a single one under None."""
     trainer: Trainer
     """These two exist once the host has adopted an agreement."""
 
@@ -76,6 +79,7 @@ class Host:
             "strategy": recipe.strategy,
             "task": recipe.task,
             "census": Census(),
+            "newcomers": Newcomers(),
             "personal": Personal(recipe.personal, recipe.strategy),
             "evaluation": Evaluation(recipe.evaluate, recipe.data.root),
         }
@@ -87,17 +91,26 @@ class Host:
         compute = Compute.choose(recipe.device, recipe.precision, objective.gains_from_bf16)
         if self.ranks:
             self.ranks.check_device(compute.device)
-            objective.leads = self.ranks.rank == 0
-        replica = Replica(objective, recipe.seed, compute.device)
-        self.trainer = Trainer(objective, replica, compute, recipe.local, recipe.rounds, self.ranks)
-        set_apart(replica, objective, recipe.personal.private)
+        groups = [data.group for data in self.sites.values()] if recipe.groups else [None]
+        self.trainers = {g: self._trainer(objective.of(g), compute) for g in dict.fromkeys(groups)}
+        self.trainer = self.trainers[groups[0]]
         if isinstance(self.sites, LazySites):
             self.sites = self.sites.encoded(objective)
         else:
             self.sites = {name: data.encoded(objective) for name, data in self.sites.items()}
         examples = max(next(iter(self.sites.values())).examples.values(), key=len)
         probe = examples.batch(torch.arange(min(2, len(examples)))).to(compute.device)
-        speed_up_convolutions(replica.model, compute, lambda: objective.loss(replica.model, probe))
+        model = self.trainer.replica.model
+        speed_up_convolutions(model, compute, lambda: self.trainer.objective.loss(model, probe))
+
+    def _trainer(self, objective: Objective, compute: Compute) -> Trainer:
+        recipe = self.recipe
+        if self.ranks:
+            objective.leads = self.ranks.rank == 0
+        replica = Replica(objective, recipe.seed, compute.device)
+        trainer = Trainer(objective, replica, compute, recipe.local, recipe.rounds, self.ranks)
+        set_apart(replica, objective, recipe.personal.private)
+        return trainer
 
     def warn_of_small_sites(self) -> None:
         local = self.recipe.local
@@ -117,15 +130,18 @@ class Host:
     def save_state(self, errand: Errand, stamp: str, state: dict[str, Message]) -> None:
         self.states.save(errand, stamp, state)
 
-    def find_step(self, name: str) -> Callable[..., Reply]:
+    def find_step(self, name: str, site: str) -> Callable[..., Reply]:
         owner, _, method = name.partition(".")
-        step: Callable[..., Reply] = getattr(self._owners.get(owner), method, None)  # type: ignore[assignment]
+        found = self._owners.get(owner)
+        if owner == "task" and self.recipe.groups:
+            found = self.recipe.of(self.sites[site].group).task
+        step: Callable[..., Reply] = getattr(found, method, None)  # type: ignore[assignment]
         if not hasattr(step, "reducers"):
             raise RunError(f"This recipe has no step {name!r}.")
         return step
 
     def answer(self, call: Call, errand: Errand) -> Answers:
-        step = self.find_step(call.step)
+        step = self.find_step(call.step, errand.site)
         visit = Visit(self, call, errand)
         visit.seed_globals()
         run: Callable[[Arguments], Reply] = partial(_run_step, step, visit)
@@ -195,7 +211,7 @@ class Visit:
 
     @property
     def trainer(self) -> Trainer:
-        return self._host.trainer
+        return self._host.trainers[self.data.group]
 
     @property
     def rows(self) -> Mapping[str, Rows]:

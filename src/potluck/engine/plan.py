@@ -1,7 +1,7 @@
 """Before training: count the sites' rows, have them agree, and check the recipe against both."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,7 +14,9 @@ from potluck.engine.protections import protections_of
 from potluck.engine.recipe import Recipe
 from potluck.engine.replica import Replica
 from potluck.engine.sitedata import COMMON_TEST, SPLITS, Census, Counts, Split
+from potluck.engine.unseen import choose_unseen
 from potluck.tasks.contract import Agreement, Objective
+from potluck.tasks.grouped import Grouped
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,21 @@ class Plan:
     recipe: Recipe
     counts: Mapping[str, Counts]
     agreed: Agreement
+    unseen: Sequence[str] = ()
+    """Sites that never train. No `sizes` has them."""
+
+    @cached_property
+    def groups(self) -> dict[str, str]:
+        """Each site's group, if the recipe has any."""
+        return _groups(self.counts) if self.recipe.groups else {}
+
+    def of(self, group: str | None) -> "Plan":
+        """The plan of one group, as if there were no others."""
+        if group is None:
+            return self
+        counts = {site: own for site, own in self.counts.items() if self.groups[site] == group}
+        unseen = [site for site in self.unseen if site in counts]
+        return Plan(self.recipe.of(group), counts, self.agreed[group], unseen)
 
     @cached_property
     def objective(self) -> Objective:
@@ -39,7 +56,7 @@ class Plan:
 
     @cached_property
     def _sizes(self) -> dict[Split, dict[str, int]]:
-        return {split: _rows(self.counts, split) for split in SPLITS}
+        return {split: _rows(self.counts, split, self.unseen) for split in SPLITS}
 
     @property
     def cohort_size(self) -> int:
@@ -79,20 +96,49 @@ def make_plan(
     census: dict[str, Counts] = dict(fed.call(Census().count, fed.sites)["counts"])
     fed.sizes = _rows(census, "train")
     counts = represented or census
-    training = len(_rows(counts, "train"))
+    if recipe.groups:
+        fed.groups = _groups(counts)
+        _check_groups(recipe, counts)
+    unseen = choose_unseen(recipe.evaluate.unseen, counts, recipe.seed, _must_fit(recipe))
+    training = len(_rows(counts, "train", unseen))
     _check_sites(recipe, counts.keys(), training)
     for protection in protections:
         protection.check_sites(counts.keys(), recipe.strategy.sites_per_round or training)
     _check_private(recipe, counts)
     # Through JSON, so that a resumed run and a real site see what this one does.
-    plan = Plan(recipe, counts, json.loads(json.dumps(recipe.task.agree(fed))))
+    agreed = json.loads(json.dumps(recipe.task.agree(fed)))
+    if isinstance(recipe.task, Grouped):
+        agreed = recipe.task.with_base(agreed, recipe.model, recipe.data.root)
+    plan = Plan(recipe, counts, agreed, unseen)
     recipe.strategy.check(plan.setup)
     return plan
 
 
-def _rows(counts: Mapping[str, Counts], split: Split) -> dict[str, int]:
+def _rows(counts: Mapping[str, Counts], split: Split, unseen: Sequence[str] = ()) -> dict[str, int]:
     key = f"{split}_rows"
-    return {site: n for site, own in counts.items() if (n := own[key])}  # type: ignore[literal-required]
+    rows = {site: n for site, own in counts.items() if (n := own[key])}  # type: ignore[literal-required]
+    for site in unseen:
+        rows.pop(site, None)
+    return rows
+
+
+def _groups(counts: Mapping[str, Counts]) -> dict[str, str]:
+    return {site: own.get("group", "") for site, own in counts.items()}
+
+
+def _must_fit(recipe: Recipe) -> bool:
+    return bool(recipe.groups or recipe.personal.private) or recipe.personal.finetune is not None
+
+
+def _check_groups(recipe: Recipe, counts: Mapping[str, Counts]) -> None:
+    groups = _groups(counts)
+    for site, group in groups.items():
+        if group not in recipe.groups or recipe.group_of(site) not in (None, group):
+            raise InputError(f"Site {site!r} has the data of another group than its own.")
+        if not counts[site]["train_rows"]:
+            raise InputError(f"Site {site!r} has no training rows, which its own head needs.")
+    if empty := recipe.groups.keys() - groups.values():
+        raise InputError(f"No site of groups.{min(empty)} takes part. Take the group out.")
 
 
 def _check_private(recipe: Recipe, counts: Mapping[str, Counts]) -> None:
@@ -112,7 +158,7 @@ def _check_sites(recipe: Recipe, sites: Collection[str], training: int) -> None:
                 f"{key}: there is no site {min(unknown)!r}. {suggest(min(unknown), sites)}"
             )
     if not training:
-        raise InputError("No site trains. Take one out of data.test_only.")
+        raise InputError("No site trains. Take one out of data.test_only or evaluate.unseen.")
     if (wanted := recipe.strategy.sites_per_round or 0) > training:
         raise InputError(
             f"strategy.sites_per_round is {wanted}, but only {training} sites train. Lower it."

@@ -62,7 +62,7 @@ def declarations(recipe: "Recipe") -> list[Declaration]:
     return [
         *(
             declaration(getattr(owner, name))
-            for owner in (recipe.strategy, recipe.task)
+            for owner in (recipe.strategy, recipe.task, *(g.task for g in recipe.groups.values()))
             for name, _ in inspect.getmembers(type(owner), lambda m: hasattr(m, "reducers"))
         ),
         Declaration("evaluation.measure", vars(Evaluation.measure)["reducers"]),

@@ -21,6 +21,7 @@ from potluck.data.settings import DataSettings
 from potluck.engine.attendance import FederationSettings
 from potluck.engine.devices import DeviceName, Precision
 from potluck.engine.evaluation import EvaluateSettings
+from potluck.engine.groups import Group, parse_groups
 from potluck.engine.local import LocalSettings
 from potluck.engine.personal import PersonalSettings
 from potluck.engine.protections import check_protections
@@ -29,6 +30,7 @@ from potluck.strategies import STRATEGIES
 from potluck.strategies.products import averaging_products
 from potluck.tasks import TASKS
 from potluck.tasks.contract import Task
+from potluck.tasks.grouped import Grouped
 
 
 class Recipe(Settings):
@@ -46,6 +48,8 @@ class Recipe(Settings):
     """Whether a simulation trains many small sites at once, where the model allows it."""
     data: DataSettings = Field(default_factory=DataSettings)
     task: SerializeAsAny[Task]
+    groups: dict[str, Group] = Field(default_factory=dict)
+    """Data and a task for each group of sites, which then share only an encoder."""
     model: ModelSettings = Field(default_factory=ModelSettings)
     local: LocalSettings = Field(default_factory=LocalSettings)
     strategy: SerializeAsAny[Strategy]
@@ -74,9 +78,37 @@ class Recipe(Settings):
             raise InputError(f"personal.finetune takes the keys of [local]. {error}") from None
         return self
 
+    @model_validator(mode="after")
+    def _check_reports(self) -> Self:
+        evaluate = self.evaluate
+        averages = "group_avg" in evaluate.report
+        if averages != bool(evaluate.groups) and not (averages and self.groups):
+            raise ValueError(
+                'evaluate: groups and the report form "group_avg" need each other. Give both.'
+            )
+        if self.groups and evaluate.metrics:
+            raise ValueError("evaluate.metrics cannot measure groups with different tasks.")
+        return self
+
+    def of(self, group: str | None) -> "Recipe":
+        """The recipe of one group, as if there were no others."""
+        if group is None:
+            return self
+        own = self.groups[group]
+        return self.model_copy(update={"data": own.data, "task": own.task, "groups": {}})
+
+    def group_of(self, site: str) -> str | None:
+        """A real site's group, once `submit` has named each one's sites."""
+        return next((name for name, own in self.groups.items() if site in (own.sites or ())), None)
+
     def tables(self) -> dict[str, Any]:
         """Every setting as plain values, defaults filled in."""
-        return self.model_dump(mode="json", exclude_none=True)
+        unused = {"task" if self.groups else "groups"}
+        tables = self.model_dump(mode="json", exclude_none=True, exclude=unused)
+        for group in tables.get("groups", {}).values():
+            if group["data"]["root"] == tables["data"]["root"]:
+                del group["data"]["root"]
+        return tables
 
     def toml(self) -> str:
         return tomlkit.dumps(self.tables())
@@ -93,11 +125,19 @@ def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
     else:
         raise InputError(f"data.root should be a folder's path, not {root!r}.")
     check_keys(Recipe, tables, "", Recipe)
-    task = tables["task"] = parse_task(tables.get("task", {}), root)
+    if "groups" in tables:
+        tables["groups"] = parse_groups(tables, parse_task)
+        tables["task"] = Grouped(tasks={name: g.task for name, g in tables["groups"].items()})
+    else:
+        tables["task"] = parse_task(tables.get("task", {}), root)
+    task = tables["task"]
     for name, default in task.defaults(_table(tables, "model")).items():
         is_table = isinstance(default, dict)
         tables[name] = default | _table(tables, name) if is_table else tables.get(name, default)
     tables["strategy"] = _choose(tables, "strategy", "name", Strategy, STRATEGIES, root, "fedavg")
+    if isinstance(task, Grouped):
+        equip = getattr(tables["strategy"], "equip", None)
+        tables["task"] = task.model_copy(update={"equip": equip})
     recipe = validate(Recipe, tables)
     if recipe.model.lora and recipe.model.lora.average == "products":
         recipe = recipe.model_copy(update={"strategy": averaging_products(recipe.strategy)})
@@ -105,8 +145,8 @@ def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
     return recipe
 
 
-def parse_task(table: object, root: Path) -> Task:
-    return _choose({"task": table}, "task", "kind", Task, TASKS, root, None)
+def parse_task(table: object, root: Path, name: str = "task") -> Task:
+    return _choose({name: table}, name, "kind", Task, TASKS, root, None)
 
 
 def _table(tables: Mapping[str, Any], name: str) -> dict[str, Any]:

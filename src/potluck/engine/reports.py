@@ -9,9 +9,15 @@ from potluck.engine.evaluation import EvaluateSettings
 
 
 def report(
-    sites: Mapping[str, Mapping[str, float]], rows: Mapping[str, int], settings: EvaluateSettings
+    sites: Mapping[str, Mapping[str, float]], rows: Mapping[str, int], settings: EvaluateSettings, homes: Mapping[str, str] | None = None
 ) -> dict[str, dict[str, Any]]:
-    """Each form, for each metric, over the sites that have that metric."""
+    """Each form, for each metric, over the sites that have that metric.
+
+    `homes` gives each site's group in the recipe, which counts unless the settings name groups.
+    """
+    groups = dict(settings.groups)
+    for site, group in (homes if homes and not groups else {}).items():
+        groups.setdefault(group, []).append(site)
     forms: dict[str, dict[str, Any]] = {form: {} for form in settings.report}
     for metric in dict.fromkeys(name for metrics in sites.values() for name in metrics):
         raw = {site: metrics[metric] for site, metrics in sites.items() if metric in metrics}
@@ -22,7 +28,7 @@ def report(
             "weighted_avg": float(np.average(values, weights=[rows[site] for site in raw])),
             "group_avg": {
                 group: float(np.mean(present))
-                for group, members in settings.groups.items()
+                for group, members in groups.items()
                 if (present := [raw[site] for site in members if site in raw])
             },
             "fairness": fairness(values) if len(values) > 1 else None,

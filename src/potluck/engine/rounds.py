@@ -21,6 +21,7 @@ from potluck.engine.private import set_apart
 from potluck.engine.protections import Memories, memories_in, protections_of, with_memories
 from potluck.engine.replica import Replica
 from potluck.engine.sitedata import COMMON_TEST
+from potluck.engine.unseen import UNSEEN, Newcomers, measured_split
 
 Progress: TypeAlias = Callable[[str, int, int], AbstractContextManager[Callable[[Record], None]]]
 """Takes a title, the rounds done and the rounds in all. Its context is told of each commit."""
@@ -72,6 +73,11 @@ class Coordinator:
                 self._keep_own_models(fed, state)
                 if recipe.personal.finetune is not None:
                     return self.evaluate(fed, state, tuned=True)
+                if self.plan.unseen and not self.plan.personal.has_global_model(
+                    self.plan.objective
+                ):
+                    unseen = self._measure_unseen(fed, state, own=True)
+                    return (scores or self.evaluate(fed, state)) | unseen
             # `rounds` may have been lowered to a round that was not due for evaluation.
             return scores or self.evaluate(fed, state)
 
@@ -85,6 +91,10 @@ class Coordinator:
         fed.skip_calls()
         with suppress(NoReplies):
             self.plan.personal.finish(fed, state, self._trainers)
+        with suppress(NoReplies):
+            Newcomers().settle(
+                fed, self.plan.personal, self.plan.objective, state, self.plan.unseen
+            )
         self.kept = dict(fed.stamps)
 
     def federation(self, round: int) -> Round:
@@ -103,6 +113,7 @@ class Coordinator:
             memories=self._memories,
         )
         fed.setup = self.plan.setup
+        fed.groups = self.plan.groups
         return fed
 
     def evaluate(self, fed: Round, state: State, tuned: bool = False) -> dict[str, Scores]:
@@ -111,7 +122,21 @@ class Coordinator:
             if sites := list(self.plan.sizes(split)):
                 with suppress(NoReplies):  # under a quorum, training does not wait for testers
                     scores[split] = self._measure(fed, state, split, sites, tuned)
+        if self.plan.unseen and (tuned or self.plan.personal.has_global_model(self.plan.objective)):
+            scores |= self._measure_unseen(fed, state, own=tuned)
         return scores
+
+    def _measure_unseen(self, fed: Round, state: State, own: bool) -> dict[str, Scores]:
+        plan, send = self.plan, {"weights": state.weights, "personal": own}
+
+        def each(site: str) -> dict[str, str]:
+            return {"split": measured_split(plan.counts[site])}
+
+        with suppress(NoReplies):
+            return {
+                UNSEEN: self.evaluation.ask(fed, plan.objective, plan.unseen, send=send, each=each)
+            }
+        return {}
 
     def _measure(
         self, fed: Round, state: State, split: str, sites: list[str], tuned: bool
@@ -180,7 +205,7 @@ class Coordinator:
         pooled = scores["validation"].get("shared", scores["validation"])["pooled"]
         if metric not in pooled:
             raise InputError(f"evaluate.best: no metric is {metric!r}. {suggest(metric, pooled)}")
-        sign = -1 if metric in LOWER_IS_BETTER else 1
+        sign = -1 if metric.rpartition("/")[2] in LOWER_IS_BETTER else 1
         if best is None or sign * pooled[metric] > sign * best["value"]:
             return Best(round=round, metric=metric, value=pooled[metric])
         return best

@@ -135,7 +135,8 @@ class RunFolder:
 def code_digests(recipe: Recipe) -> dict[str, str]:
     """A digest of each file of the user's code that the recipe names."""
     named = [recipe.model.name, recipe.strategy.name, recipe.task.kind, recipe.data.opener]
-    return {
+    of_groups = [code_digests(recipe.of(group)) for group in recipe.groups]
+    return {file: digest for own in of_groups for file, digest in own.items()} | {
         reference.rpartition(":")[0]: digest_reference(reference, recipe.data.root)
         for reference in [*named, *recipe.evaluate.metrics.values()]
         if isinstance(reference, str) and is_reference(reference)
@@ -145,11 +146,15 @@ def code_digests(recipe: Recipe) -> dict[str, str]:
 def _identify(recipe: Recipe, fingerprints: Mapping[str, str]) -> dict[str, Any]:
     """All that decides the run's result, under the names that a refusal uses."""
     settings: dict[str, Any] = {}
-    for name, value in recipe.tables().items():
+    tables, free = recipe.tables(), set(_FREE)
+    for group, own in tables.pop("groups", {}).items():
+        tables |= {f"groups.{group}.{name}": own[name] for name in ("data", "task")}
+        free |= {f"groups.{group}.{key}" for key in _FREE}
+    for name, value in tables.items():
         table = value if isinstance(value, dict) else {"": value}
         settings |= {f"{name}.{key}".rstrip("."): item for key, item in table.items()}
     return (
-        {key: value for key, value in settings.items() if key not in _FREE}
+        {key: value for key, value in settings.items() if key not in free}
         | {"the list of sources": list(fingerprints)}
         | {f"the data of {name}": digest for name, digest in fingerprints.items()}
         | {f"the code in {file}": digest for file, digest in code_digests(recipe).items()}

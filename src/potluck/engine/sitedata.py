@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol, TypedDict
+from typing import Literal, NotRequired, Protocol, TypedDict
 
 import numpy as np
 
@@ -34,6 +34,7 @@ class SiteData:
     train_on_validation: bool = False
     train_rows: int | None = None
     """Kept when rows become examples, of which there may be more or fewer."""
+    group: str | None = None
 
     @property
     def size(self) -> int:
@@ -56,11 +57,12 @@ class SiteData:
         return {split: part for split, part in self.splits.items() if not isinstance(part, Rows)}
 
     def encoded(self, objective: Objective) -> "SiteData":
+        objective = objective.of(self.group)
         encoded = {split: objective.encode(rows) for split, rows in self.rows.items()}
         examples = self.examples | encoded
         if len(self._training) > 1:  # joined as examples, since two files' ids may collide
             examples["train"] = objective.pool([examples[split] for split in self._training])
-        return SiteData(examples, self.dropped, train_rows=self.size)
+        return SiteData(examples, self.dropped, train_rows=self.size, group=self.group)
 
 
 class Counts(TypedDict):
@@ -68,6 +70,7 @@ class Counts(TypedDict):
     validation_rows: int
     test_rows: int
     dropped_rows: int
+    group: NotRequired[str]
 
 
 class HasData(Protocol):
@@ -80,7 +83,7 @@ class Census:
     def count(self, site: HasData) -> Reply:
         counts = {f"{split}_rows": len(site.data.splits.get(split, ())) for split in SPLITS}
         counts |= {"train_rows": site.data.size, "dropped_rows": site.data.dropped}
-        return Reply(counts=counts)
+        return Reply(counts=counts | ({"group": site.data.group} if site.data.group else {}))
 
 
 def read_source(source: str, data: DataSettings, verbatim: list[str]) -> Rows:

@@ -7,6 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 from potluck.core.errors import PotluckError, RunError
+from potluck.engine.breakdown import with_groups, with_unseen
 from potluck.engine.checkpoints import Checkpoints
 from potluck.engine.evaluation import Scores
 from potluck.engine.plan import Plan
@@ -78,7 +79,7 @@ class Summary:
         for split in ("validation", "test"):  # a site with both is known by its test rows
             measured = self.scores[split]["sites"] if split in self.scores else {}
             if own := {site: m for site, m in measured.items() if site != COMMON_TEST}:
-                reports[split] = report(own, plan.sizes(split), plan.recipe.evaluate)
+                reports[split] = report(own, plan.sizes(split), plan.recipe.evaluate, plan.groups)
                 for site, metrics in own.items():
                     sites[site]["metrics"] = metrics
                 if shared := self.scores[split].get("shared"):
@@ -107,4 +108,4 @@ class Summary:
             results["trained_on_validation"] = True
         if self.baselines:
             results["baselines"] = {name: s["pooled"] for name, s in self.baselines.items()}
-        return results
+        return with_unseen(with_groups(results, plan, self.scores), plan, self.scores)

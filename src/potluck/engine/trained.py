@@ -41,11 +41,14 @@ def save_model(
 
     Unless it is the model of one `site`, its private tensors are as the sites started with them.
     """
-    recipe = plan.recipe
-    replica = Replica(plan.objective, recipe.seed)
+    group = plan.groups.get(site) if site else None
+    objective = plan.objective.of(group)
+    own = plan.of(group or next(iter(plan.recipe.groups), None))
+    recipe = own.recipe
+    replica = Replica(objective, recipe.seed)
     replica.write(weights if len(weights) == len(replica.names) else replica.read() | weights)
     folder.mkdir()
-    plan.objective.save(replica.model, folder)
+    objective.save(replica.model, folder)
     tables = recipe.tables()
     reading = {k: v for k, v in tables["data"].items() if k in ReadSettings.model_fields}
     for table, key, name in ((tables["task"], "kind", "task.py"), (reading, "opener", "opener.py")):
@@ -58,7 +61,7 @@ def save_model(
         "task": tables["task"],
         "model": tables["model"],
         "reading": reading,
-        "agreed": plan.agreed,
+        "agreed": own.agreed,
     }
     if site is not None:
         card["site"] = site

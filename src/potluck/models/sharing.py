@@ -1,13 +1,17 @@
 """Models for different tasks that share one text encoder."""
 
-from collections.abc import Iterable
+import hashlib
+import json
+from copy import deepcopy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from potluck.models import adapters
-from potluck.models.pretrained import Pretrained
+from potluck.models.pretrained import Pretrained, quiet
+
+_PROBE = "Ünder 20 “Words”,  it's\nSPLIT 東京."
 
 
 class SiteModel(nn.Module):
@@ -52,9 +56,9 @@ class SiteModel(nn.Module):
     def longest(self) -> int:
         return self.pretrained.longest
 
-    def is_shared(self, name: str) -> bool:
+    def private_parts(self) -> list[str]:
         """A pooler lies inside BERT's encoder, but belongs to the classifier."""
-        return name.partition(".")[0] in self.shared and not name.startswith("encoder.pooler.")
+        return ["encoder.pooler", *(n for n, _ in self.named_children() if n not in self.shared)]
 
     def encode(self, ids: Tensor, mask: Tensor) -> Tensor:
         hidden: Tensor = self.encoder(input_ids=ids, attention_mask=mask).last_hidden_state
@@ -117,12 +121,23 @@ class SiteModel(nn.Module):
         self._scale = self.width**-0.5 if getattr(config, "scale_decoder_outputs", False) else 1.0
 
 
+def outline(pretrained: Pretrained) -> dict[str, str]:
+    """Digests of what must be the same wherever a model's name is given its files."""
+    tokenizer = pretrained.tokenizer
+    with quiet() as transformers, torch.device("meta"):
+        body = transformers.AutoModel.from_config(deepcopy(pretrained.config))
+    parts = {
+        "tokenizer": [sorted(tokenizer.get_vocab().items()), tokenizer(_PROBE, _PROBE).input_ids],
+        "shapes": [[name, *tensor.shape] for name, tensor in body.named_parameters()],
+    }
+    return {k: hashlib.sha256(json.dumps(v).encode()).hexdigest() for k, v in parts.items()}
+
+
 def _heads(model: Any) -> list[nn.Module]:
     return [child for child in model.children() if child is not model.base_model]
 
 
 def _tie(module: nn.Module, old: nn.Parameter, new: nn.Parameter) -> None:
-    layers: Iterable[nn.Module] = module.modules()
-    for layer in layers:
+    for layer in module.modules():
         if getattr(layer, "weight", None) is old:
             layer.weight = new

@@ -129,7 +129,7 @@ class Baselines:
             site: Counts(train_rows=rows, validation_rows=0, test_rows=0, dropped_rows=0)
             for site, rows in sizes.items()
         }
-        plan = replace(self._plan, recipe=recipe, counts=counts)
+        plan = replace(self._plan, recipe=recipe, counts=counts, unseen=())
         folder = self._folder / name
         host = Host(recipe, sites, SiteStates(folder / "sites", durable=False))
         host.adopt(plan.agreed)

@@ -1,7 +1,7 @@
 """Make simulated sites from a recipe's sources."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from potluck.core.errors import InputError, suggest
 from potluck.core.seeds import generator
@@ -9,6 +9,7 @@ from potluck.data.fingerprints import fingerprint
 from potluck.data.groups import Groups
 from potluck.data.partitions import Partition
 from potluck.data.rows import Indices, Rows, fold
+from potluck.engine.groups import require_one_group_each
 from potluck.engine.recipe import Recipe
 from potluck.engine.sitedata import (
     COMMON_TEST,
@@ -22,6 +23,7 @@ from potluck.engine.sitedata import (
     split_rows,
 )
 from potluck.simulation.crowd import MOST_SITES_APART, Crowd, Roster
+from potluck.tasks.grouped import in_group
 
 
 @dataclass
@@ -34,6 +36,37 @@ class Population:
 
 
 def read_population(recipe: Recipe) -> Population:
+    return _read_groups(recipe) if recipe.groups else _read_sources(recipe)
+
+
+def _read_groups(recipe: Recipe) -> Population:
+    whole, members = Population(), {}
+    for group in recipe.groups:
+        with in_group(group):
+            part = _read_sources(simulated_group(recipe, group), prefix=group)
+        if COMMON_TEST in part.sites:  # no site's model fits another's, so each takes these rows
+            part.sites = dict(part.sites)
+            common = part.sites.pop(COMMON_TEST).splits
+            part.sites = {s: replace(d, splits={**d.splits, **common}) for s, d in part.sites.items()}
+        members[group] = list(part.sites)
+        for site, data in part.sites.items():
+            whole.sites[site] = replace(data, group=group)
+        whole.fingerprints |= {f"groups.{group}.{k}": v for k, v in part.fingerprints.items()}
+        whole.dropped += part.dropped
+    require_one_group_each(members)
+    return whole
+
+
+def simulated_group(recipe: Recipe, group: str) -> Recipe:
+    """One group's recipe, in which a source that is not divided is a site of the group's name."""
+    own = recipe.of(group)
+    if own.data.partition or not own.data.path:
+        return own
+    data = own.data.model_copy(update={"sites": {group: own.data.path}, "path": None})
+    return own.model_copy(update={"data": data})
+
+
+def _read_sources(recipe: Recipe, prefix: str | None = None) -> Population:
     data = recipe.data
     if not (data.sites or data.path):
         raise InputError(
@@ -43,7 +76,7 @@ def read_population(recipe: Recipe) -> Population:
     for site, source in (data.sites or {}).items():
         reader.add_site(site, source, f"data.sites.{site}")
     if data.path and data.partition:
-        reader.add_partition(data.path, data.partition)
+        reader.add_partition(data.path, data.partition, prefix)
     elif data.path:
         reader.add_site("site-1", data.path, "data.path")
     for split, sources in (("validation", data.validation), ("test", data.test)):
@@ -68,7 +101,7 @@ class _Reader:
         self.population.sites[site] = made
         self.population.dropped += made.dropped
 
-    def add_partition(self, source: str, partition: Partition) -> None:
+    def add_partition(self, source: str, partition: Partition, prefix: str | None) -> None:
         task, data, seed = self._task, self._data, self._seed
         rows, dropped = drop_unlabelled(self._read(source, "data.path"), task, data)
         self.population.dropped += len(dropped)
@@ -80,6 +113,10 @@ class _Reader:
         if self._site_column:
             names = dropped.column(self._site_column).to_pylist()
             lost.update(fold(str(name)) for name in names)
+        if prefix:
+            names = {site: f"{prefix}-{site.removeprefix('site-')}" for site in parts}
+            lost = Counter({fold(names[site]): lost[fold(site)] for site in parts})
+            parts = {names[site]: part for site, part in parts.items()}
         rows = self._without_site_column(rows)
         if empty := [site for site, part in parts.items() if len(part) == 0]:
             raise InputError(

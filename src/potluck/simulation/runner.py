@@ -41,5 +41,5 @@ class Runner:
     def _in_turn(
         self, call: Call, sites: Sequence[str], errand: Callable[[str], Errand]
     ) -> Answers:
-        reducers = reducers_of(self.host.find_step(call.step))
+        reducers = reducers_of(self.host.find_step(call.step, sites[0]))
         return fold_block(reducers, sites, lambda site: self.host.answer(call, errand(site)))

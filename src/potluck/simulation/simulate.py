@@ -22,6 +22,7 @@ from potluck.simulation.baselines import Baselines
 from potluck.simulation.cohort.path import Route
 from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND
 from potluck.simulation.crowd import Crowd
+from potluck.simulation.groupbaselines import group_baselines
 from potluck.simulation.inprocess import InProcess
 from potluck.simulation.lonetables import LoneTables
 from potluck.simulation.machine import Machines, Share
@@ -91,7 +92,9 @@ def simulate(
                 run = Coordinator(plan, backend, checkpoints)
                 summary.scores = run.run(progress)
             save_site_models(plan, host.states, run.kept, out)
-            if baselines:
+            if baselines and recipe.groups:
+                summary.baselines = group_baselines(plan, host, folder.private, machines, progress)
+            elif baselines:
                 rivals = Baselines(plan, host, folder.private, machines, progress)
                 summary.baselines = {"alone": rivals.alone(tables), "pooled": rivals.pooled()}
     return summary

@@ -103,6 +103,10 @@ class Objective(ABC):
         """Whether the model is wide enough for bf16 to pay on a CPU that has it."""
         return False
 
+    def of(self, group: str | None) -> "Objective":
+        """The objective of one of the recipe's groups. Without groups, every site has this one."""
+        return self
+
     @abstractmethod
     def build(self) -> nn.Module:
         """A new model. Torch's global generator is seeded beforehand."""

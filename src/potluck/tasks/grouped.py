@@ -1,7 +1,5 @@
 """A task for each group of sites. All share the encoder, and each site keeps the rest."""
 
-import hashlib
-import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
@@ -12,15 +10,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from potluck.core.errors import InputError
+from potluck.core.errors import InputError, RunError
 from potluck.core.steps import Federation
 from potluck.data.rows import Rows
+from potluck.models import adapters
+from potluck.models.pretrained import quiet
 from potluck.models.settings import ModelSettings
-from potluck.models.sharing import SiteModel
+from potluck.models.sharing import SiteModel, outline
 from potluck.tasks.contract import Agreement, Batch, Examples, Objective, Observer, Tally, Task
 from potluck.tasks.text.objective import TextObjective
 
 Equip = Callable[[SiteModel], None]
+
+BASE = "(base)"
+"""Where an agreement has the outline of the coordinator's copy of the model."""
+
+_README = """\
+# An encoder trained with Potluck
+
+The sites of a federation shared it, and kept their heads and decoders. Load it with transformers'
+`AutoModel` and `AutoTokenizer`, or name this folder as the `model.name` of another recipe.
+"""
 
 
 class Grouped(Task):
@@ -39,9 +49,6 @@ class Grouped(Task):
     def outside(self) -> list[str]:
         return [wanted for task in self.tasks.values() for wanted in task.outside()]
 
-    def of(self, group: str | None) -> Task:
-        return self if group is None else self.tasks[group]
-
     def agree(self, fed: Federation) -> Agreement:
         agreed = {}
         for group, task in self.tasks.items():
@@ -49,13 +56,29 @@ class Grouped(Task):
                 agreed[group] = task.agree(_among(fed, group))
         return agreed
 
+    def with_base(self, agreed: Agreement, model: ModelSettings, root: Path) -> Agreement:
+        """The agreement, by which each site can then tell that its model's files are the same."""
+        return agreed | {BASE: outline(self.objective(agreed, model, root).own.pretrained)}
+
     def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> "Together":
         members = {}
         for group, task in self.tasks.items():
             with in_group(group):
                 objective: Any = task.objective(agreed[group], model, root)
             members[group] = Member(group, objective, self.equip)
-        return Together(members)
+        together = Together(members)
+        if BASE in agreed:
+            _require_same_base(model.name, outline(together.own.pretrained), agreed[BASE])
+        return together
+
+
+def _require_same_base(name: str, ours: Mapping[str, str], theirs: Mapping[str, str]) -> None:
+    for part, words in (("shapes", "other shapes"), ("tokenizer", "another tokenizer")):
+        if ours[part] != theirs[part]:
+            raise RunError(
+                f"Its copy of {name} has {words} than the coordinator's, so they cannot share an "
+                f"encoder. Register the same files with `potluck site add --model {name}=FOLDER`."
+            )
 
 
 @contextmanager
@@ -79,6 +102,8 @@ def _among(fed: Any, group: str) -> Any:
 class Member(Objective):
     """One group's objective, on a model whose encoder the other groups share."""
 
+    has_global_model = False
+
     def __init__(self, group: str, own: TextObjective, equip: Equip | None) -> None:
         self.group = group
         self.own = own
@@ -96,6 +121,10 @@ class Member(Objective):
             torch.default_generator.manual_seed(torch.initial_seed())
             self._equip(model)
         return model
+
+    def private(self, model: Any) -> list[str]:
+        parts: list[str] = model.private_parts()
+        return parts
 
     def place(self, model: Any, half: torch.dtype | None) -> None:
         self.own.leads = self.leads
@@ -139,6 +168,19 @@ class Together(Member):
     def metrics(self, tally: Tally) -> dict[str, float]:
         measured = (group for group in self.members if group in tally)
         return across({group: self.members[group].metrics(tally) for group in measured})
+
+    def save(self, model: Any, folder: Path) -> None:
+        """The encoder by itself, where transformers can load one so."""
+        if self.own.pretrained.config.is_encoder_decoder or adapters.has_adapter(model.task):
+            super().save(model, folder)
+        else:
+            self.own.pretrained.save(model.encoder, folder)
+        (folder / "README.md").write_text(_README, encoding="utf-8")
+
+    def load(self, folder: Path) -> Any:
+        with quiet() as transformers:
+            whole = transformers.AutoModel.from_pretrained(folder, use_safetensors=True)
+        return whole.get_encoder() if whole.config.is_encoder_decoder else whole
 
     def warnings(self) -> list[str]:
         members = self.members.items()

@@ -1,0 +1,53 @@
+"""The baselines of a recipe with groups: each site alone, and each group's data in one place."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from potluck.engine.evaluation import Scores
+from potluck.engine.host import Host
+from potluck.engine.plan import Plan
+from potluck.engine.rounds import Progress
+from potluck.simulation.baselines import Baselines
+from potluck.simulation.machine import Machines
+from potluck.strategies.fedavg import FedAvg
+from potluck.tasks.grouped import across
+
+
+def group_baselines(
+    plan: Plan, host: Host, folder: Path, machines: Machines, progress: Progress
+) -> dict[str, Scores]:
+    found: dict[str, dict[str, Scores]] = {"alone": {}, "pooled": {}}
+    for number, group in enumerate(plan.recipe.groups):
+        own = _by_itself(plan, group)
+        if not own.sizes(own.headline_split):
+            continue
+        sites = {site: replace(host.sites[site], group=None) for site in own.counts}
+        rivals = Baselines(
+            own,
+            Host(own.recipe, sites, host.states),
+            folder / f"group-{number}",  # two names may differ only in case
+            machines,
+            lambda title, done, total, group=group: progress(f"{group} {title}", done, total),  # type: ignore[misc]
+        )
+        found["alone"][group], found["pooled"][group] = rivals.alone_at_home(), rivals.pooled()
+    return {name: _joined(groups) for name, groups in found.items()}
+
+
+def _by_itself(plan: Plan, group: str) -> Plan:
+    """An ordinary run, in which all sites train for as long as the average one did."""
+    own, recipe = plan.of(group), plan.recipe
+    changes = {
+        "rounds": math.ceil(recipe.rounds * plan.cohort_size / len(plan.sizes("train"))),
+        "strategy": FedAvg(),
+        "data": own.recipe.data.model_copy(update={"root": recipe.data.root}),  # of the model
+    }
+    return replace(own, recipe=own.recipe.model_copy(update=changes))
+
+
+def _joined(groups: dict[str, Scores]) -> Scores:
+    return Scores(
+        pooled=across({group: scores["pooled"] for group, scores in groups.items()}),
+        sites={site: own for scores in groups.values() for site, own in scores["sites"].items()},
+        site_means=[],
+    )
