@@ -3,14 +3,16 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from potluck.core.errors import abbreviate
 from potluck.engine.host import Host
 from potluck.engine.recipe import Recipe
 from potluck.engine.sitedata import SPLITS
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import prepare
 from potluck.tasks.contract import Objective
+from potluck.tasks.grouped import Member
 from potluck.tasks.text.objective import TextObjective
 from potluck.tracking.outcome import MOST_SITES_SHOWN
 from potluck.tracking.terminal import results, say, show_table, text
@@ -20,8 +22,11 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
     population = read_population(recipe)
     plan, host = prepare(recipe, population, states=Path())  # no step here keeps state
     shared = host.trainer.replica.read()
+    if recipe.groups:
+        shared = shared.without(host.trainer.replica.private)
     parameters = sum(tensor.numel() for tensor in shared.parameters.values())
     review = _review_text(plan.objective, host)
+    groups = {name: _review_group(name, host) for name in recipe.groups}
     if as_json:
         report = {
             "sites": plan.describe_sites(),
@@ -31,9 +36,17 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
             "agreed": plan.agreed,
             "warnings": plan.objective.warnings(),
         }
+        if groups:
+            report["groups"] = {name: {"text": own.figures} for name, (_, own) in groups.items()}
         print(json.dumps(report | ({"text": review.figures} if review else {}), indent=2))
         return
-    rows = [[site, *counts.values()] for site, counts in plan.counts.items()]
+    rows = [
+        [
+            site + " (unseen)" * (site in plan.unseen),
+            *(n for k, n in counts.items() if k != "group"),
+        ]
+        for site, counts in plan.counts.items()
+    ]
     totals = [sum(column) for column in list(zip(*rows, strict=True))[1:-1]]
     if (hidden := len(rows) - MOST_SITES_SHOWN) > 0:
         rows = [*rows[:MOST_SITES_SHOWN], [f"and {hidden} more"]]
@@ -42,9 +55,18 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
     for heading, description in plan.objective.describe().items():
         say(f"{heading}: {description}")
     megabytes = sum(tensor.nbytes for tensor in shared.values()) / 1e6
-    say(f"Model: {recipe.model.name}, {parameters:,} trained parameters ({megabytes:.2g} MB)")
+    kind = "shared" if groups else "trained"
+    say(f"Model: {recipe.model.name}, {parameters:,} {kind} parameters ({megabytes:.2g} MB)")
     if review:
         _show_text(review)
+    for name, (description, own) in groups.items():
+        say(f"\nGroup {name}: {recipe.groups[name].task.kind}", "bold")
+        for heading, words in {
+            "Sites": abbreviate(list(plan.of(name).counts)),
+            **description,
+        }.items():
+            say(f"{heading}: {words}")
+        _show_text(own)
 
 
 @dataclass(frozen=True)
@@ -55,14 +77,24 @@ class _Review:
 
 
 def _review_text(objective: Objective, host: Host) -> _Review | None:
-    if not isinstance(objective, TextObjective):
-        return None
-    held = [data.examples for data in host.sites.values()]
+    return _review(objective, host, None) if isinstance(objective, TextObjective) else None
+
+
+def _review_group(group: str, host: Host) -> tuple[dict[str, str], _Review]:
+    trainer = host.trainers[group]
+    objective = cast(Member, trainer.objective).own
+    private = sum(tensor.numel() for tensor in trainer.replica.private.parameters.values())
+    description = objective.describe() | {"Private": f"{private:,} parameters at each site"}
+    return description, _review(objective, host, group)
+
+
+def _review(objective: TextObjective, host: Host, group: str | None) -> _Review:
+    held = [data.examples for data in host.sites.values() if data.group == group]
     splits = {split: [own[split] for own in held if split in own] for split in SPLITS}
     figures: dict[str, Any] = {
         split: objective.figures(parts) for split, parts in splits.items() if parts
     }
-    trainer = host.trainer
+    trainer = host.trainers[group]
     model, batch_size = trainer.replica.model, trainer.settings.batch_size
     memory = max(
         trainer.objective.check_memory(model, own, batch_size) or 0 for own in splits["train"]

@@ -1,7 +1,7 @@
 """Build settings, or explain what is wrong with them in the recipe's own words."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -45,6 +45,8 @@ def check_keys(
 
 def _inner_settings(kind: type[Settings], key: str) -> type[Settings] | None:
     annotation = kind.model_fields[key].annotation
+    if get_origin(annotation) is dict:  # whose keys are the user's names
+        return None
     options = (annotation, *get_args(annotation))
     return next((o for o in options if isinstance(o, type) and issubclass(o, Settings)), None)
 

@@ -42,6 +42,8 @@ def is_list(kind: pa.DataType) -> bool:
 
 def _strings(rows: Rows, column: str) -> pa.ChunkedArray:
     cells = rows.column(column)
+    if pa.types.is_struct(cells.type) and "text" in cells.type.names:  # as SQuAD's answers are
+        cells = pc.struct_field(cells, "text")
     if cells.type == pa.string():
         return cells
     try:

@@ -35,7 +35,7 @@ def with_unseen(results: Results, plan: Plan, scores: Mapping[str, Scores]) -> R
     for site in plan.unseen:
         split = measured_split(plan.counts[site])
         rows[site] = sites[site][f"{split}_rows"]
-        sites[site] = sites[site] | {UNSEEN: True, "metrics": found["sites"].get(site, {})}
+        sites[site] = sites[site] | {"metrics": found["sites"].get(site, {})}
     reports = report(found["sites"], rows, plan.recipe.evaluate, plan.groups)
     unseen = {"sites": list(plan.unseen), "metrics": found["pooled"], "reports": reports}
     return results | {"sites": sites, UNSEEN: unseen}
@@ -49,7 +49,9 @@ def _group(name: str, plan: Plan, scores: Mapping[str, Scores], results: Results
         group |= {
             "split": split,
             "metrics": within(scores[split]["pooled"], name),
-            "reports": report(own, plan.sizes(split), plan.recipe.evaluate, dict.fromkeys(own, name)),
+            "reports": report(
+                own, plan.sizes(split), plan.recipe.evaluate, dict.fromkeys(own, name)
+            ),
         }
     if group["metrics"] and "baselines" in results:
         group["baselines"] = {kind: within(m, name) for kind, m in results["baselines"].items()}

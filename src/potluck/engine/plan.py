@@ -14,7 +14,7 @@ from potluck.engine.protections import protections_of
 from potluck.engine.recipe import Recipe
 from potluck.engine.replica import Replica
 from potluck.engine.sitedata import COMMON_TEST, SPLITS, Census, Counts, Split
-from potluck.engine.unseen import choose_unseen
+from potluck.engine.unseen import UNSEEN, choose_unseen
 from potluck.tasks.contract import Agreement, Objective
 from potluck.tasks.grouped import Grouped
 
@@ -82,6 +82,7 @@ class Plan:
         """The `sites` of a summary, before metrics."""
         return {
             site: {key: n for key, n in counts.items() if n or key != "test_rows"}
+            | ({UNSEEN: True} if site in self.unseen else {})
             for site, counts in self.counts.items()
             if site != COMMON_TEST
         }

@@ -9,7 +9,10 @@ from potluck.engine.evaluation import EvaluateSettings
 
 
 def report(
-    sites: Mapping[str, Mapping[str, float]], rows: Mapping[str, int], settings: EvaluateSettings, homes: Mapping[str, str] | None = None
+    sites: Mapping[str, Mapping[str, float]],
+    rows: Mapping[str, int],
+    settings: EvaluateSettings,
+    homes: Mapping[str, str] | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Each form, for each metric, over the sites that have that metric.
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from potluck.engine.evaluation import Scores
 from potluck.engine.host import Host
+from potluck.engine.personal import PersonalSettings
 from potluck.engine.plan import Plan
 from potluck.engine.rounds import Progress
 from potluck.simulation.baselines import Baselines
@@ -30,7 +31,7 @@ def group_baselines(
             machines,
             lambda title, done, total, group=group: progress(f"{group} {title}", done, total),  # type: ignore[misc]
         )
-        found["alone"][group], found["pooled"][group] = rivals.alone_at_home(), rivals.pooled()
+        found["alone"][group], found["pooled"][group] = rivals.alone(), rivals.pooled()
     return {name: _joined(groups) for name, groups in found.items()}
 
 
@@ -40,6 +41,7 @@ def _by_itself(plan: Plan, group: str) -> Plan:
     changes = {
         "rounds": math.ceil(recipe.rounds * plan.cohort_size / len(plan.sizes("train"))),
         "strategy": FedAvg(),
+        "personal": PersonalSettings(finetune={}),  # so that a model meets only its own site's rows
         "data": own.recipe.data.model_copy(update={"root": recipe.data.root}),  # of the model
     }
     return replace(own, recipe=own.recipe.model_copy(update=changes))

@@ -47,7 +47,9 @@ def _read_groups(recipe: Recipe) -> Population:
         if COMMON_TEST in part.sites:  # no site's model fits another's, so each takes these rows
             part.sites = dict(part.sites)
             common = part.sites.pop(COMMON_TEST).splits
-            part.sites = {s: replace(d, splits={**d.splits, **common}) for s, d in part.sites.items()}
+            part.sites = {
+                s: replace(d, splits={**d.splits, **common}) for s, d in part.sites.items()
+            }
         members[group] = list(part.sites)
         for site, data in part.sites.items():
             whole.sites[site] = replace(data, group=group)

@@ -11,8 +11,36 @@ _LEADING = ("accuracy", "mae", "perplexity", "f1", "loss")
 
 
 def show_outcome(summary: Mapping[str, Any]) -> None:
-    if not summary["metrics"]:
-        return
+    sites = summary["sites"]
+    seen = {name: site for name, site in sites.items() if not site.get("unseen")}
+    if "groups" in summary:
+        for name, group in summary["groups"].items():
+            own = {site: seen[site] for site in group["sites"] if site in seen}
+            if group["metrics"]:
+                say(f"Group {name} ({group['task']})", "bold")
+                _show_scores({**summary, **group, "sites": own})
+    elif summary["metrics"]:
+        _show_scores({**summary, "sites": seen})
+    _show_unseen({name: site["metrics"] for name, site in sites.items() if name not in seen})
+
+
+def _show_unseen(sites: Mapping[str, Mapping[str, float]]) -> None:
+    rows = [
+        [name, leading := _leading(metrics), _number(leading, metrics[leading])]
+        for name, metrics in sites.items()
+        if metrics
+    ]
+    if (hidden := len(rows) - MOST_SITES_SHOWN) > 0:
+        rows = [*rows[:MOST_SITES_SHOWN], [f"and {hidden} more in summary.json"]]
+    if rows:
+        show_table("Unseen sites, which took part in no round", ["site", "metric", "value"], rows)
+
+
+def _leading(metrics: Mapping[str, float]) -> str:
+    return next(name for name in _LEADING if name in metrics)
+
+
+def _show_scores(summary: Mapping[str, Any]) -> None:
     models = _models(summary)
     rows = "the test rows" if summary["split"] == "test" else "all sites' validation rows"
     flattered = ", WHICH WERE ALSO TRAINED ON" * summary.get("trained_on_validation", False)
@@ -28,7 +56,7 @@ def show_outcome(summary: Mapping[str, Any]) -> None:
     )
     if summary["site_means"]:
         say("* A mean over sites, weighted by rows.\n")
-    leading = next(name for name in _LEADING if name in summary["metrics"])
+    leading = _leading(summary["metrics"])
     sites = {name: site for name, site in summary["sites"].items() if site["metrics"]}
     if 1 < len(sites) <= MOST_SITES_SHOWN:
         validated = any("test_rows" not in site for site in sites.values())

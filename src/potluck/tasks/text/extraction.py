@@ -6,7 +6,6 @@ them, so one softmax covers the whole context.
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,12 +77,10 @@ class ExtractiveQA(TextTask):
 
     def answers(self, rows: Rows) -> list[Answer]:
         column, hints = rows.column(self.answer), [0] * len(rows)
-        found = rows
         if pa.types.is_struct(column.type) and {"text", "answer_start"} <= set(column.type.names):
-            found = replace(rows, table=pa.table({self.answer: pc.struct_field(column, "text")}))
             starts = pc.struct_field(column, "answer_start").to_pylist()
             hints = [place(np.ravel(start or 0)[0]) or 0 for start in starts]
-        each = zip(texts(rows, self.context), alternatives(found, self.answer), hints, strict=True)
+        each = zip(texts(rows, self.context), alternatives(rows, self.answer), hints, strict=True)
         return [Answer(own, _find(own[0], text, hint) if own else -1) for text, own, hint in each]
 
     def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
