@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from potluck.aggregation.reducers import Gather, Mean, Sum
     from potluck.api.federation import Client
+    from potluck.api.hub import Hub
     from potluck.api.reading import predict, read_table
     from potluck.api.running import Result, run
     from potluck.core.errors import InputError, RunError
@@ -22,6 +23,7 @@ __all__ = [
     "Client",
     "Federation",
     "Gather",
+    "Hub",
     "InputError",
     "Mean",
     "Objective",
@@ -44,6 +46,7 @@ __all__ = [
 _HOMES = {
     "aggregation.reducers": ("Gather", "Mean", "Sum"),
     "api.federation": ("Client",),
+    "api.hub": ("Hub",),
     "api.reading": ("predict", "read_table"),
     "api.running": ("Result", "run"),
     "core.errors": ("InputError", "RunError"),

@@ -30,6 +30,10 @@ def serve(
         bool, Option("--behind-proxy", help="Speak plain HTTP to a proxy that ends TLS.")
     ] = False,
     models: Models = None,
+    outside: Annotated[
+        list[str] | None,
+        Option(metavar="URL", help="hf://OWNER/NAME or wandb://ENTITY/PROJECT, for runs to use."),
+    ] = None,
     max_runs: Annotated[int, Option(min=1, help="Runs at once. Others queue.")] = 4,
     keep_days: Annotated[
         float, Option(min=0, help="Days to keep an ended run's checkpoints.")
@@ -52,6 +56,7 @@ def serve(
         key=key,
         behind_proxy=behind_proxy,
         models=parse_models(models or []),
+        outside=outside or [],
         max_runs=max_runs,
         keep_days=keep_days,
     )

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from potluck.cli import chatting, coordinating, launching, local, owning, submitting
+from potluck.cli import chatting, coordinating, hub, launching, local, owning, submitting
 from potluck.core.errors import InputError, RunError
 
 app = typer.Typer(
@@ -22,7 +22,7 @@ for command in (
     *(coordinating.serve, coordinating.invite, coordinating.revoke),
     *(coordinating.approve, coordinating.audit, owning.join, owning.whoami),
     *(submitting.datasets, submitting.submit, submitting.status),
-    *(submitting.cancel, submitting.resume, submitting.pull),
+    *(submitting.cancel, submitting.resume, submitting.pull, hub.hub),
 ):
     app.command()(command)
 app.add_typer(owning.site, name="site")

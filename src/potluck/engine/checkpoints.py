@@ -92,7 +92,7 @@ class Checkpoints:
                 yield
             finally:
                 self._writer = self._states = None
-                self._wait()
+                self.wait()
 
     def commit(
         self,
@@ -101,7 +101,7 @@ class Checkpoints:
         scores: Mapping[str, Scores],
         metrics: Iterable[Mapping[str, Any]],
     ) -> None:
-        self._wait()
+        self.wait()
         values = vars(state)
         if self._states and record["stamps"]:
             self._states.sync(record["stamps"])
@@ -112,7 +112,8 @@ class Checkpoints:
             self._write(record, {"state": values, "scores": scores}, metrics)
         self._remember(record)
 
-    def _wait(self) -> None:
+    def wait(self) -> None:
+        """Until the last commit is on disk."""
         writing, self._writing = self._writing, None
         if writing:
             writing.result()
@@ -130,7 +131,7 @@ class Checkpoints:
 
     def load(self, round: int) -> tuple[State, dict[str, Scores]]:
         """The last or the best round's state, and its scores by split if it was evaluated."""
-        self._wait()
+        self.wait()
         try:
             saved = messages.load(self._path(round))
         except (OSError, messages.DamagedMessage) as error:

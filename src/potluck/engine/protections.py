@@ -77,6 +77,10 @@ def with_memories(state: State, memories: Mapping[str, Message]) -> State:
     return state.replace(**{_MEMORIES: memories}) if memories else state
 
 
+def without_memories(state: State) -> State:
+    return State(**{name: value for name, value in vars(state).items() if name != _MEMORIES})
+
+
 def findings_of(recipe: "Recipe", state: State) -> dict[str, Any]:
     """Those of the strategy, and of each protection."""
     findings, memories = dict(recipe.strategy.findings(state)), memories_in(state)

@@ -22,9 +22,11 @@ from potluck.engine.attendance import FederationSettings
 from potluck.engine.devices import DeviceName, Precision
 from potluck.engine.evaluation import EvaluateSettings
 from potluck.engine.groups import Group, parse_groups
+from potluck.engine.hub.settings import HubSettings
 from potluck.engine.local import LocalSettings
 from potluck.engine.personal import PersonalSettings
 from potluck.engine.protections import check_protections
+from potluck.engine.trackers import TrackingSettings
 from potluck.models.settings import ModelSettings
 from potluck.strategies import STRATEGIES
 from potluck.strategies.products import averaging_products
@@ -59,6 +61,8 @@ class Recipe(Settings):
     personal: PersonalSettings = Field(default_factory=PersonalSettings)
     evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
     federation: FederationSettings = Field(default_factory=FederationSettings)
+    hub: HubSettings | None = None
+    tracking: TrackingSettings = Field(default_factory=TrackingSettings)
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:

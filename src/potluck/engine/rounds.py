@@ -50,19 +50,27 @@ class Coordinator:
         self._protections = protections_of(plan.recipe)
         self._memories: Memories = {}
 
-    def run(self, progress: Progress = silent, title: str = "federated") -> dict[str, Scores]:
-        """Run the rounds that remain, and return the last model's scores by split."""
+    def run(
+        self,
+        progress: Progress = silent,
+        title: str = "federated",
+        start: Callable[[State], tuple[int, State]] = lambda fresh: (0, fresh),
+    ) -> dict[str, Scores]:
+        """Run the rounds that remain, and return the last model's scores by split.
+
+        `start` gives a new run its state, and the number of rounds that lie behind that state.
+        """
         recipe, checkpoints = self.plan.recipe, self.checkpoints
+        self._clock = time.perf_counter()
+        if checkpoints.records:
+            state, scores = checkpoints.load(checkpoints.rounds_done)
+            self._memories = memories_in(state)
+        else:
+            done, state = start(recipe.strategy.start(self._first_weights()))
+            if recipe.evaluate.best != "loss" and not recipe.evaluate.due(done, recipe.rounds):
+                self._best(done, self.evaluate(self.federation(done), state))  # finds a typo
+            scores = self._finish_round(self.federation(done), state)
         with progress(title, checkpoints.rounds_done, recipe.rounds) as advance:
-            self._clock = time.perf_counter()
-            if checkpoints.records:
-                state, scores = checkpoints.load(checkpoints.rounds_done)
-                self._memories = memories_in(state)
-            else:
-                state = recipe.strategy.start(self._first_weights())
-                if recipe.evaluate.best != "loss" and not recipe.evaluate.due(0, recipe.rounds):
-                    self._best(0, self.evaluate(self.federation(0), state))  # finds a typo
-                scores = self._finish_round(self.federation(0), state)
             for number in range(checkpoints.rounds_done + 1, recipe.rounds + 1):
                 fed = self.federation(number)
                 state = self._play(fed, state)

@@ -27,6 +27,8 @@ _FREE = {
     *(f"data.{key}" for key in ("root", "path", "sites", "test", "dataset")),
     *(f"evaluate.{key}" for key in ("every", "rounds", "batch_size", "report", "groups")),
     *(f"federation.{key}" for key in ("sites", "quorum", "deadline")),
+    *(f"hub.{key}" for key in ("repo", "run", "every", "peers")),
+    *(f"tracking.{key}" for key in ("tensorboard", "wandb")),
 }
 
 

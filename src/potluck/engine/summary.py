@@ -52,7 +52,7 @@ class Summary:
             raise RunError(f"The run stopped: {error}. The same command resumes it.") from error
 
     def _write(self, status: str, **more: str) -> None:
-        rounds = [record for record in self._checkpoints.records if record["round"]]
+        rounds = self._checkpoints.records[1:]  # the first is the start
         recipe = self.plan.recipe
         self.values: dict[str, Any] = {
             "format": FORMAT,

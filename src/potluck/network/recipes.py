@@ -15,6 +15,7 @@ from typing import Any
 from potluck.core.errors import InputError, abbreviate
 from potluck.core.usercode import is_reference, reference_path
 from potluck.data.rows import fold
+from potluck.engine.hub.settings import SCHEME
 from potluck.engine.recipe import Recipe, parse_recipe
 from potluck.models.blueprint import NETWORKS
 from potluck.network.bundles import Bundle
@@ -36,6 +37,7 @@ def pack_recipe(recipe: Recipe) -> tuple[dict[str, Any], Bundle | None]:
     tables["data"] = {k: v for k, v in tables["data"].items() if k in TRAVELLING_DATA_KEYS}
     if not isinstance(tables["data"].get("validation"), float):
         del tables["data"]["validation"]
+    _refuse_folders(recipe)
     files = []
     for table, key in _code_settings(tables):
         files.append(reference_path(table[key], recipe.data.root))
@@ -49,6 +51,24 @@ def pack_recipe(recipe: Recipe) -> tuple[dict[str, Any], Bundle | None]:
     return tables, Bundle.collect(files) if files else None
 
 
+def _refuse_folders(recipe: Recipe) -> None:
+    for key, address in (recipe.hub.addresses if recipe.hub else {}).items():
+        if not address.startswith(SCHEME):
+            raise InputError(
+                f"{key} is a folder, which a run across organisations cannot name. Give an "
+                f"{SCHEME} address. Without hub.repo, `potluck pull` fetches the checkpoints."
+            )
+
+
+def services_of(recipe: Recipe) -> list[str]:
+    """The addresses that the coordinator would use, with its owner's accounts."""
+    addresses = [
+        *(recipe.hub.addresses.values() if recipe.hub else ()),
+        recipe.tracking.wandb_address,
+    ]
+    return [address for address in dict.fromkeys(addresses) if address]
+
+
 def base_model_folder(recipe: Recipe) -> Path | None:
     folder = recipe.data.root / Path(recipe.model.name).expanduser()
     return folder.resolve() if is_base_model(recipe.model.name) and folder.is_dir() else None
@@ -60,13 +80,15 @@ class Allowed:
 
     models: Mapping[str, Path | None]
     """Base models by name: a folder, or None for one that may be downloaded from the Hub."""
-    outside: Mapping[str, Path | None] | None
-    """Other files by name, and addresses, such as a judge's. Only a site ever uses them."""
+    outside: Mapping[str, Path | None]
+    """Other files by name, and addresses, such as a judge's or a repository's."""
+    site: str | None = None
+    """The site that this machine is, unless it is the coordinator."""
 
     def check(self, recipe: Recipe) -> dict[str, Path | None]:
         """All that a recipe would reach for, or a refusal that says how to allow it."""
         reached, model = {}, recipe.model.name
-        command = "potluck serve" if self.outside is None else "potluck site add"
+        command = "potluck site add" if self.site else "potluck serve"
         if is_base_model(model):
             if not _HUB_ID.fullmatch(model):
                 raise InputError(f"The base model {model!r} is a path, which a run cannot name.")
@@ -76,15 +98,20 @@ class Allowed:
                     f"--model {model}=FOLDER`, or without =FOLDER to let it be downloaded."
                 )
             reached[model] = self.models[model]
-        if self.outside is not None:
-            for wanted in recipe.task.outside():
-                if wanted not in self.outside:
-                    form = "URL" if "://" in wanted else "NAME=FILE"
-                    raise InputError(
-                        f"The run would use {wanted!r}. Allow it with `{command} --outside {form}`."
-                    )
-                reached[wanted] = self.outside[wanted]
+        for wanted in self._wanted(recipe):
+            if wanted not in self.outside:
+                form = "URL" if "://" in wanted else "NAME=FILE"
+                raise InputError(
+                    f"The run would use {wanted!r}. Allow it with `{command} --outside {form}`."
+                )
+            reached[wanted] = self.outside[wanted]
         return reached
+
+    def _wanted(self, recipe: Recipe) -> list[str]:
+        if self.site is None:
+            return services_of(recipe)
+        own = recipe.hub and recipe.hub.peer_address(self.site)
+        return [*recipe.task.outside(), *([own] if own else [])]
 
 
 class ReceivedRecipe:
@@ -114,6 +141,7 @@ class ReceivedRecipe:
             stand_ins["strategy"] = {}
         self.preview = parse_recipe(tables | stand_ins, Path(os.devnull))
         """The recipe, with built-in stand-ins for a task or strategy that is the user's own."""
+        _refuse_folders(self.preview)
         quorum, sites = self.preview.federation.quorum or 0, len(signed.order.sites)
         if quorum > sites and not signed.order.open:
             raise InputError(f"federation.quorum is {quorum}, but the run asks {sites} sites.")

@@ -25,7 +25,7 @@ from potluck.network.coordinator.store import Store
 from potluck.network.home import Home
 from potluck.network.identity import Invitation, fingerprint
 from potluck.network.protocol import PARTS, RIGHTS, Invite, Part, Permissions, validate
-from potluck.network.recipes import base_model_folder, is_base_model, pack_recipe
+from potluck.network.recipes import base_model_folder, is_base_model, pack_recipe, services_of
 from potluck.network.site.datasets import describe_dataset
 from potluck.network.site.desk import Desk
 from potluck.network.site.policy import Pin, changing_policy
@@ -111,7 +111,8 @@ class _Stage:
         self.store = Store(folder / "coordinator", create=True)
         stack.callback(self.store.database.close)
         models = [f"--model={name}={path or ''}" for name, path in self._models.items()]
-        self._start("serve", f"--store={self.store.path}", "--port=0", *models)
+        outside = [f"--outside={address}" for address in services_of(recipe)]
+        self._start("serve", f"--store={self.store.path}", "--port=0", *models, *outside)
         deadline = time.monotonic() + START_SECONDS
         while self.store.setting("url") is None:
             self.require_alive()
@@ -140,6 +141,8 @@ class _Stage:
             for wanted in recipe.task.outside():
                 file = None if "://" in wanted else recipe.data.root / Path(wanted).expanduser()
                 policy.outside[file.name if file else wanted] = file
+            own = recipe.hub and recipe.hub.peer_address(home.name), recipe.tracking.wandb_address
+            policy.outside |= {address: None for address in own if address}
         with closing(home.connect()) as connection:
             Desk(home, connection).publish(policy)
         machine = f"--device={recipe.device}", f"--threads={threads}"

@@ -90,7 +90,7 @@ class Machines:
 
 
 def _worthwhile_workers(plan: Plan, host: Host, values: int, threads: int) -> int:
-    worthwhile = WORTH_FORKING_SECONDS if can_fork(host, threads) else WORTH_SPAWNING_SECONDS
+    worthwhile = WORTH_FORKING_SECONDS if can_fork(threads) else WORTH_SPAWNING_SECONDS
     on_cpu = host.trainer.compute.device.type == "cpu"
     gains = os.name == "posix" and on_cpu and _training_seconds(plan, values) > worthwhile
     return max(1, cores() // threads) if gains else 1

@@ -27,6 +27,7 @@ from potluck.simulation.inprocess import InProcess
 from potluck.simulation.lonetables import LoneTables
 from potluck.simulation.machine import Machines, Share
 from potluck.simulation.population import Population, read_population
+from potluck.tracking.outlets import Outlets
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,10 @@ def simulate(
     """Start or resume the run in `out`, and return its summary."""
     if Team.current and (workers or ray):
         raise InputError("Under torchrun, the ranks are the workers. Remove --workers and --ray.")
+    if recipe.hub and recipe.hub.start and baselines:
+        raise InputError("The baselines would start from nothing, unlike a run with hub.start.")
+    if recipe.hub and recipe.hub.peers:
+        log.warning("Only real sites publish to hub.peers. Simulated ones do not.")
     folder, machines = RunFolder(out), Machines(1 if Team.current else workers, ray)
     keep_freed_memory()
     rows = population.sites
@@ -88,9 +93,13 @@ def simulate(
         ):
             if plan.cohort_size >= FEWEST_IN_ROUND:  # with fewer, there is no choice to report
                 log.info("Training takes the %s path: %s.", share.route.name, share.route.reason)
-            with share.backend(plan, host) as backend, checkpoints.writing_behind(host.states):
+            with (
+                Outlets(plan, folder, checkpoints, out.resolve().name) as outlets,
+                share.backend(plan, host) as backend,
+                checkpoints.writing_behind(host.states),
+            ):
                 run = Coordinator(plan, backend, checkpoints)
-                summary.scores = run.run(progress)
+                summary.scores = run.run(outlets.beside(progress), start=outlets.start)
             save_site_models(plan, host.states, run.kept, out)
             if baselines and recipe.groups:
                 summary.baselines = group_baselines(plan, host, folder.private, machines, progress)

@@ -98,7 +98,7 @@ class Workers(Pool):
         self._workers: list[_Worker] = []
 
     def __enter__(self) -> Self:
-        forks = can_fork(self.host, self._threads)
+        forks = can_fork(self._threads)
         context: Any = multiprocessing.get_context("fork" if forks else "spawn")
         runner = self._runner if forks else _Shipment.of(self.host)
         self._shared = Mailbox()
@@ -143,9 +143,12 @@ class Workers(Pool):
         return {block: worker.receive() for block, worker in busy.items() if worker.pipe in ready}
 
 
-def can_fork(host: Host, threads: int) -> bool:
-    """GPUs, OpenMP's threads and macOS's system libraries do not survive a fork."""
-    return sys.platform == "linux" and threads == 1 and host.trainer.compute.device.type == "cpu"
+def can_fork(threads: int) -> bool:
+    """OpenMP's threads, macOS's system libraries and GPUs do not survive a fork.
+
+    Even a GPU that is not used: autograd starts a thread for each at its first backward pass.
+    """
+    return sys.platform == "linux" and threads == 1 and not torch.cuda.device_count()
 
 
 def _pin(process: int, number: int) -> None:

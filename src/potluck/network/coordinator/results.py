@@ -9,7 +9,7 @@ import tomlkit
 from potluck.core.errors import abbreviate
 from potluck.network.coordinator.access import Access
 
-_MODELS = ("model", "best")
+_MODELS = ("model", "best", "hub")
 
 
 def refusal(access: Access) -> str | None:
@@ -30,6 +30,8 @@ def visible_files(access: Access, folder: Path) -> dict[str, Path]:
         tops.update(_MODELS)
         if not access.withholding("metrics"):  # checkpoints hold both weights and scores
             tops.add("checkpoints")
+    if not access.withholding("metrics"):
+        tops.add("tensorboard")
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
     named = {path.relative_to(folder).as_posix(): path for path in paths}
     return {

@@ -23,6 +23,7 @@ from potluck.engine.runfolder import RunFolder
 from potluck.engine.sitedata import Census
 from potluck.engine.stored import FORMAT, read_stored
 from potluck.engine.summary import Summary
+from potluck.network.coordinator.access import Access
 from potluck.network.coordinator.backend import Regroup, Remote
 from potluck.network.coordinator.exchange import Exchange
 from potluck.network.coordinator.inspection import measuring_trial
@@ -31,8 +32,9 @@ from potluck.network.coordinator.roster import Cancelled, Roster, turn
 from potluck.network.coordinator.runs import StoredRun
 from potluck.network.coordinator.store import Store
 from potluck.network.fulldisk import is_full_disk
-from potluck.network.protocol import RunState
+from potluck.network.protocol import Right, RunState
 from potluck.network.recipes import Allowed, ReceivedRecipe
+from potluck.tracking.outlets import Outlets
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,7 @@ class Runner(threading.Thread):
         self.paused = False
         """Whether it waits for room on the disk."""
         self._store = store
+        self._run = run
         self._id = run.id
         self._allowed = allowed
         self._folder = store.run_folder(run.id)
@@ -108,17 +111,24 @@ class Runner(threading.Thread):
         with (
             folder.claim(recipe, {}) as checkpoints,
             Summary(folder, plan, checkpoints, facts) as summary,
+            Outlets(plan, folder, checkpoints, self._id, self._submitter_may) as outlets,
         ):
             while True:
                 self.backend.sites = list(summary.plan.counts)
                 self.backend.sizes = summary.plan.sizes("train")
                 try:
                     run = Coordinator(summary.plan, self.backend, checkpoints)
-                    summary.scores = run.run(self._progress)
+                    summary.scores = run.run(outlets.beside(self._progress), start=outlets.start)
                     return
                 except Regroup:
                     pass
                 summary.plan = self._admit(summary.plan)
+
+    def _submitter_may(self, right: Right) -> bool:
+        """As the owners' permissions stand now."""
+        run = self._run
+        submitter = next(m for m in self._store.members.all() if m.name == run.order.submitter)
+        return not Access(self._store, run, submitter).withholding(right)
 
     def _plan(self, recipe: Recipe) -> Plan:
         """The sites agree once. Those that come later take the agreement as it is."""

@@ -4,6 +4,7 @@ import inspect
 from typing import Any
 
 from potluck.core.errors import abbreviate
+from potluck.engine.recipe import Recipe
 from potluck.network.identity import fingerprint
 from potluck.network.protocol import EVERYONE
 from potluck.network.site.policy import Policy
@@ -40,6 +41,7 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
             "The coordinator sees all of that.",
             f"Other sites, which get the model in every round: {abbreviate(others) or 'none'}"
             + (", and any that join later." if order.open else "."),
+            *_outlets(recipe, request.home.name),
             f"You let these download the finished model: {_names(permissions.download)}.",
             f"You let these see your metrics: {_names(permissions.metrics)}.",
             f"You let these read your error logs, which can hold data: {_names(permissions.logs)}.",
@@ -53,6 +55,21 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
             f"Digest: {bundle.digest}" + " (approved)" * (bundle.digest in policy.code),
         ]
     return sections
+
+
+def _outlets(recipe: Recipe, site: str) -> list[str]:
+    lines = []
+    if hub := recipe.hub:
+        where = hub.repo or "the run's folder at the coordinator"
+        lines.append(f"The model and the strategy's state are published as it trains, in {where}.")
+        if hub.peers:
+            lines.append(
+                "Each site publishes its own copy of the model, with its optimiser and private "
+                f"parts. Yours goes to {hub.peer_address(site) or 'a folder on this machine'}."
+            )
+    if project := recipe.tracking.wandb:
+        lines.append(f"All metrics go to the Weights & Biases project {project}.")
+    return lines
 
 
 def _own_tables(request: Request) -> dict[str, Any]:

@@ -26,7 +26,7 @@ class Participation:
 
     def __init__(self, request: Request, policy: Policy, machine: dict[str, Any]) -> None:
         self._site, folder = request.home.name, request.folder
-        allowed = Allowed(policy.models, policy.outside)
+        allowed = Allowed(policy.models, policy.outside, self._site)
         recipe = self._recipe = request.recipe.open(folder / "root", allowed, **machine)
         registered = policy.datasets[request.signed.order.dataset]
         data, digest = read_dataset(registered, recipe, self._site)

@@ -11,7 +11,7 @@ from potluck.network.connection import Connection
 from potluck.network.home import Home
 from potluck.network.identity import fingerprint
 from potluck.network.orders import SignedOrder
-from potluck.network.protocol import Verdict
+from potluck.network.protocol import Right, Verdict
 from potluck.network.recipes import Allowed, ReceivedRecipe
 from potluck.network.site.policy import Policy
 
@@ -57,10 +57,27 @@ class Request:
     def obstacle(self, policy: Policy) -> str | None:
         """What the owner would have to install or allow first."""
         try:
-            self.recipe.check_machine(Allowed(policy.models, policy.outside))
+            self.recipe.check_machine(Allowed(policy.models, policy.outside, self.home.name))
+            self._check_outlets(policy)
         except InputError as error:
             return str(error)
         return None
+
+    def _check_outlets(self, policy: Policy) -> None:
+        """What a run sends to a repository or a tracker, it hands to its submitter."""
+        order, recipe = self.signed.order, self.recipe.preview
+        needs: list[tuple[Right, object, str]] = [
+            ("download", recipe.hub, "publishes the model"),
+            ("metrics", recipe.tracking.wandb, "logs metrics to Weights & Biases"),
+        ]
+        permissions = policy.datasets[order.dataset].public.permissions
+        is_own = order.submitter == self.home.name
+        for right, is_used, deed in needs:
+            if is_used and not (is_own or permissions.grant(right, order.submitter)):
+                raise InputError(
+                    f"The run {deed}, and {order.submitter} lacks this site's {right} permission. "
+                    "See `potluck site allow`."
+                )
 
     def _check_rights(self, policy: Policy) -> None:
         order, site = self.signed.order, self.home.name

@@ -1,0 +1,36 @@
+"""`potluck.Hub`."""
+
+import os
+from pathlib import Path
+
+from potluck.core.errors import InputError
+from potluck.engine.hub.repositories import open_repository
+from potluck.engine.hub.settings import check_address, check_run_name
+
+
+class Hub:
+    """One run's checkpoints in a repository: "hf://OWNER/NAME", or a folder.
+
+    Tags other than `run.epoch.inner_step` are passed over. If the repository does not answer,
+    each method raises `RunError`: what it holds is then unknown, which is not epoch 0.
+    """
+
+    def __init__(self, address: str | os.PathLike[str], run: str | int = "1") -> None:
+        try:
+            address, self._run = check_address(os.fspath(address)), check_run_name(str(run))
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        self._repository = open_repository(address, Path())
+
+    def tags(self) -> list[tuple[int, int]]:
+        """The epoch and inner step of each checkpoint, the oldest first."""
+        return [(tag.epoch, tag.inner_step) for tag in self._repository.tags(self._run)]
+
+    def latest_epoch(self) -> int | None:
+        """The global epoch, or in a peer's repository its local one. None if it has none."""
+        return max((epoch for epoch, _ in self.tags()), default=None)
+
+    def inner_steps(self, epoch: int) -> tuple[int, int] | None:
+        """The lowest and the highest inner step of an epoch, or None if it has no checkpoint."""
+        steps = [step for found, step in self.tags() if found == epoch]
+        return (steps[0], steps[-1]) if steps else None

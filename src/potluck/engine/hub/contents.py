@@ -1,0 +1,84 @@
+"""What a published checkpoint holds, and whether a run can go on from it."""
+
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from potluck.core import messages
+from potluck.core.errors import InputError, suggest
+from potluck.core.messages import Message
+from potluck.core.strategy import State
+from potluck.core.weights import Weights
+from potluck.engine.hub.repositories import Repository, open_repository
+from potluck.engine.hub.settings import split_start
+from potluck.engine.hub.tags import Tag
+from potluck.engine.plan import Plan
+from potluck.engine.protections import without_memories
+from potluck.engine.stored import FORMAT
+from potluck.engine.trained import save_model
+
+log = logging.getLogger(__name__)
+
+GLOBAL_STATE = "state.safetensors"
+PEER_STATE = "peer.safetensors"
+
+
+def write_global(plan: Plan, state: State, round: int, folder: Path) -> None:
+    """A model's folder, and beside it all that the strategy carries between rounds."""
+    save_model(plan, state.weights, round, folder)
+    contents = {"format": FORMAT, "agreed": plan.agreed, "state": vars(without_memories(state))}
+    messages.save(contents, folder / GLOBAL_STATE)
+
+
+def read_contents(repository: Repository, tag: Tag, name: str) -> dict[str, Any]:
+    """Only this one file is fetched: a checkpoint's code never runs."""
+    where = f"{name} of {repository.address}@{tag}"
+    with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
+        try:
+            contents = dict(messages.copy(messages.load(repository.get(tag, name, Path(scratch)))))
+            is_newer, contents["state"] = contents["format"] > FORMAT, dict(contents["state"])
+        except (OSError, LookupError, TypeError, ValueError) as error:
+            raise InputError(f"The {where} is damaged, or was not written by Potluck.") from error
+    if is_newer:
+        raise InputError(f"The {where} is in a newer format. Upgrade Potluck.")
+    if not all(t.isfinite().all() for t in messages.leaves(contents) if isinstance(t, Tensor)):
+        raise InputError(f"The {where} holds numbers that are not finite.")
+    return contents
+
+
+def find_start(start: str, run: str, root: Path) -> tuple[Repository, Tag]:
+    address, tag = split_start(start)
+    repository = open_repository(address, root)
+    tags = [found for found in repository.tags(tag.run if tag else run) if not found.inner_step]
+    if tag is None and not tags:
+        raise InputError(f"hub.start: {address} has no checkpoint of run {run!r}. See hub.run.")
+    if tag and tag not in tags:
+        known = suggest("", map(str, tags))
+        raise InputError(f"hub.start: {address} has no global checkpoint {tag}. {known}")
+    return repository, tag or tags[-1]
+
+
+def published_state(plan: Plan, fresh: State, repository: Repository, tag: Tag) -> State:
+    """The state under a tag, which must have all that the strategy's `fresh` one has."""
+    contents, where = read_contents(repository, tag, GLOBAL_STATE), f"{repository.address}@{tag}"
+    found = contents["state"]
+    for name, expected in vars(fresh).items():
+        if name not in found or (found[name] is None and expected is not None):
+            raise InputError(
+                f"hub.start: {where} lacks the {name!r} that {plan.recipe.strategy.name} carries "
+                "between rounds, so it cannot go on from there. Use the strategy that wrote it."
+            )
+        if isinstance(expected, Weights) and _layout(found[name]) != _layout(expected):
+            raise InputError(f"hub.start: the {name} of {where} are those of another model.")
+    if contents.get("agreed") != plan.agreed:
+        log.warning("%s was trained with other labels or scaling than these sites agree on.", where)
+    return State(**{name: found[name] for name in vars(fresh)})
+
+
+def _layout(weights: Message) -> object:
+    if not isinstance(weights, Weights):
+        return None
+    return {name: (tensor.shape, tensor.dtype) for name, tensor in weights.items()}

@@ -1,0 +1,90 @@
+"""Publishing that training never waits for."""
+
+import logging
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from potluck.core import disk
+from potluck.core.errors import PotluckError
+from potluck.engine.hub.repositories import InFolder, OnHub, Repository
+from potluck.engine.hub.tags import Tag
+
+log = logging.getLogger(__name__)
+
+MOST_WAITING = 3
+"""When the link is slower than the training, older checkpoints give way to newer ones."""
+LAST_WAIT_SECONDS = 600
+
+
+class Publisher:
+    """Checkpoints wait in an outbox on disk, so what one process cannot send the next one does."""
+
+    def __init__(self, repository: Repository, outbox: Path, run: str) -> None:
+        self._repository = repository
+        self._outbox = outbox
+        self._run = run
+        self._lock = threading.Lock()
+        self._sender: threading.Thread | None = None
+        self._sending: Tag | None = None
+        self._failing = False
+
+    def publish(self, tag: Tag, write: Callable[[Path], None]) -> None:
+        """`write` makes the checkpoint's folder, at the path that it is given."""
+        self._outbox.mkdir(parents=True, exist_ok=True)
+        if tag == self._sending:
+            self.finish()
+        with self._lock:
+            with disk.replacing(self._outbox / str(tag)) as draft:
+                write(draft)
+            for old in set(self._waiting()[:-MOST_WAITING]) - {self._sending}:
+                disk.remove(self._outbox / str(old))
+        self._start()
+        if not isinstance(self._repository, OnHub):  # a copy is quick, so none need give way
+            self._wait()
+
+    def finish(self) -> None:
+        """Give what still waits a last try."""
+        if self._wait():
+            self._start()
+            self._wait()
+        if waiting := self._waiting():
+            log.warning(
+                "%s was not published to %s. It waits in %s, and goes when the run is resumed.",
+                waiting[-1],
+                self._repository.address,
+                self._outbox,
+            )
+
+    def _waiting(self) -> list[Tag]:
+        return InFolder(self._outbox).tags(self._run) if self._outbox.exists() else []
+
+    def _start(self) -> None:
+        with self._lock:
+            if self._sender is None and self._waiting():
+                self._sender = threading.Thread(target=self._send, daemon=True)
+                self._sender.start()
+
+    def _wait(self) -> bool:
+        """Whether the sender has stopped."""
+        if sender := self._sender:
+            sender.join(LAST_WAIT_SECONDS)
+        return self._sender is None
+
+    def _send(self) -> None:
+        while True:
+            with self._lock:
+                if self._sending:
+                    disk.remove(self._outbox / str(self._sending))
+                self._sending = tag = next(iter(self._waiting()), None)
+                if tag is None:
+                    self._sender, self._failing = None, False
+                    return
+            try:
+                self._repository.put(tag, self._outbox / str(tag))
+            except (PotluckError, OSError) as error:
+                if not self._failing:
+                    log.warning("%s Training goes on, and publishing will be tried again.", error)
+                with self._lock:
+                    self._sender, self._sending, self._failing = None, None, True
+                return

@@ -1,0 +1,77 @@
+"""All that a run's models and metrics go to, besides its own folder."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from potluck.core.strategy import State
+from potluck.engine.checkpoints import Checkpoints, Record
+from potluck.engine.plan import Plan
+from potluck.engine.rounds import Progress
+from potluck.engine.runfolder import RunFolder
+from potluck.tracking.publishing import Publishing
+from potluck.tracking.trackers import MOST_SITES, Feeder, TensorBoard, Tracker
+from potluck.tracking.wandbruns import WandB
+
+_SHARED_TABLES = ("seed", "rounds", "local", "strategy", "compression", "aggregation", "privacy")
+
+
+class Outlets:
+    """`may` says whether the data's owners let the model, or the metrics, go out just now."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        folder: RunFolder,
+        checkpoints: Checkpoints,
+        name: str,
+        may: Callable[[Literal["download", "metrics"]], bool] = lambda right: True,
+    ) -> None:
+        recipe = plan.recipe
+        self._checkpoints = checkpoints
+        self._may = may
+        self._publishing = recipe.hub and Publishing(recipe.hub, plan, folder, checkpoints)
+        trackers: list[Tracker] = []
+        if recipe.tracking.tensorboard:
+            trackers.append(TensorBoard(folder.path / "tensorboard"))
+        if project := recipe.tracking.wandb:
+            tables = {k: v for k, v in recipe.tables().items() if k in _SHARED_TABLES}
+            trackers.append(WandB(project, folder.private, name, tables))
+        metrics, with_sites = folder.path / "metrics.jsonl", len(plan.counts) <= MOST_SITES
+        self._feeders = [Feeder(tracker, metrics, with_sites) for tracker in trackers]
+
+    def start(self, fresh: State) -> tuple[int, State]:
+        return self._publishing.start(fresh) if self._publishing else (0, fresh)
+
+    def beside(self, progress: Progress) -> Progress:
+        """`progress`, with the outlets told of each round too."""
+
+        @contextmanager
+        def both(title: str, done: int, total: int) -> Iterator[Callable[[Record], None]]:
+            def advance(record: Record) -> None:
+                self._committed(record["round"])
+                show(record)
+
+            if done:  # the last command may have ended between a commit and its news
+                self._committed(done)
+            with progress(title, done, total) as show:
+                yield advance
+
+        return both
+
+    def __enter__(self) -> "Outlets":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        for feeder in self._feeders:
+            feeder.finish()
+        if self._publishing and error is None and self._may("download"):
+            self._publishing.finish()
+
+    def _committed(self, round: int) -> None:
+        if self._publishing and self._may("download"):
+            self._publishing.committed(round)
+        if self._feeders and self._may("metrics"):
+            self._checkpoints.wait()
+            for feeder in self._feeders:
+                feeder.committed(round)

@@ -1,0 +1,62 @@
+"""TensorBoard and Weights & Biases, read back with their own readers. W&B stays offline."""
+
+import pytest
+from support import runs
+from support.offline import wandb_history, wandb_offline
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import potluck
+from potluck.tracking.trackers import TensorBoard
+
+
+def curve(run, **wanted):
+    return [(line["round"], pytest.approx(line["value"])) for line in runs.records(run, **wanted)]
+
+
+def scalars(run, name):
+    events = EventAccumulator(str(run / "tensorboard")).Reload()
+    return [(event.step, event.value) for event in events.Scalars(name)]
+
+
+def test_tensorboard_has_each_round_once_even_if_it_was_turned_on_later(clinics, tmp_path):
+    run = tmp_path / "run"
+    potluck.run(clinics, rounds=2, out=run)
+    assert not (run / "tensorboard").exists()
+    for rounds in (3, 5):
+        potluck.run(clinics, rounds=rounds, tracking={"tensorboard": True}, out=run)
+    losses = curve(run, site=None, split="train", metric="loss")
+    assert scalars(run, "train/loss") == losses
+    assert len(losses) == 5
+    own = curve(run, site="west", split="validation", metric="accuracy")
+    assert scalars(run, "sites/west/validation/accuracy") == own
+
+
+def test_wandb_goes_on_with_one_run_and_gets_no_paths(clinics, tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    with wandb_offline(monkeypatch, tmp_path):
+        for rounds in (2, 4):
+            potluck.run(clinics, rounds=rounds, tracking={"wandb": "lab/clinics"}, out=run)
+    (logged,) = wandb_history(run)
+    assert (logged.entity, logged.project, logged.config["role"]) == (
+        "lab",
+        "clinics",
+        "coordinator",
+    )
+    losses = [(row["_step"], row["train/loss"]) for row in logged.rows if "train/loss" in row]
+    assert losses == curve(run, site=None, split="train", metric="loss")
+    assert str(tmp_path) not in str(logged.config)
+
+
+def test_a_tracker_that_fails_stops_nothing_and_catches_up(clinics, tmp_path, monkeypatch, caplog):
+    log, failures = TensorBoard.log, [ConnectionError("it is away")]
+
+    def fail_once(self, round, values):
+        if failures:
+            raise failures.pop()
+        log(self, round, values)
+
+    monkeypatch.setattr(TensorBoard, "log", fail_once)
+    run = tmp_path / "run"
+    assert potluck.run(clinics, tracking={"tensorboard": True}, out=run).summary["status"] == "done"
+    assert "TensorBoard failed, and training goes on: it is away" in caplog.text
+    assert [step for step, _ in scalars(run, "train/loss")] == [1, 2, 3]
