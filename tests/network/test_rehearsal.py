@@ -9,8 +9,7 @@ import torch
 from support import hard_strategies
 from support.clinics import patients, write_csv
 from support.runs import records, summary, tensors
-
-from potluck.strategies import STRATEGIES
+from support.strategies import FOR_TABLES
 
 
 def rehearse_and_simulate(cli, recipe, *settings):
@@ -28,7 +27,7 @@ def rehearse_and_simulate(cli, recipe, *settings):
     assert {p.name for p in rehearsed.iterdir()} == {p.name for p in simulated.iterdir()}
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", FOR_TABLES)
 def test_every_strategy_gives_the_simulations_model(cli, clinics, strategy):
     clinics.write_text(clinics.read_text().replace(', west = "west.csv"', ""))
     rehearse_and_simulate(cli, clinics, f"strategy.name={strategy}")

@@ -13,12 +13,12 @@ from functools import partial
 import pytest
 from support import hard_strategies, runs
 from support.clinics import write_clinics
+from support.strategies import FOR_TABLES
 
 import potluck
-from potluck.strategies import STRATEGIES
 
 PERSONAL, TWO_EXCHANGES = "hard_strategies.py:Personal", "hard_strategies.py:TwoExchanges"
-EVERY_STRATEGY = [*STRATEGIES, PERSONAL, TWO_EXCHANGES]
+EVERY_STRATEGY = [*FOR_TABLES, PERSONAL, TWO_EXCHANGES]
 
 
 def simulated(recipe, out, *, workers, **settings):

@@ -16,14 +16,14 @@ from pathlib import Path
 import pytest
 from support import hard_strategies, runs
 from support.clinics import write_clinics
+from support.strategies import FOR_TABLES
 
 import potluck
 from potluck.simulation.cluster.connection import share_cluster
-from potluck.strategies import STRATEGIES
 
 CLUSTER = Path(__file__).with_name("cluster")
 ISOLATED = Path(__file__).parents[2] / "benchmarks" / "isolated.sh"
-EVERY_STRATEGY = [*STRATEGIES, "hard_strategies.py:Personal", "hard_strategies.py:TwoExchanges"]
+EVERY_STRATEGY = [*FOR_TABLES, "hard_strategies.py:Personal", "hard_strategies.py:TwoExchanges"]
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 

@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -24,13 +25,19 @@ MAX_PIXELS = 80_000_000
 
 _GREY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
 _ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
-_LUMA = (0.299, 0.587, 0.114)
+LUMA = (0.299, 0.587, 0.114)
 
 
 class Shape(NamedTuple):
     channels: int
     height: int
     width: int
+
+
+class _Unreadable(InputError):
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"Cannot read the image {fault}. Replace or remove it.")
+        self.fault = fault
 
 
 def is_image(kind: pa.DataType) -> bool:
@@ -58,6 +65,22 @@ def count_shapes(rows: Rows, name: str) -> Counter[Shape]:
                 width, height = height, width
             shapes[Shape(1 if image.mode in _GREY_MODES else 3, height, width)] += 1
     return shapes
+
+
+def find_unreadable(rows: Rows, name: str) -> dict[int, str]:
+    """By row: the image that is missing or does not decode, and why."""
+    column = rows.column(name)
+    empty = np.flatnonzero(column.is_null().to_numpy()).tolist()
+    faults = {index: f"in {rows.locate(np.array([index]))}: it is empty" for index in empty}
+    for index, cell in enumerate([] if holds_arrays(rows, name) else column):
+        try:
+            if index not in faults:
+                with _opened(rows, index, cell.as_py()) as image:
+                    image.draft(None, (1, 1))  # a JPEG is read whole, but decoded small
+                    _decoded(image, Shape(1, 1, 1))
+        except _Unreadable as error:
+            faults[index] = error.fault
+    return dict(sorted(faults.items()))
 
 
 def read_pixels(rows: Rows, name: str, shape: Shape) -> Tensor:
@@ -133,7 +156,7 @@ def _with_channels(pixels: Tensor, channels: int, rows: Rows) -> Tensor:
     if found == 1:
         return pixels.expand(-1, channels, -1, -1)
     if (found, channels) == (3, 1):
-        grey = torch.einsum("nchw,c->nhw", pixels.float(), torch.tensor(_LUMA)).unsqueeze(1)
+        grey = torch.einsum("nchw,c->nhw", pixels.float(), torch.tensor(LUMA)).unsqueeze(1)
         return grey if pixels.is_floating_point() else grey.round().byte()
     raise InputError(
         f"The images in {rows.origin} have {found} channels, but the model takes {channels}. "
@@ -157,9 +180,10 @@ def _opened(rows: Rows, index: int, cell: bytes | dict[str, Any]) -> Iterator["I
 
     data, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
     try:
-        if not data:
-            raise ValueError("it holds no bytes")
-        with warnings.catch_warnings(action="ignore"), Image.open(io.BytesIO(data)) as image:
+        if not (data or (path and Path(path).is_file())):
+            raise ValueError("there is no such file" if path and data is None else "it is empty")
+        file = io.BytesIO(data) if data else str(path)
+        with warnings.catch_warnings(action="ignore"), Image.open(file) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
@@ -170,9 +194,7 @@ def _opened(rows: Rows, index: int, cell: bytes | dict[str, Any]) -> Iterator["I
         }.get(type(error), str(error))
         where = rows.locate(np.array([index]))
         which = f"{path} ({where})" if path else f"in {where}"
-        raise InputError(
-            f"Cannot read the image {which}: {reason}. Replace or remove it."
-        ) from error
+        raise _Unreadable(f"{which}: {reason}") from error
 
 
 def _decoded(image: "Image", shape: Shape) -> NDArray[np.uint8]:

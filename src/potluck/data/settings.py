@@ -50,7 +50,7 @@ class DataSettings(ReadSettings):
     sample_from: Literal["train", "validation", "both"] = "both"
     """The rows that `sample` thins out."""
     unlabelled: Literal["drop", "error"] = "drop"
-    """What a row without a label causes."""
+    """What a row without a label, or with an unreadable image, causes."""
 
     @field_validator("sites", "test", "validation", mode="before")
     @classmethod

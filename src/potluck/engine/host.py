@@ -35,7 +35,7 @@ from potluck.engine.protections import protections_of
 from potluck.engine.ranks import Ranks
 from potluck.engine.recipe import Recipe
 from potluck.engine.replica import Replica
-from potluck.engine.sitedata import Census, SiteData
+from potluck.engine.sitedata import COMMON_TEST, Census, SiteData, compare_common_test
 from potluck.engine.sitestates import SiteStates
 from potluck.engine.unseen import Newcomers
 from potluck.tasks.contract import Agreement, Examples, Objective
@@ -98,6 +98,8 @@ class Host:
             self.sites = self.sites.encoded(objective)
         else:
             self.sites = {name: data.encoded(objective) for name, data in self.sites.items()}
+        if COMMON_TEST in self.sites:
+            compare_common_test(self.sites, objective)  # type: ignore[arg-type]
         examples = max(next(iter(self.sites.values())).examples.values(), key=len)
         probe = examples.batch(torch.arange(min(2, len(examples)))).to(compute.device)
         model = self.trainer.replica.model

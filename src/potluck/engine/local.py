@@ -173,6 +173,7 @@ class Trainer:
         self.replica.write(weights)
         if not model.training:
             model.train()
+        self.objective.before_fit(model)
         parameters = list(self.replica.parameters.values())
         optimizer = settings.make_optimizer(parameters)
         peak_rates = [group["lr"] for group in optimizer.param_groups]
@@ -204,8 +205,9 @@ class Trainer:
                 scaler.update()
             else:
                 optimizer.step()
-            if hooks.after_step:
-                with torch.no_grad():
+            with torch.no_grad():
+                self.objective.after_step(model)
+                if hooks.after_step:
                     hooks.after_step(now)
             if now.stopped:
                 break

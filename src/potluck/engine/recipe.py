@@ -143,6 +143,7 @@ def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
         equip = getattr(tables["strategy"], "equip", None)
         tables["task"] = task.model_copy(update={"equip": equip})
     recipe = validate(Recipe, tables)
+    task.check_batch(recipe.local.batch_size)
     if recipe.model.lora and recipe.model.lora.average == "products":
         recipe = recipe.model_copy(update={"strategy": averaging_products(recipe.strategy)})
     check_protections(recipe)

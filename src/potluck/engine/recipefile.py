@@ -13,6 +13,9 @@ from potluck.core.validation import validate
 from potluck.data.readers import ReadSettings, read_rows
 from potluck.data.rows import Rows
 from potluck.engine.recipe import Recipe, parse_recipe
+from potluck.tasks.selfsupervised.task import SelfSupervised
+from potluck.tasks.starting import EarlierModel
+from potluck.tasks.supervised import SupervisedTask
 
 MAX_RECIPE_BYTES = 16 * 2**20
 
@@ -23,7 +26,7 @@ def load_recipe(path: Path, changes: Mapping[str, Any] | None = None) -> Recipe:
     """`changes` are settings that take the place of the file's."""
     tables = _read_toml(path)
     try:
-        return parse_recipe(overlay(tables, changes or {}), path.parent)
+        return _parse(overlay(tables, changes or {}), path.parent)
     except InputError as error:
         raise InputError(f"{path}: {error}") from error
 
@@ -33,8 +36,18 @@ def recipe_from(
 ) -> Recipe:
     """From a file's path, or from the same settings as a dict."""
     if isinstance(given, Mapping):
-        return parse_recipe(overlay(given, changes), Path())
+        return _parse(overlay(given, changes), Path())
     return load_recipe(Path(given), changes)
+
+
+def _parse(tables: Mapping[str, Any], folder: Path) -> Recipe:
+    """Only a user's own recipe takes defaults from `model.init`. One from the network has them."""
+    recipe = parse_recipe(tables, folder)
+    if not recipe.model.init or not isinstance(recipe.task, SupervisedTask | SelfSupervised):
+        return recipe
+    earlier = EarlierModel(recipe.model.init, recipe.data.root)
+    model = earlier.complete(tables["model"], predicts=isinstance(recipe.task, SupervisedTask))
+    return parse_recipe({**tables, "model": model}, folder)
 
 
 def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The one round loop."""
 
+import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -23,6 +24,8 @@ from potluck.engine.replica import Replica
 from potluck.engine.sitedata import COMMON_TEST
 from potluck.engine.unseen import UNSEEN, Newcomers, measured_split
 
+log = logging.getLogger(__name__)
+
 Progress: TypeAlias = Callable[[str, int, int], AbstractContextManager[Callable[[Record], None]]]
 """Takes a title, the rounds done and the rounds in all. Its context is told of each commit."""
 
@@ -42,6 +45,7 @@ class Coordinator:
         self.kept: dict[str, str] = {}
         """After the run, the stamp of the state that holds each site's own model."""
         self._whole = whole
+        self._alarms: set[str] = set()
         self.backend = backend
         self.checkpoints = checkpoints
         self.evaluation = Evaluation(plan.recipe.evaluate, plan.recipe.data.root)
@@ -183,6 +187,8 @@ class Coordinator:
         loss = sum(losses.values()) / examples.total() if losses else None
         due = recipe.evaluate.due(fed.round, recipe.rounds)
         scores = self.evaluate(fed, state) if due else {}
+        if fed.round:
+            self._warn(fed.round, scores)
         training = Scores(
             pooled={} if loss is None else {"loss": loss},
             sites={site: {"loss": losses[site] / examples[site]} for site in losses},
@@ -205,6 +211,13 @@ class Coordinator:
         metrics = _metric_records(fed.round, {"train": training} | scores)
         self.checkpoints.commit(record, with_memories(state, fed.memories), scores, metrics)
         return scores
+
+    def _warn(self, round: int, scores: Mapping[str, Scores]) -> None:
+        for score in scores.values():
+            for alarm in self.plan.objective.alarms(score["pooled"]):
+                if alarm not in self._alarms:
+                    self._alarms.add(alarm)
+                    log.warning("Round %d: %s", round, alarm)
 
     def _best(self, round: int, scores: Mapping[str, Scores]) -> Best | None:
         best, metric = self.checkpoints.best, self.plan.recipe.evaluate.best

@@ -1,16 +1,17 @@
 """A site's data: rows without labels dropped, the rest divided into splits, and counted."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from typing import Literal, NotRequired, Protocol, TypedDict
 
 import numpy as np
 
 from potluck.aggregation.reducers import Gather
-from potluck.core.errors import InputError
+from potluck.core.errors import InputError, abbreviate
 from potluck.core.seeds import generator
 from potluck.core.steps import Reply, step
+from potluck.data import images
 from potluck.data.groups import Groups
 from potluck.data.readers import read_rows
 from potluck.data.rows import Indices, Rows
@@ -60,9 +61,22 @@ class SiteData:
         objective = objective.of(self.group)
         encoded = {split: objective.encode(rows) for split, rows in self.rows.items()}
         examples = self.examples | encoded
+        training = [examples["train"]] if "train" in examples else []
+        for split in encoded.keys() - {"train"}:
+            examples[split] = objective.hold_out(examples[split], training)
         if len(self._training) > 1:  # joined as examples, since two files' ids may collide
             examples["train"] = objective.pool([examples[split] for split in self._training])
         return SiteData(examples, self.dropped, train_rows=self.size, group=self.group)
+
+
+def compare_common_test(sites: MutableMapping[str, SiteData], objective: Objective) -> None:
+    """A simulation's common rows are no site's, so all sites' training examples stand by them."""
+    common = sites[COMMON_TEST]
+    splits = {}
+    for split, examples in common.examples.items():
+        everyone = (data.examples["train"] for data in sites.values() if "train" in data.splits)
+        splits[split] = objective.hold_out(examples, everyone)
+    sites[COMMON_TEST] = replace(common, splits=splits)
 
 
 class Counts(TypedDict):
@@ -91,20 +105,31 @@ def read_source(source: str, data: DataSettings, verbatim: list[str]) -> Rows:
 
 
 def drop_unlabelled(rows: Rows, task: Task, data: DataSettings) -> tuple[Rows, Rows]:
-    """The rows that have labels, and the others."""
+    """The rows that have labels and no unreadable image, and the others."""
     labelled = task.labelled(rows) if len(rows) else np.zeros(0, bool)
     if not labelled.any():
         problem = f"no row with {task.needs()}" if len(rows) else "no rows"
         raise InputError(f"{rows.origin} has {problem}. Fill it, or take it out of the recipe.")
-    lacking = np.flatnonzero(~labelled)
-    if len(lacking) == 0:
-        return rows, rows.take(lacking)
-    needed = task.needs().partition(" ")[2]
-    problem = f"{len(lacking)} of {len(rows)} rows have no {needed}: {rows.locate(lacking)}."
+    if len(lacking := np.flatnonzero(~labelled)):
+        needed = task.needs().partition(" ")[2]
+        problem = f"{len(lacking)} of {len(rows)} rows have no {needed}: {rows.locate(lacking)}."
+        _report_dropped(problem, "Fill them in", data)
+    column = task.image_column(rows)
+    if column and (faults := images.find_unreadable(rows, column)):
+        named = abbreviate(list(faults.values()))
+        problem = f"{len(faults)} of {len(rows)} images cannot be read: {named}."
+        labelled = labelled & ~np.isin(np.arange(len(rows)), list(faults))
+        if not labelled.any():
+            raise InputError(f"{problem} That leaves {rows.origin} no rows.")
+        _report_dropped(problem, "Replace them", data)
+    kept = rows if labelled.all() else rows.take(np.flatnonzero(labelled))
+    return kept, rows.take(np.flatnonzero(~labelled))
+
+
+def _report_dropped(problem: str, fix: str, data: DataSettings) -> None:
     if data.unlabelled == "error":
-        raise InputError(f'{problem} Fill them in, or set data.unlabelled = "drop".')
+        raise InputError(f'{problem} {fix}, or set data.unlabelled = "drop".')
     log.warning("%s They are dropped.", problem)
-    return rows.take(np.flatnonzero(labelled)), rows.take(lacking)
 
 
 def limit_rows(rows: Rows, task: Task, data: DataSettings, seed: int, purpose: str) -> Rows:

@@ -104,6 +104,8 @@ class Summary:
             results["personal"] = True
         if headline and "shared" in headline:
             results["global"] = headline["shared"]["pooled"]
+        if headline and (alarms := plan.objective.alarms(headline["pooled"])):
+            results["warnings"] = alarms
         if plan.recipe.data.train_on_validation:
             results["trained_on_validation"] = True
         if self.baselines:

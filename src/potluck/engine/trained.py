@@ -28,10 +28,8 @@ from potluck.engine.replica import Replica
 from potluck.engine.stored import FORMAT, read_stored
 from potluck.models.settings import ModelSettings
 from potluck.tasks import TASKS
-from potluck.tasks.contract import Objective
+from potluck.tasks.contract import CARD, Objective
 from potluck.tasks.text.writing import WritingObjective
-
-CARD = "potluck.json"
 
 
 def save_model(

@@ -11,19 +11,24 @@ from torch import nn
 
 from potluck.core.errors import InputError, suggest
 from potluck.core.usercode import is_reference, load_reference, reference_path, with_neighbours
+from potluck.models.networks.cnn import CNN
 from potluck.models.networks.lenet import LeNet
 from potluck.models.networks.linear import Linear
 from potluck.models.networks.mlp import MLP
-from potluck.models.networks.resnet import ResNet18
+from potluck.models.networks.resnet import ResNet18, ResNet50
 from potluck.models.settings import ModelSettings
 
 NETWORKS: dict[str, type[nn.Module]] = {
     "linear": Linear,
     "mlp": MLP,
     "lenet": LeNet,
+    "cnn": CNN,
     "resnet18": ResNet18,
+    "resnet50": ResNet50,
 }
 NETWORK_FILE = "network.py"
+OWN_FEATURES = 512
+"""The `outputs` of a user's class that serves as an encoder."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +64,16 @@ def draw(
     settings: ModelSettings,
     root: Path,
     shape: tuple[int, ...],
-    outputs: int,
+    outputs: int | None,
     saved: Path | None = None,
 ) -> Blueprint:
-    """The network for inputs of this shape. `saved` is a model folder to take its source from."""
+    """The network for inputs of this shape. `saved` is a model folder to take its source from.
+
+    Without `outputs` it is an encoder: a built-in network lacks its last layer.
+    """
     _check(settings, shape)
+    if outputs is None and (settings.name == "linear" or settings.hidden == []):
+        raise InputError("A linear model has no features to learn. Choose another model.name.")
     own = is_reference(settings.name)
     name = settings.name.rpartition(":")[2] if own else NETWORKS[settings.name].__name__
     if saved:
@@ -76,9 +86,9 @@ def draw(
     if not callable(make):
         raise InputError(f"{name} in {path} should be a subclass of torch.nn.Module.")
 
-    known: dict[str, Any] = {"inputs": math.prod(shape), "outputs": outputs}
+    known: dict[str, Any] = {"inputs": math.prod(shape), "outputs": outputs or OWN_FEATURES}
     if not own:
-        known["hidden"] = settings.hidden
+        known |= {"hidden": settings.hidden, "outputs": outputs}
         known |= dict(zip(("channels", "height", "width"), shape, strict=False))
     arguments = {key: known[key] for key in _required(make) if key in known} | settings.args
     return Blueprint(name, make, arguments, _sources(path))
@@ -103,7 +113,7 @@ def _check(settings: ModelSettings, shape: tuple[int, ...]) -> None:
             f'model.args is only for your own "file.py:Class", and {name!r} would ignore it. '
             "Remove it."
         )
-    if name in ("lenet", "resnet18") and len(shape) != 3:
+    if name in ("lenet", "cnn", "resnet18", "resnet50") and len(shape) != 3:
         raise InputError(
             f"The model {name!r} expects images of shape [channels, height, width], but the data "
             f'is a table with {shape[0]} inputs. Set model.name to "mlp" or "linear".'

@@ -187,6 +187,11 @@ class Pretrained:
             )
         if settings.hidden is not None:
             raise InputError('model.hidden is only for "mlp". Remove it, or use model.args.')
+        if settings.init or settings.head is not None:
+            raise InputError(
+                "model.init and model.head are for tables and images. To go on from a run on text, "
+                'set model.name to its folder, as in "RUN/model".'
+            )
         if settings.lora and settings.pretrained is False:
             raise InputError("model.lora would freeze random weights. Remove it.")
 

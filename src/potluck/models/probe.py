@@ -1,6 +1,6 @@
 """Try a user's model on a dummy batch, so that a mismatch is explained before training."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -13,8 +13,24 @@ _ROWS = 3
 
 def probe(model: nn.Module, name: str, shape: tuple[int, ...], widths: Sequence[int]) -> None:
     """Require that inputs of this shape give one of these numbers of outputs for each row."""
-    takes = ", ".join(map(str, ["batch", *shape]))
     gives = " or ".join(f"[batch, {width}]" for width in widths)
+    fitting = [(_ROWS, width) for width in widths] + [(_ROWS,)] * (1 in widths)
+    _try(model, name, shape, gives, fitting.__contains__)
+
+
+def count_features(model: nn.Module, name: str, shape: tuple[int, ...]) -> int:
+    """How many features an encoder gives for each row."""
+    return _try(model, name, shape, "[batch, features]", lambda found: found[:-1] == (_ROWS,))[1]
+
+
+def _try(
+    model: nn.Module,
+    name: str,
+    shape: tuple[int, ...],
+    gives: str,
+    fits: Callable[[torch.Size], bool],
+) -> torch.Size:
+    takes = ", ".join(map(str, ["batch", *shape]))
     expected = f"It must take float32 of shape [{takes}] and return {gives}."
     try:
         with _undisturbed(model):
@@ -25,12 +41,12 @@ def probe(model: nn.Module, name: str, shape: tuple[int, ...], widths: Sequence[
         ) from error
     if not isinstance(outputs, Tensor):
         raise InputError(f"The model {name} returned a {type(outputs).__name__}. {expected}")
-    found = (*outputs.shape, 1) if outputs.ndim == 1 else tuple(outputs.shape)
-    if found not in [(_ROWS, width) for width in widths]:
+    if not fits(outputs.shape):
         raise InputError(
             f"The model {name} returned shape {list(outputs.shape)} for a batch of {_ROWS}. "
             + expected
         )
+    return outputs.shape
 
 
 @contextmanager

@@ -1,12 +1,17 @@
 """The `[model]` table of a recipe."""
 
-from typing import Any, Literal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, JsonValue, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from potluck.core.settings import Count, OneOrMore, Positive, Settings, Share
 
 DEFAULT_HIDDEN = [200, 200]
+
+
+def _as_text(path: Any) -> Any:
+    return str(path) if isinstance(path, Path) else path
 
 
 class LoraSettings(Settings):
@@ -32,11 +37,19 @@ class LoraSettings(Settings):
 
 class ModelSettings(Settings):
     name: str = "mlp"
-    """"linear", "mlp", "lenet", "resnet18", "file.py:Class", or a Hugging Face id or folder."""
+    """A built-in network such as "cnn", "file.py:Class", or a Hugging Face id or folder."""
     hidden: OneOrMore[Count] | None = None
     """The widths of an MLP's hidden layers. The default is [200, 200]."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """The arguments of your own class, or changes to a Hugging Face model's configuration."""
+    init: Annotated[str, BeforeValidator(_as_text)] | None = None
+    """An earlier run's folder. The network starts from that run's, and is by default the same."""
+    init_sha256: str | None = None
+    """The digest of those weights, which is filled in so that every party has the same."""
+    head: OneOrMore[Count] | None = None
+    """New layers on the network's features, in place of its last: [] for one, or hidden widths."""
+    freeze: bool | None = None
+    """Train only the head, which makes a probe of the features of `init`."""
     lora: LoraSettings | None = None
     """Hugging Face models: freeze the model, and train adapters."""
     pretrained: bool | None = None
@@ -50,3 +63,9 @@ class ModelSettings(Settings):
         if isinstance(given, dict) and given.get("name", "mlp") == "mlp":
             return {"hidden": DEFAULT_HIDDEN} | given
         return given
+
+    @model_validator(mode="after")
+    def _check_start(self) -> Self:
+        if self.init == "" or (not self.init and (self.freeze or self.init_sha256)):
+            raise ValueError("set init to the folder of a finished run, or remove its settings.")
+        return self

@@ -43,7 +43,9 @@ def pack_recipe(recipe: Recipe) -> tuple[dict[str, Any], Bundle | None]:
         files.append(reference_path(table[key], recipe.data.root))
         table[key] = f"{files[-1].name}:{table[key].rpartition(':')[2]}"
     if folder := base_model_folder(recipe):
-        tables["model"]["name"] = re.sub(r"^\W+|[^\w.-]+", "_", folder.name)
+        tables["model"]["name"] = _travelling_name(folder)
+    if folder := init_folder(recipe):
+        tables["model"]["init"] = _travelling_name(folder)
     files_outside = [wanted for wanted in recipe.task.outside() if "://" not in wanted]
     for table, key in _texts(tables["task"]):
         if table[key] in files_outside:
@@ -74,6 +76,15 @@ def base_model_folder(recipe: Recipe) -> Path | None:
     return folder.resolve() if is_base_model(recipe.model.name) and folder.is_dir() else None
 
 
+def init_folder(recipe: Recipe) -> Path | None:
+    init = recipe.model.init
+    return (recipe.data.root / Path(init).expanduser()).resolve() if init else None
+
+
+def _travelling_name(folder: Path) -> str:
+    return re.sub(r"^\W+|[^\w.-]+", "_", folder.name)
+
+
 @dataclass(frozen=True)
 class Allowed:
     """What a machine's owner lets runs use, beyond datasets."""
@@ -98,6 +109,13 @@ class Allowed:
                     f"--model {model}=FOLDER`, or without =FOLDER to let it be downloaded."
                 )
             reached[model] = self.models[model]
+        if init := recipe.model.init:
+            if not (_HUB_ID.fullmatch(init) and self.models.get(init)):
+                raise InputError(
+                    f"The run starts from the model {init!r}, which is not registered here. "
+                    f"Add it with `{command} --model {init}=FOLDER`."
+                )
+            reached[init] = self.models[init]
         for wanted in self._wanted(recipe):
             if wanted not in self.outside:
                 form = "URL" if "://" in wanted else "NAME=FILE"

@@ -25,7 +25,13 @@ from potluck.network.coordinator.store import Store
 from potluck.network.home import Home
 from potluck.network.identity import Invitation, fingerprint
 from potluck.network.protocol import PARTS, RIGHTS, Invite, Part, Permissions, validate
-from potluck.network.recipes import base_model_folder, is_base_model, pack_recipe, services_of
+from potluck.network.recipes import (
+    base_model_folder,
+    init_folder,
+    is_base_model,
+    pack_recipe,
+    services_of,
+)
 from potluck.network.site.datasets import describe_dataset
 from potluck.network.site.desk import Desk
 from potluck.network.site.policy import Pin, changing_policy
@@ -108,6 +114,8 @@ class _Stage:
         self._models = {}
         if is_base_model(tables["model"]["name"]):
             self._models = {tables["model"]["name"]: base_model_folder(recipe)}
+        if folder_of_init := init_folder(recipe):
+            self._models[tables["model"]["init"]] = folder_of_init
         self.store = Store(folder / "coordinator", create=True)
         stack.callback(self.store.database.close)
         models = [f"--model={name}={path or ''}" for name, path in self._models.items()]

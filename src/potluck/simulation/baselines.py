@@ -66,8 +66,8 @@ class Baselines:
         self._sites = self._with_pool(host.sites)
         # One pass over the pool is far quicker than one for each site, and gives the same
         # metrics, except for the user's own, which may be means over sites.
-        own_metrics = plan.recipe.evaluate.metrics
-        self._judges = list(plan.sizes(plan.headline_split)) if own_metrics else [POOL]
+        pools = plan.objective.scores_rows_apart and not plan.recipe.evaluate.metrics
+        self._judges = [POOL] if pools else list(plan.sizes(plan.headline_split))
 
     def alone(self, tables: LoneTables | None = None) -> Scores:
         """Text and images are prepared alike everywhere. Tables need each site's own way."""

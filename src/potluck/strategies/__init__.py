@@ -4,9 +4,10 @@ from potluck.core.strategy import Strategy
 from potluck.strategies.fedavg import FedAvg
 from potluck.strategies.fedopt import FedAdam, FedAvgM, FedYogi
 from potluck.strategies.fedprox import FedProx
+from potluck.strategies.intake import FedEma, FedSsl, FedU
 from potluck.strategies.scaffold import Scaffold
 
 STRATEGIES: dict[str, type[Strategy]] = {
     strategy.model_fields["name"].default: strategy
-    for strategy in (FedAvg, FedProx, FedAvgM, FedAdam, FedYogi, Scaffold)
+    for strategy in (FedAvg, FedProx, FedAvgM, FedAdam, FedYogi, Scaffold, FedSsl, FedU, FedEma)
 }

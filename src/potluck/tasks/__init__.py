@@ -3,6 +3,7 @@
 from potluck.tasks.classification import Classification
 from potluck.tasks.contract import Task
 from potluck.tasks.regression import Regression
+from potluck.tasks.selfsupervised.task import SelfSupervised
 from potluck.tasks.text.chat import Chat
 from potluck.tasks.text.completion import Completion
 from potluck.tasks.text.extraction import ExtractiveQA
@@ -12,6 +13,7 @@ from potluck.tasks.text.seq2seq import Seq2Seq
 TASKS: dict[str, type[Task]] = {
     "classification": Classification,
     "regression": Regression,
+    "self-supervised": SelfSupervised,
     "chat": Chat,
     "completion": Completion,
     "seq2seq": Seq2Seq,

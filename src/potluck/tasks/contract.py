@@ -28,6 +28,7 @@ Observer: TypeAlias = Callable[[Any, Any], None]
 """Takes a batch's targets and predictions (arrays or lists) for the user's own metrics."""
 
 MODEL_FILE = "model.safetensors"
+CARD = "potluck.json"
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +98,8 @@ class Objective(ABC):
     """False on all but the first of a site's ranks, which leave to it what is done only once."""
     has_global_model = True
     """False if predictions need the `private` parts, so that only a site's own model is whole."""
+    scores_rows_apart = True
+    """False if a row's score depends on its site's other rows, so that no pool can stand in."""
 
     @property
     def gains_from_bf16(self) -> bool:
@@ -137,6 +140,16 @@ class Objective(ABC):
         """Several sites' examples as one site's, for the pooled baseline."""
         return Joined(parts)
 
+    def hold_out(self, examples: Examples, training: Iterable[Examples]) -> Examples:
+        """Held-out examples, with any training examples that measuring compares them with."""
+        return examples
+
+    def before_fit(self, model: nn.Module) -> None:  # noqa: B027
+        """Ready a model that has just been given the weights that a fit starts from."""
+
+    def after_step(self, model: nn.Module) -> None:  # noqa: B027
+        """Update what follows the optimiser, such as a moving average. Gradients are off."""
+
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """The batch's mean loss."""
@@ -152,6 +165,10 @@ class Objective(ABC):
     def metrics(self, tally: Tally) -> dict[str, float]:
         """Turn a tally into metrics, "loss" among them, leaving out any that is undefined."""
         return {"loss": tally["loss"] / tally["weight"]}
+
+    def alarms(self, metrics: Mapping[str, float]) -> list[str]:
+        """What a trained model's metrics show to have gone wrong."""
+        return []
 
     def predict(self, model: nn.Module, rows: Rows, device: torch.device) -> pa.Table:
         """A row of predictions for each of these rows, which need no labels."""
@@ -196,6 +213,13 @@ class Task(Settings):
         `model` is the recipe's `[model]` table as written.
         """
         return {}
+
+    def check_batch(self, size: int) -> None:
+        """Refuse a `local.batch_size` that the task cannot learn from."""
+
+    def image_column(self, rows: Rows) -> str | None:
+        """The column of images that the task reads. Rows whose image is unreadable are skipped."""
+        return None
 
     def outside(self) -> list[str]:
         """The URLs and paths, apart from `model.name`, that a site would contact or read."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from potluck.core.errors import abbreviate
 from potluck.data import images
-from potluck.data.rows import Rows
+from potluck.data.rows import Rows, fold
 from potluck.tasks import cells
 from potluck.tasks.contract import Agreement
 from potluck.tasks.features import AS_CATEGORIES
@@ -28,6 +28,10 @@ class Inputs(ABC):
     @abstractmethod
     def instructions(self) -> str:
         """How to prepare inputs without Potluck, in Markdown."""
+
+    @abstractmethod
+    def layout(self) -> object:
+        """What a network that was trained on other data must have in common with these."""
 
     def warnings(self) -> list[str]:
         return []
@@ -67,6 +71,9 @@ class TableInputs(Inputs):
             places = cells.names(rows, column).places(known)
             encoded[places >= 0, places[places >= 0]] = 1
         return torch.from_numpy(encoded)
+
+    def layout(self) -> object:
+        return {fold(name): at for name, at in (self._numbers | self._categories).items()}
 
     def describe(self) -> dict[str, str]:
         categories = [f"{name} ({len(known)})" for name, known in self._categories.items()]
@@ -110,6 +117,9 @@ class ImageInputs(Inputs):
         found = [item.name for item in rows.table.schema if images.is_image(item.type)]
         renamed = len(found) == 1 and not rows.has(self._column)
         return images.read_pixels(rows, found[0] if renamed else self._column, self._shape)
+
+    def layout(self) -> object:
+        return self._shape.channels
 
     def describe(self) -> dict[str, str]:
         return {"Images": f"{self._size()}, from column {self._column!r}"}

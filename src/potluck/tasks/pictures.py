@@ -2,15 +2,20 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from potluck.core.errors import InputError
+from potluck.core.settings import Count, OneOrMore
 from potluck.data import images
 from potluck.data.rows import Rows
 from potluck.tasks.contract import Agreement
 
 LARGEST_DEFAULT_SIDE = 224
 """Image files are shrunk to this, unless `image_size` says otherwise."""
+
+Size = Annotated[OneOrMore[Annotated[Count, Field(le=4096)]], Field(min_length=1, max_length=2)]
 
 
 def image_column(rows: Rows, columns: Sequence[str]) -> str | None:

@@ -3,13 +3,13 @@
 from abc import abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Any, Self
 
 from pydantic import Field, model_validator
 
 from potluck.aggregation.reducers import Gather, Sum
 from potluck.core.errors import InputError
-from potluck.core.settings import Count, OneOrMore
+from potluck.core.settings import OneOrMore
 from potluck.core.steps import Federation, Reply, step
 from potluck.data.rows import Rows, fold
 from potluck.data.texts import filled
@@ -24,8 +24,6 @@ from potluck.tasks.targets import agreed_target
 from potluck.tasks.text.labelling import LabellingObjective
 from potluck.tasks.text.settings import Columns, Length, text_defaults
 
-Side = Annotated[Count, Field(le=4096)]
-
 
 class SupervisedTask(Task):
     label: Columns = Field(default_factory=lambda: ["label"])
@@ -34,7 +32,7 @@ class SupervisedTask(Task):
     """The columns to predict from. The default is every other column."""
     categorical: OneOrMore[str] = Field(default_factory=list)
     """Columns whose numbers are categories, not quantities."""
-    image_size: Annotated[OneOrMore[Side], Field(min_length=1, max_length=2)] | None = None
+    image_size: pictures.Size | None = None
     """The side, or [height, width], that images are resized to. The default is their median."""
     text: Columns | None = None
     """Predict from the text in these columns instead, with a Hugging Face model."""
@@ -77,6 +75,13 @@ class SupervisedTask(Task):
     def verbatim_columns(self) -> list[str]:
         return list(self.text or self.categorical)
 
+    def image_column(self, rows: Rows) -> str | None:
+        return None if self.text else pictures.image_column(rows, self._input_columns(rows))
+
+    def _input_columns(self, rows: Rows) -> list[str]:
+        labels = set(map(fold, self.label))
+        return self.features or [c for c in rows.table.column_names if fold(c) not in labels]
+
     def needs(self) -> str:
         return "a text with a label" if self.text else "a label"
 
@@ -104,9 +109,8 @@ class SupervisedTask(Task):
         rows = train or next(iter(site.rows.values()))
         for column in self.named_columns():
             rows.column(column)
-        labels = set(map(fold, self.label))
-        columns = self.features or [c for c in rows.table.column_names if fold(c) not in labels]
-        if image := pictures.image_column(rows, columns):
+        columns = self._input_columns(rows)
+        if image := self.image_column(rows):
             shapes = pictures.census(train, image) if train else {}
             return Reply(header={"image": image}, columns={}, images=shapes)
         return Reply(header={"table": columns}, columns=features.census(site, columns), images={})

@@ -7,7 +7,7 @@ from potluck.engine.evaluation import LOWER_IS_BETTER
 from potluck.tracking.terminal import say, show_table
 
 MOST_SITES_SHOWN = 20
-_LEADING = ("accuracy", "mae", "perplexity", "f1", "loss")
+_LEADING = ("accuracy", "knn_accuracy", "mae", "perplexity", "f1", "loss")
 
 
 def show_outcome(summary: Mapping[str, Any]) -> None:
@@ -89,7 +89,7 @@ def _cells(models: Mapping[str, Mapping[str, float]], metric: str) -> list[str]:
 def _number(metric: str, value: float | None) -> str:
     if value is None:
         return "-"
-    if metric == "accuracy":
+    if metric.endswith("accuracy"):
         return f"{value:.1%}"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
 

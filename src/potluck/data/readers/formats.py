@@ -12,6 +12,7 @@ import pyarrow as pa
 from potluck.core.errors import InputError
 from potluck.data.readers import (
     arrays,
+    cifar,
     delimited,
     huggingface,
     idx,
@@ -44,7 +45,7 @@ _BY_SUFFIX: dict[str, Reader] = {
     **dict.fromkeys([".md", ".text"], prose),
     **dict.fromkeys([".npy", ".npz"], arrays),
 }
-_WITH_PARTS: list[Reader] = [workbook, records, arrays, huggingface]
+_WITH_PARTS: list[Reader] = [workbook, records, arrays, huggingface, cifar]
 
 
 def read_rows(source: str, root: Path, settings: ReadSettings) -> Rows:
@@ -67,6 +68,8 @@ def _reader(source: Source) -> Reader:
         reader = huggingface
     elif source.settings.opener:
         reader = opener
+    elif cifar.is_cifar(source.path):
+        reader = cifar
     elif source.path.is_dir():
         reader = huggingface if huggingface.is_saved_dataset(source.path) else image_folder
     else:
@@ -104,7 +107,7 @@ def _file_reader(source: Source) -> Reader:
         return delimited
     raise InputError(
         f"Cannot read {source.origin}: {suffix} is not a known format. Use CSV, TSV, Parquet, "
-        "JSON, JSON Lines, xlsx, NumPy, IDX, .txt or a folder of images; set data.delimiter "
+        "JSON, JSON Lines, xlsx, NumPy, IDX, CIFAR, .txt or a folder of images; set data.delimiter "
         "if it is delimited text; or read it with data.opener."
     )
 

@@ -4,7 +4,7 @@ from torch import nn
 
 
 class LeNet(nn.Sequential):
-    def __init__(self, channels: int, height: int, width: int, outputs: int) -> None:
+    def __init__(self, channels: int, height: int, width: int, outputs: int | None) -> None:
         small = min(height, width) < 16  # without padding, nothing would be left of the image
         layers: list[nn.Module] = []
         for filters in (6, 16):
@@ -23,5 +23,5 @@ class LeNet(nn.Sequential):
             nn.ReLU(),
             nn.Linear(120, 84),
             nn.ReLU(),
-            nn.Linear(84, outputs),
+            nn.Linear(84, outputs) if outputs else nn.Identity(),
         )

@@ -1,4 +1,4 @@
-"""ResNet-18, with torchvision's parameter names."""
+"""ResNet-18 and ResNet-50, with torchvision's parameter names."""
 
 from collections import OrderedDict
 
@@ -12,20 +12,48 @@ class Block(nn.Module):
         self.bn1 = nn.BatchNorm2d(outputs)
         self.conv2 = nn.Conv2d(outputs, outputs, 3, padding=1, bias=False)
         self.bn2 = nn.BatchNorm2d(outputs)
-        self.downsample = nn.Sequential()
-        if inputs != outputs:
-            self.downsample.append(nn.Conv2d(inputs, outputs, 1, stride, bias=False))
-            self.downsample.append(nn.BatchNorm2d(outputs))
+        self.downsample = _shortcut(inputs, outputs, stride)
 
     def forward(self, x: Tensor) -> Tensor:
         y: Tensor = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
         return y.add_(self.downsample(x)).relu_()
 
 
-class ResNet18(nn.Sequential):
-    """Images of up to 64 pixels a side get a 3x3 stem that keeps their resolution."""
+class Bottleneck(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        narrow = outputs // 4
+        self.conv1 = nn.Conv2d(inputs, narrow, 1, bias=False)
+        self.bn1 = nn.BatchNorm2d(narrow)
+        self.conv2 = nn.Conv2d(narrow, narrow, 3, stride, padding=1, bias=False)
+        self.bn2 = nn.BatchNorm2d(narrow)
+        self.conv3 = nn.Conv2d(narrow, outputs, 1, bias=False)
+        self.bn3 = nn.BatchNorm2d(outputs)
+        self.downsample = _shortcut(inputs, outputs, stride)
 
-    def __init__(self, channels: int, height: int, width: int, outputs: int) -> None:
+    def forward(self, x: Tensor) -> Tensor:
+        y: Tensor = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).relu_()
+        y = self.bn3(self.conv3(y))
+        return y.add_(self.downsample(x)).relu_()
+
+
+def _shortcut(inputs: int, outputs: int, stride: int) -> nn.Sequential:
+    if inputs == outputs:
+        return nn.Sequential()
+    return nn.Sequential(nn.Conv2d(inputs, outputs, 1, stride, bias=False), nn.BatchNorm2d(outputs))
+
+
+class ResNet18(nn.Sequential):
+    """Images of up to 64 pixels a side get a 3x3 stem that keeps their resolution.
+
+    Without `outputs`, it returns the pooled features.
+    """
+
+    block: type[Block | Bottleneck] = Block
+    stages = ((64, 2), (128, 2), (256, 2), (512, 2))
+    """The filters and the number of blocks of each."""
+
+    def __init__(self, channels: int, height: int, width: int, outputs: int | None) -> None:
         side = max(height, width)
         small = side <= 64
         kernel, stride = (3, 1) if small else (7, 2)
@@ -34,18 +62,24 @@ class ResNet18(nn.Sequential):
             bn1=nn.BatchNorm2d(64),
             relu=nn.ReLU(inplace=True),
             maxpool=nn.Identity() if small else nn.MaxPool2d(3, 2, padding=1),
-            layer1=nn.Sequential(Block(64, 64, 1), Block(64, 64, 1)),
         )
-        for number, filters in ((2, 128), (3, 256), (4, 512)):
-            stride = 2 if side > 2 else 1  # batch norm cannot train on one image of one pixel
-            side = -(-side // stride)
+        channels = 64
+        for number, (filters, blocks) in enumerate(self.stages, 1):
+            # Batch norm cannot train on one image of one pixel.
+            stride = 2 if number > 1 and side > 2 else 1
             layers[f"layer{number}"] = nn.Sequential(
-                Block(filters // 2, filters, stride), Block(filters, filters, 1)
+                self.block(channels, filters, stride),
+                *(self.block(filters, filters, 1) for _ in range(blocks - 1)),
             )
-        layers.update(
-            avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=nn.Linear(512, outputs)
-        )
+            channels, side = filters, -(-side // stride)
+        fc = nn.Linear(channels, outputs) if outputs else nn.Identity()
+        layers.update(avgpool=nn.AdaptiveAvgPool2d(1), flatten=nn.Flatten(), fc=fc)
         super().__init__(layers)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+
+
+class ResNet50(ResNet18):
+    block = Bottleneck
+    stages = ((256, 3), (512, 4), (1024, 6), (2048, 3))

@@ -1,0 +1,196 @@
+"""BYOL, SimSiam, SimCLR and MoCo: each is a model around an encoder, with a loss.
+
+`views` holds a first view of every image of a batch, and then a second. Both go through a network
+together, so batch norm sees them as one batch. Sizes and constants follow Zhuang et al. 2022
+(arXiv:2204.04385).
+"""
+
+import copy
+from abc import abstractmethod
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class Method(nn.Module):
+    """An encoder, and the layers that only serve its training."""
+
+    private: tuple[str, ...] = ()
+    """The parts that stay at a site."""
+
+    def __init__(self, encoder: nn.Module, widths: Sequence[int]) -> None:
+        """`widths` runs from the encoder's features to the projector's outputs."""
+        super().__init__()
+        self.encoder = encoder
+        self.projector = _perceptron(widths)
+
+    def project(self, views: Tensor) -> Tensor:
+        projected: Tensor = self.projector(self.encoder(views))
+        return projected
+
+    @abstractmethod
+    def forward(self, views: Tensor) -> Tensor:
+        """The mean loss."""
+
+    def before_fit(self) -> None:
+        pass
+
+    def after_step(self) -> None:
+        pass
+
+
+class SimClr(Method):
+    """Each view picks its partner among all the others (Chen et al. 2020, arXiv:2002.05709)."""
+
+    def __init__(self, encoder: nn.Module, widths: Sequence[int], temperature: float) -> None:
+        super().__init__(encoder, widths)
+        self.temperature = temperature
+
+    def forward(self, views: Tensor) -> Tensor:
+        return matching_loss(self.project(views), self.temperature)
+
+
+class SimSiam(Method):
+    """Each view predicts its partner's projection (Chen and He 2021, arXiv:2011.10566).
+
+    The loss is the paper's plus 1, since PGFed needs one that is never negative.
+    """
+
+    def __init__(self, encoder: nn.Module, widths: Sequence[int]) -> None:
+        super().__init__(encoder, widths)
+        self.predictor = _predictor(widths)
+
+    def forward(self, views: Tensor) -> Tensor:
+        projected = self.project(views)
+        return 1 - _agreement(self.predictor(projected), projected.detach())
+
+
+class Followed(Method):
+    """A method with a `target`: a moving average of the encoder and projector, held as buffers."""
+
+    def __init__(self, encoder: nn.Module, widths: Sequence[int], momentum: float) -> None:
+        super().__init__(encoder, widths)
+        self.momentum = momentum
+        self.target = _as_buffers(copy.deepcopy(self._online()))
+
+    def before_fit(self) -> None:
+        parameters = self._online().named_parameters(remove_duplicate=False)
+        trained = {name: p for name, p in parameters if p.requires_grad}
+        self._pairs = list(map(self.target.get_buffer, trained)), list(trained.values())
+
+    def after_step(self) -> None:
+        torch._foreach_lerp_(*self._pairs, 1 - self.momentum)  # type: ignore[arg-type]
+
+    def reset_target(self) -> None:
+        self.target.load_state_dict(self._online().state_dict())
+
+    def _online(self) -> nn.Module:
+        return nn.Sequential(OrderedDict(encoder=self.encoder, projector=self.projector))
+
+
+class Byol(Followed):
+    """Each view predicts its partner's target (Grill et al. 2020, arXiv:2006.07733)."""
+
+    private = ("target", "started")
+    started: Tensor
+
+    def __init__(self, encoder: nn.Module, widths: Sequence[int], momentum: float) -> None:
+        super().__init__(encoder, widths, momentum)
+        self.predictor = _predictor(widths)
+        self.register_buffer("started", torch.tensor(False))
+
+    def forward(self, views: Tensor) -> Tensor:
+        return 4 - 4 * _agreement(self.predictor(self.project(views)), self.target(views))
+
+    def before_fit(self) -> None:
+        super().before_fit()
+        if not self.started:
+            self.reset_target()
+            self.started.fill_(True)
+
+
+class Moco(Followed):
+    """Each view picks its partner's key among earlier keys (He et al. 2020, arXiv:1911.05722)."""
+
+    private = ("target", "queue")
+    queue: Tensor
+
+    def __init__(
+        self,
+        encoder: nn.Module,
+        widths: Sequence[int],
+        momentum: float,
+        temperature: float,
+        queue: int,
+    ) -> None:
+        super().__init__(encoder, widths, momentum)
+        self.temperature = temperature
+        self.register_buffer("queue", _unit(torch.randn(queue, widths[-1])))
+        self._keys: list[Tensor] = []
+
+    def forward(self, views: Tensor) -> Tensor:
+        queries, keys = _unit(self.project(views)), _unit(self.target(views))
+        self._keys.append(keys)
+        with torch.autocast(views.device.type, enabled=False):
+            own = (queries * _partners(keys)).sum(1, keepdim=True)
+            logits = torch.cat([own, queries @ self.queue.T], 1) / self.temperature
+        return -2 * logits.log_softmax(1)[:, 0].mean()
+
+    def before_fit(self) -> None:
+        super().before_fit()
+        self.reset_target()
+        self.queue.copy_(_unit(self.queue))  # several ranks leave the mean of their queues
+        self._keys.clear()
+
+    def after_step(self) -> None:
+        super().after_step()
+        self.queue.copy_(torch.cat([self.queue, *self._keys])[-len(self.queue) :])
+        self._keys.clear()
+
+
+def matching_loss(projected: Tensor, temperature: float) -> Tensor:
+    """The cross-entropy of picking each view's partner among all the other views."""
+    units = _unit(projected)
+    with torch.autocast(units.device.type, enabled=False):
+        logits = (units @ units.T / temperature).fill_diagonal_(-torch.inf)
+    partners = _partners(torch.arange(len(units), device=units.device))
+    return functional.cross_entropy(logits, partners)
+
+
+def _agreement(predicted: Tensor, projected: Tensor) -> Tensor:
+    """The mean cosine between each view's prediction and its partner's projection."""
+    return (_unit(predicted) * _partners(_unit(projected))).sum(1).mean()
+
+
+def _partners(rows: Tensor) -> Tensor:
+    return rows.roll(len(rows) // 2, 0)
+
+
+def _unit(rows: Tensor) -> Tensor:
+    return functional.normalize(rows.float())
+
+
+def _perceptron(widths: Sequence[int]) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    inputs, *hidden, outputs = widths
+    for width in hidden:
+        layers += [nn.Linear(inputs, width, bias=False), nn.BatchNorm1d(width), nn.ReLU()]
+        inputs = width
+    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
+
+
+def _predictor(widths: Sequence[int]) -> nn.Sequential:
+    return _perceptron([widths[-1], widths[-2], widths[-1]])
+
+
+def _as_buffers(model: nn.Module) -> nn.Module:
+    """The model with buffers in place of its trainable parameters, so no optimiser sees them."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False)):
+            if parameter.requires_grad:
+                delattr(module, name)
+                module.register_buffer(name, parameter.detach().clone())
+    return model

@@ -1,0 +1,155 @@
+"""The self-supervised task: its settings, and how the sites agree on their images."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+from torch import nn
+
+from potluck.aggregation.reducers import Gather, Sum
+from potluck.core.errors import InputError, abbreviate
+from potluck.core.settings import Count, OneOrMore, Positive, Share
+from potluck.core.steps import Federation, Reply, step
+from potluck.data.rows import Indices, Rows
+from potluck.models.settings import ModelSettings
+from potluck.tasks import cells, labels, pictures
+from potluck.tasks.contract import Agreement, DataSite, Objective, Task
+from potluck.tasks.inputs import ImageInputs
+from potluck.tasks.selfsupervised.augmentation import Augmentation
+from potluck.tasks.selfsupervised.methods import Byol, Method, Moco, SimClr, SimSiam
+from potluck.tasks.selfsupervised.objective import EncoderObjective
+
+_CONSTANTS: dict[str, dict[str, float]] = {
+    "byol": {"momentum": 0.99},
+    "simsiam": {},
+    "simclr": {"temperature": 0.07},
+    "moco-v1": {"momentum": 0.99, "temperature": 0.07, "queue": 4096},
+    "moco-v2": {"momentum": 0.99, "temperature": 0.2, "queue": 4096},
+}
+_KINDS: dict[str, type[Method]] = {
+    "byol": Byol,
+    "simsiam": SimSiam,
+    "simclr": SimClr,
+    "moco-v1": Moco,
+    "moco-v2": Moco,
+}
+
+
+class SelfSupervised(Task):
+    kind: str = "self-supervised"
+    method: Literal["byol", "simsiam", "simclr", "moco-v1", "moco-v2"] = "byol"
+    """How two views of an image are brought to agree."""
+    features: str | None = None
+    """The column of images, if there are several."""
+    label: str | None = None
+    """The classes that measure the features. The default is the column "label", if there is one."""
+    image_size: pictures.Size | None = None
+    """The side, or [height, width], that images are resized to. The default is their median."""
+    augment: Augmentation = Field(default_factory=Augmentation)
+    """How views differ."""
+    projector: Annotated[OneOrMore[Count], Field(min_length=1)] | None = None
+    """The widths of the layers that follow the encoder in training."""
+    momentum: Share | None = None
+    """BYOL and MoCo: the share of itself that the target keeps at each step."""
+    temperature: Positive | None = None
+    """SimCLR and MoCo: what cosines are divided by."""
+    queue: Count | None = None
+    """MoCo: how many earlier keys a site keeps."""
+    neighbours: Count = 200
+    """How many labelled images vote on a held-out image's class."""
+    bank: Count = 10_000
+    """The most labelled training images that neighbours are drawn from."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_defaults(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        method, augment = str(given.get("method", "byol")), given.get("augment", {})
+        if method == "moco-v1" and isinstance(augment, dict):
+            given = given | {"augment": {"strength": 0.5} | augment}
+        return _CONSTANTS.get(method, {}) | given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for key in ("momentum", "temperature", "queue"):
+            if getattr(self, key) is not None and key not in _CONSTANTS[self.method]:
+                raise ValueError(f"{self.method} has no {key}. Remove task.{key}.")
+        if self.projector and self.projector[-1] < 2:
+            raise ValueError("task.projector must end with 2 or more, as one output has no angle.")
+        return self
+
+    def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
+        local = {"optimizer": "adam", "batch_size": 128, "drop_last": True, "schedule": "cosine"}
+        return {"model": {} if "init" in model else {"name": "cnn"}, "local": local}
+
+    def check_batch(self, size: int) -> None:
+        if size < 2:
+            raise InputError(
+                f"{self.method} compares the images of a batch with each other, so "
+                f"local.batch_size cannot be {size}. Raise it to 2 or more; 128 is usual."
+            )
+
+    def named_columns(self) -> list[str]:
+        return [self.features] if self.features else []
+
+    def image_column(self, rows: Rows) -> str | None:
+        return pictures.image_column(rows, self.named_columns() or rows.table.column_names)
+
+    def label_column(self, rows: Rows) -> str | None:
+        column = self.label or "label"
+        if rows.has(column) and labels.holds_lists(rows, column):
+            if self.label:
+                raise InputError(f"task.label needs one class a row, but {column!r} holds lists.")
+            return None
+        return column if rows.has(column) else None
+
+    def classes(self, rows: Rows) -> Indices:
+        """Images without a label are a class of their own."""
+        if not (column := self.label_column(rows)):
+            return super().classes(rows)
+        names = cells.names(rows, column)
+        keys = sorted(set(map(cells.key, names.spellings)), key=cells.natural_order)
+        return names.places({key: place for place, key in enumerate(keys)})
+
+    @step(column=Gather(), shapes=Sum(), labelled=Sum())
+    def survey(self, site: DataSite) -> Reply:
+        """The name of the column of images, their sizes, and whether there are labels."""
+        train = site.rows.get("train")
+        rows = train or next(iter(site.rows.values()))
+        if not (column := self.image_column(rows)):
+            raise InputError(f"A self-supervised task needs images, and {rows.origin} has none.")
+        shapes = pictures.census(train, column) if train else {}
+        labelled = any(map(self.label_column, site.rows.values()))
+        return Reply(column=column, shapes=shapes, labelled=int(labelled))
+
+    def agree(self, fed: Federation) -> Agreement:
+        if lone := [site for site, size in fed.sizes.items() if size < 2]:
+            raise InputError(
+                f"{self.method} needs two images in a batch, but these sites train on one: "
+                f"{abbreviate(lone)}. Give them more, or list them in data.test_only."
+            )
+        survey = fed.call(self.survey, fed.sites)
+        if self.label and not survey["labelled"]:
+            raise InputError(f"task.label: no site has a column {self.label!r}.")
+        column = next(iter(survey["column"].values()))
+        inputs = pictures.settle(column, survey["shapes"], self.image_size)
+        if not self.augment.changes(inputs["channels"]):
+            raise InputError(
+                "With this task.augment, both views of an image are the same, and there is nothing "
+                "to learn. Lower its crop, or raise its flip, jitter or blur."
+            )
+        return {"inputs": inputs}
+
+    def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
+        if model.head is not None or model.freeze:
+            raise InputError("model.head and model.freeze are for a task with labels. Remove them.")
+        return EncoderObjective(self, ImageInputs(agreed["inputs"]), model, root)
+
+    def around(self, encoder: nn.Module, features: int, network: str) -> Method:
+        """The model that trains an encoder with so many features."""
+        usual = [4096, 2048] if network.startswith("resnet") else [512, 128]
+        usual = {"moco-v1": [128], "moco-v2": [features, 128]}.get(self.method, usual)
+        constants = {key: getattr(self, key) for key in _CONSTANTS[self.method]}
+        return _KINDS[self.method](encoder, [features, *(self.projector or usual)], **constants)
