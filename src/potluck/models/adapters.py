@@ -29,7 +29,8 @@ def attach(model: Any, settings: LoraSettings, head: str, fresh: list[str]) -> A
     peft = import_extra("peft", "text")
     whole = {name.rpartition(".")[0] for name in fresh}
     if not head.endswith("LM"):
-        heads = (item for item in model.named_children() if item[1] is not model.base_model)
+        body = (model.base_model_prefix, "shared", "encoder", "decoder")  # T5's may lie at the top
+        heads = (item for item in model.named_children() if item[0] not in body)
         whole = {name for name in whole if name.startswith(f"{model.base_model_prefix}.")}
         whole |= {name for name, module in heads if list(module.parameters())}
     layers = {

@@ -15,6 +15,10 @@ def can_pair(transformers: Any, config: Any) -> bool:
     return is_encoder and all(type(config) in mapping for mapping in mappings)
 
 
+def is_pair(config: Any) -> bool:
+    return bool(config.model_type == "encoder-decoder")
+
+
 def pair(transformers: Any, encoder: Any, decoder: Any, tokenizer: Any) -> Any:
     if pooler := getattr(encoder, "pooler", None):
         pooler.requires_grad_(False)  # nothing reads it, but a saved pair must have one

@@ -80,7 +80,7 @@ class Pretrained:
             tokenizer.pad_token = tokenizer.unk_token or tokenizer.eos_token
         return tokenizer
 
-    @cached_property
+    @property
     def is_paired(self) -> bool:
         """Whether the files hold only an encoder, of which a copy becomes the decoder."""
         return self.head == "Seq2SeqLM" and not self.config.is_encoder_decoder
@@ -129,6 +129,9 @@ class Pretrained:
         self.settings = self.settings.model_copy(update={"pretrained": None})
         if adapter.exists():
             self._weights_from = json.loads(adapter.read_bytes())["base_model_name_or_path"]
+        else:  # the saved configuration has the changes, and may be that of a pair
+            self.settings = self.settings.model_copy(update={"args": {}})
+            vars(self).pop("config", None)
         model, _ = self._base(torch.float32)
         return adapters.load(model, folder) if adapter.exists() else model
 

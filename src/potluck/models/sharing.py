@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from potluck.models import adapters
+from potluck.models import adapters, pairing
 from potluck.models.pretrained import Pretrained, quiet
 
 _PROBE = "Ünder 20 “Words”,  it's\nSPLIT 東京."
@@ -112,7 +112,7 @@ class SiteModel(nn.Module):
 
     def _take_decoder(self, writer: Any) -> None:
         decoder, config = writer.get_decoder(), writer.config
-        if config.model_type == "encoder-decoder":
+        if pairing.is_pair(config):
             self.decoder, self.output = decoder.base_model, nn.Sequential(*_heads(decoder))
         else:
             self.decoder = decoder if self.decoder is None else self.decoder

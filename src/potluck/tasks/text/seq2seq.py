@@ -62,7 +62,7 @@ class Seq2SeqObjective(WritingObjective):
         return {"labels": TOKENS} | ANSWER_FIELDS
 
     def encoding(self) -> object:
-        return [self._task.prompt, self._task.answer, self._task.prefix, self.pretrained.is_paired]
+        return [self._task.prompt, self._task.answer, self._task.prefix, self._is_pair]
 
     def samples(self, rows: Rows) -> Iterable[Sample]:
         prompts, answers = texts(rows, *self._task.prompt), alternatives(rows, self._task.answer)
@@ -110,8 +110,12 @@ class Seq2SeqObjective(WritingObjective):
     def stop_tokens(self) -> list[int]:
         return [pairing.end_token(self.tokenizer)]
 
+    @property
+    def _is_pair(self) -> bool:
+        return self.pretrained.is_paired or pairing.is_pair(self.pretrained.config)
+
     def _ended(self, ids: list[int]) -> list[int]:
-        if self.pretrained.is_paired and ids[:1] == [pairing.start_token(self.tokenizer)]:
+        if self._is_pair and ids[:1] == [pairing.start_token(self.tokenizer)]:
             ids = ids[1:]  # which the decoder is given, and need not write
         end = pairing.end_token(self.tokenizer)
         return ids if end is None or end in ids[-2:] else [*ids[: self.max_length - 1], end]
