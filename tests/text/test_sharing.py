@@ -68,7 +68,8 @@ def test_a_paired_encoder_learns_to_write_and_to_stop(tiny, tmp_path):
     folder = tmp_path / "run" / "model"
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder)
-    written = model.generate(**tokenizer(list(COLOURS), padding=True, return_tensors="pt"))
+    inputs = tokenizer(list(COLOURS), padding=True, return_tensors="pt")
+    written = model.generate(**inputs, max_new_tokens=20)
     assert tokenizer.batch_decode(written, skip_special_tokens=True) == list(COLOURS.values())
 
 

@@ -13,7 +13,6 @@ from torch import Tensor
 from potluck.core.errors import InputError, RunError
 from potluck.core.steps import Federation
 from potluck.data.rows import Rows
-from potluck.models import adapters
 from potluck.models.pretrained import quiet
 from potluck.models.settings import ModelSettings
 from potluck.models.sharing import SiteModel, outline
@@ -28,8 +27,8 @@ BASE = "(base)"
 _README = """\
 # An encoder trained with Potluck
 
-The sites of a federation shared it, and kept their heads and decoders. Load it with transformers'
-`AutoModel` and `AutoTokenizer`, or name this folder as the `model.name` of another recipe.
+The sites of a federation shared it, and kept their heads and decoders. Any head or decoder in this
+folder is as they started with it. For a whole model, use `potluck export RUN DIR --site NAME`.
 """
 
 
@@ -170,17 +169,21 @@ class Together(Member):
         return across({group: self.members[group].metrics(tally) for group in measured})
 
     def save(self, model: Any, folder: Path) -> None:
-        """The encoder by itself, where transformers can load one so."""
-        if self.own.pretrained.config.is_encoder_decoder or adapters.has_adapter(model.task):
-            super().save(model, folder)
-        else:
-            self.own.pretrained.save(model.encoder, folder)
+        self.own.pretrained.save(model.encoder if self._stands_alone else model.task, folder)
         (folder / "README.md").write_text(_README, encoding="utf-8")
 
     def load(self, folder: Path) -> Any:
+        """The shared encoder."""
+        if not self._stands_alone:
+            return SiteModel(self.own.pretrained, self.own.load(folder)).encoder
         with quiet() as transformers:
-            whole = transformers.AutoModel.from_pretrained(folder, use_safetensors=True)
-        return whole.get_encoder() if whole.config.is_encoder_decoder else whole
+            return transformers.AutoModel.from_pretrained(folder, use_safetensors=True)
+
+    @property
+    def _stands_alone(self) -> bool:
+        """Whether transformers can load the encoder without a task's model around it."""
+        pretrained = self.own.pretrained
+        return not (pretrained.config.is_encoder_decoder or pretrained.settings.lora)
 
     def warnings(self) -> list[str]:
         members = self.members.items()
