@@ -1,5 +1,7 @@
 """FedProx (Li et al. 2020, arXiv:1812.06127)."""
 
+from collections.abc import Callable
+
 from potluck.core.settings import Positive
 from potluck.core.strategy import Fit, Iteration, Site
 from potluck.core.weights import Weights
@@ -15,9 +17,15 @@ class FedProx(FedAvg):
 
     def fit(self, site: Site, weights: Weights) -> Fit:
         anchor = weights.parameters.to(site.device)
+        return site.fit(weights, edit_gradients=pulling(anchor, self.mu))
 
-        def pull_back(now: Iteration) -> None:
-            for name, gradient in now.gradients.items():
-                gradient.add_(now.parameters[name] - anchor[name], alpha=self.mu)
 
-        return site.fit(weights, edit_gradients=pull_back)
+def pulling(anchor: Weights, mu: float) -> Callable[[Iteration], None]:
+    """A hook that adds the gradient of mu/2 * |w - anchor|^2."""
+
+    def pull(now: Iteration) -> None:
+        gradients = now.gradients
+        for name, tensor in anchor.items():
+            gradients[name].add_(now.parameters[name] - tensor, alpha=mu)
+
+    return pull
