@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from potluck.aggregation.reducers import Gather, Sum
 from potluck.core.errors import InputError, RunError
 from potluck.core.settings import Count, OneOrMore, Settings, Share, Whole
-from potluck.core.steps import Federation, Reply, step
+from potluck.core.steps import Federation, Outcome, Reply, step
 from potluck.core.usercode import describe_callable, load_reference
 from potluck.core.weights import Weights
 from potluck.engine.local import Trainer
@@ -138,6 +138,13 @@ class Evaluation:
             sites=dict(out["metrics"]),
             site_means=[name for name, sums in out["own"].items() if sums["wholes"] > 1],
         )
+
+    def pool(self, objective: Objective, outcomes: Sequence[Outcome]) -> dict[str, float]:
+        """The metrics over the rows of several calls to `measure`."""
+        sums: Tally = {}
+        for out in outcomes:
+            Sum().merge(sums, {"tally": out["tally"], "own": out["own"]})
+        return _metrics(objective, sums["tally"], sums["own"])
 
     @step(tally=Sum(), own=Sum(), metrics=Gather())
     def measure(

@@ -78,6 +78,12 @@ class Plan:
     def headline_split(self) -> Split:
         return "test" if self.sizes("test") else "validation"
 
+    @property
+    def is_judged_by_own_models(self) -> bool:
+        """Whether the headline metrics are those of each site's own model on its own rows."""
+        at_home = self.sizes(self.headline_split).keys() <= self.sizes("train").keys()
+        return at_home and self.personal.differs(self.objective)
+
     def describe_sites(self) -> dict[str, dict[str, object]]:
         """The `sites` of a summary, before metrics."""
         return {

@@ -6,7 +6,7 @@ its sites trained on. Each is an ordinary run of the engine, so it resumes like 
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
@@ -31,6 +31,7 @@ from potluck.strategies.fedavg import FedAvg
 from potluck.tasks.contract import Examples
 
 POOL = "(pooled)"
+Seat = Callable[[Coordinator, str], AbstractContextManager[Coordinator]]
 
 
 class Alone(Strategy):
@@ -73,19 +74,24 @@ class Baselines:
         """Text and images are prepared alike everywhere. Tables need each site's own way."""
         strategy, sizes = Alone(), self._plan.sizes("train")
         sites = tables.for_training() if tables else self._sites
-        score_table = self._table_scorer(tables) if tables else None
-        overall = []
+        seat = self._table_seats(tables) if tables else lambda run, site: nullcontext(run)
+        split, personal = self._plan.headline_split, self._plan.is_judged_by_own_models
+        overall, at_home = [], []
         own: dict[str, dict[str, float]] = {}
         with self._train("alone", strategy, sites, sizes, 1) as run:
             for site in sizes:
-                fed = run.federation(run.checkpoints.rounds_done + 1)
-                weights = fed.call(strategy.show, [site])["weights"][site]
-                if score_table:
-                    scores = score_table(run, weights, site)
-                else:
-                    scores = self._score(run, weights, [site])
-                overall.append(scores["pooled"])
-                own |= scores["sites"]
+                last = run.checkpoints.rounds_done
+                weights = run.federation(last + 1).call(strategy.show, [site])["weights"][site]
+                with seat(run, site) as here:
+                    own |= self._site_scores(here, weights, [site])
+                    if not personal:
+                        overall.append(self._overall(here, weights))
+                    elif site in self._plan.sizes(split):
+                        send = {"weights": weights, "split": split}
+                        fed = here.federation(last)
+                        at_home.append(fed.call(here.evaluation.measure, [site], send=send))
+        if personal:  # like the federation's own models, each meets only its own site's rows
+            overall = [run.evaluation.pool(self._plan.objective, at_home)]
         metrics = [name for name in overall[0] if all(name in other for other in overall)]
         means = {name: mean(scores[name] for scores in overall) for name in metrics}
         return Scores(pooled=means, sites=own, site_means=[])
@@ -95,7 +101,8 @@ class Baselines:
         pool = {POOL: sum(sizes.values())}
         with self._train("pooled", FedAvg(), self._sites, pool, len(sizes)) as run:
             state, _ = run.checkpoints.load(run.checkpoints.rounds_done)
-            return self._score(run, state.weights, list(self._own_split))
+            own = self._site_scores(run, state.weights, list(self._own_split))
+            return Scores(pooled=self._overall(run, state.weights), sites=own, site_means=[])
 
     def _with_pool(self, sites: Mapping[str, SiteData]) -> dict[str, SiteData]:
         pool: dict[str, Examples] = {
@@ -140,28 +147,32 @@ class Baselines:
                 run.run(self._progress, name)
             yield run
 
-    def _table_scorer(self, tables: LoneTables) -> Callable[[Coordinator, Weights, str], Scores]:
-        """Scores a site's model on rows that are prepared as that site prepares its own."""
+    def _table_seats(self, tables: LoneTables) -> Seat:
+        """Where a site's model meets rows that are prepared as that site prepares its own."""
         unscaled = self._with_pool(tables.unscaled)
         host = Host(unprotected(self._plan.recipe), self._sites, SiteStates(self._folder))
         host.adopt(self._plan.agreed)
 
-        def score(run: Coordinator, weights: Weights, site: str) -> Scores:
+        @contextmanager
+        def seat(run: Coordinator, site: str) -> Iterator[Coordinator]:
             lens = tables.lenses[site]
             host.sites = {name: lens.for_scoring(unscaled[name]) for name in [site, *self._judges]}
-            here = Coordinator(run.plan, InProcess(host), run.checkpoints)
             with lens.converting(host.trainer.replica.model):
-                return self._score(here, weights, [site])
+                yield Coordinator(run.plan, InProcess(host), run.checkpoints)
 
-        return score
+        return seat
 
-    def _score(self, run: Coordinator, weights: Weights, sites: list[str]) -> Scores:
+    def _overall(self, run: Coordinator, weights: Weights) -> dict[str, float]:
+        fed, plan = run.federation(run.checkpoints.rounds_done), self._plan
+        scores = run.evaluation.run(fed, plan.objective, weights, plan.headline_split, self._judges)
+        return scores["pooled"]
+
+    def _site_scores(
+        self, run: Coordinator, weights: Weights, sites: list[str]
+    ) -> dict[str, dict[str, float]]:
         fed, objective = run.federation(run.checkpoints.rounds_done), self._plan.objective
-        headline = self._plan.headline_split
-        scores = run.evaluation.run(fed, objective, weights, headline, self._judges)
-        scores["sites"] = {}
+        scores = {}
         for split in ("validation", "test"):
             if members := [site for site in sites if self._own_split.get(site) == split]:
-                own = run.evaluation.run(fed, objective, weights, split, members)
-                scores["sites"] |= own["sites"]
+                scores |= run.evaluation.run(fed, objective, weights, split, members)["sites"]
         return scores

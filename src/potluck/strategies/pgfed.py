@@ -109,7 +109,9 @@ class PGFed(Strategy):
             site.state["mixed"] = mixed
         return mixed
 
-    def _descend(self, row: list[float], offsets: list[float], heights: list[Tensor]) -> list[float]:
+    def _descend(
+        self, row: list[float], offsets: list[float], heights: list[Tensor]
+    ) -> list[float]:
         """A step for each of the fit's. The row does not act on that fit, so they can all wait."""
         for height in torch.stack(heights).tolist() if heights else []:
             pairs = zip(row, offsets, strict=True)
