@@ -26,7 +26,8 @@ def records(run, **wanted):
 def result(run):
     """All that must not depend on how a run was carried out."""
     kept = ("status", "rounds_done", "metrics", "sites", "best", "bytes_up", "bytes_down")
-    return model_bytes(run), records(run), {key: summary(run)[key] for key in kept}
+    own = {path.name: model_bytes(path.parent, path.name) for path in run.glob("sites/*")}
+    return model_bytes(run), own, records(run), {key: summary(run)[key] for key in kept}
 
 
 def files(folder):

@@ -19,6 +19,10 @@ Changes = Annotated[
     Option("--set", metavar="KEY=VALUE", help="Change a setting, as in local.lr=0.1. Repeatable."),
 ]
 Best = Annotated[bool, Option("--best", help="Use the best round by validation, not the last.")]
+Merge = Annotated[
+    bool, Option("--merge", help="Fold a LoRA adapter into its base, to make a whole model.")
+]
+NewFolder = Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")]
 OwnSite = Annotated[
     str | None, Option("--site", metavar="NAME", help="Use this site's own model, not the global.")
 ]
@@ -127,12 +131,10 @@ def predict(
 
 def export(
     run: RunPath,
-    folder: Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")],
+    folder: NewFolder,
     best: Best = False,
     site: OwnSite = None,
-    merge: Annotated[
-        bool, Option("--merge", help="Fold a LoRA adapter into its base, to make a whole model.")
-    ] = False,
+    merge: Merge = False,
 ) -> None:
     """Copy a run's model, with all that is needed to use it without Potluck."""
     from potluck.engine.sitemodels import open_model

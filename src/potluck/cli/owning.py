@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option, Typer
 
+from potluck.cli.local import Merge, NewFolder
 from potluck.cli.options import AsJson, Code, HomePath, Models, Run, Tethered, end_with_input
 from potluck.core.errors import InputError
 
@@ -232,6 +233,15 @@ def approve(run: Run, code: Code = None, home: HomePath = None) -> None:
 def decline(run: Run, home: HomePath = None) -> None:
     """Refuse a run, or withdraw from one that you approved."""
     print(f"Run {_owner(home).decline(run).id} is declined.")
+
+
+@site.command()
+def export(run: Run, folder: NewFolder, merge: Merge = False, home: HomePath = None) -> None:
+    """Copy this site's own model of a personalised run, with all that is needed to use it."""
+    from potluck.tracking.terminal import notify, say
+
+    notify(f"This is the site's model after round {_owner(home).export(run, folder, merge)}.")
+    say(folder)
 
 
 @site.command()

@@ -58,11 +58,12 @@ class Personal:
 
     @step()
     def keep(self, site: OwningSite, weights: Weights) -> Reply:
-        """Nothing: the site's own model stays with it."""
+        """Nothing leaves the site. Its own model stays loaded, and in its state."""
         model = site.own_model(weights)
         if self.settings.finetune is not None:
             once = range(site.round, site.round + 1)
             model = site.fit(model, local=self.settings.finetune, stage=once).weights
         site.state.clear()  # no round builds on this version
         site.state[KEPT] = model
+        site.load(model)
         return Reply()

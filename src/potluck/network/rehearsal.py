@@ -18,6 +18,7 @@ from potluck.engine.checkpoints import Record
 from potluck.engine.recipe import Recipe
 from potluck.engine.rounds import Progress
 from potluck.engine.sitedata import COMMON_TEST, SiteData
+from potluck.engine.sitemodels import SITES, site_folder
 from potluck.network.client import Runs
 from potluck.network.connection import Unreachable
 from potluck.network.coordinator.members import OPERATOR
@@ -32,9 +33,12 @@ from potluck.network.recipes import (
     pack_recipe,
     services_of,
 )
+from potluck.network.site import ownmodel
 from potluck.network.site.datasets import describe_dataset
 from potluck.network.site.desk import Desk
+from potluck.network.site.owner import Owner
 from potluck.network.site.policy import Pin, changing_policy
+from potluck.network.site.requests import run_folder
 
 MAX_SITES = 32
 """Each is a process with its own PyTorch."""
@@ -55,8 +59,9 @@ def rehearse(
     with tempfile.TemporaryDirectory(prefix="potluck-") as scratch, ExitStack() as stack:
         stage = _Stage(Path(scratch), recipe, stack)
         submitter = stage.enrol(Invite(name=SUBMITTER, role="submitter"))
+        homes = {site: stage.enrol(invite) for site, invite in invites.items()}
         for site, data in sites.items():
-            stage.open_site(stage.enrol(invites[site]), data, submitter, threads)
+            stage.open_site(homes[site], data, submitter, threads)
         runs = Runs(submitter)
         stack.callback(runs.connection.close)
         run = runs.submit(_as_submitted(recipe, list(sites)))
@@ -64,6 +69,9 @@ def rehearse(
             stage.store.runs.approve_code(stored.signed, stored.order.code, OPERATOR)
         _follow(runs, run, stage, recipe.rounds, progress)
         runs.pull(run, out)
+        for site, home in homes.items():
+            if "train" in sites[site].splits and (run_folder(home, run) / ownmodel.FILE).exists():
+                Owner(home).export(run, site_folder(out / SITES, site))
     summary: dict[str, Any] = json.loads((out / "summary.json").read_text())
     return summary
 

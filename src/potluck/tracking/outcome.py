@@ -8,6 +8,7 @@ from potluck.tracking.terminal import say, show_table
 
 MOST_SITES_SHOWN = 20
 _LEADING = ("accuracy", "knn_accuracy", "mae", "perplexity", "f1", "loss")
+_MODELS = ("alone", "global", "federated", "pooled")
 
 
 def show_outcome(summary: Mapping[str, Any]) -> None:
@@ -54,21 +55,24 @@ def _show_scores(summary: Mapping[str, Any]) -> None:
             for name in summary["metrics"]
         ],
     )
+    if summary.get("personal"):
+        say("Each site that trained has a federated model of its own, and is measured on that.\n")
     if summary["site_means"]:
         say("* A mean over sites, weighted by rows.\n")
     leading = _leading(summary["metrics"])
     sites = {name: site for name, site in summary["sites"].items() if site["metrics"]}
     if 1 < len(sites) <= MOST_SITES_SHOWN:
+        shown = {m: {} for m in _MODELS if any(m in _models(s) for s in [summary, *sites.values()])}
         validated = any("test_rows" not in site for site in sites.values())
         own_rows = f"validation rows{flattered}" if flattered and validated else "held-out rows"
         show_table(
             f"Each site's {leading}, on its own {own_rows}",
-            ["site", "rows", *models],
+            ["site", "rows", *shown],
             [
                 [
                     name,
                     site.get("test_rows") or site["validation_rows"],
-                    *_cells({model: {} for model in models} | _models(site), leading),
+                    *_cells(shown | _models(site), leading),
                 ]
                 for name, site in sites.items()
             ],
@@ -78,8 +82,8 @@ def _show_scores(summary: Mapping[str, Any]) -> None:
 
 
 def _models(scored: Mapping[str, Any]) -> dict[str, Mapping[str, float]]:
-    models = {**scored.get("baselines", {}), "federated": scored["metrics"]}
-    return {name: models[name] for name in ("alone", "federated", "pooled") if name in models}
+    models = {**scored, **scored.get("baselines", {}), "federated": scored["metrics"]}
+    return {name: models[name] for name in _MODELS if name in models}
 
 
 def _cells(models: Mapping[str, Mapping[str, float]], metric: str) -> list[str]:
@@ -101,7 +105,7 @@ def _verdict(
         difference = scored["federated"][metric] - scored["alone"][metric]
         return -difference if metric in LOWER_IS_BETTER else difference
 
-    alone, federated, pooled = _cells(models, metric)
+    alone, *_, federated, pooled = _cells(models, metric)
     comparison = "better than" if gain(models) > 0 else "no better than"
     verdict = (
         f"The federated model is {comparison} the average site alone: {metric} {federated} "
@@ -111,7 +115,7 @@ def _verdict(
     if gains:
         better, worse = sum(g > 0 for g in gains), sum(g < 0 for g in gains)
         verdict += (
-            f"\nOn a site's own rows, it does better than that site's own model at {better} of "
+            f"\nOn a site's own rows, it does better than that site alone at {better} of "
             f"{len(gains)} sites, and worse at {worse}."
         )
     return verdict

@@ -28,8 +28,8 @@ def visible_files(access: Access, folder: Path) -> dict[str, Path]:
     tops = set(REWRITTEN)
     if not _withholding_model(access):
         tops.update(_MODELS)
-        if not access.withholding("metrics"):  # checkpoints hold both weights and scores
-            tops.add("checkpoints")
+        if not access.withholding("metrics"):  # these tell of both weights and scores
+            tops.update(["checkpoints", "findings"])
     if not access.withholding("metrics"):
         tops.add("tensorboard")
     paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
@@ -60,6 +60,7 @@ def _summary(access: Access, text: str) -> str:
     summary: dict[str, Any] = json.loads(text) | {"status": access.run.state}
     if withheld := access.withholding("metrics"):
         summary |= {"metrics": {}, "reports": {}, "best": None, "metrics_withheld_by": withheld}
+        summary.pop("global", None)
         summary["sites"] = {k: v for k, v in summary["sites"].items() if k not in withheld}
     if keepers := _withholding_model(access):
         summary["model_withheld_by"] = keepers

@@ -12,6 +12,7 @@ from potluck.core.validation import validate as validate_settings
 from potluck.data.fingerprints import fingerprint
 from potluck.data.images import is_image
 from potluck.data.readers import ReadSettings, source_path
+from potluck.data.settings import DataSettings
 from potluck.engine.recipe import Recipe
 from potluck.engine.recipefile import read_without_recipe
 from potluck.engine.sitedata import SiteData, add_split, make_site, read_source
@@ -52,11 +53,16 @@ def describe_dataset(
     return Registered(public=public, sources=sources, reading=reading, standing=standing)
 
 
-def read_dataset(registered: Registered, recipe: Recipe, site: str) -> tuple[SiteData, str]:
-    """The site's splits for a run, and a digest of all that was read."""
+def data_settings(registered: Registered, recipe: Recipe) -> DataSettings:
+    """The recipe's, with the owner's way of reading."""
     own = validate_settings(ReadSettings, registered.reading, "data")
     both = {key: [*getattr(own, key), *getattr(recipe.data, key)] for key in ("missing", "text")}
-    data, task = recipe.data.model_copy(update=dict(own) | both), recipe.task
+    return recipe.data.model_copy(update=dict(own) | both)
+
+
+def read_dataset(registered: Registered, recipe: Recipe, site: str) -> tuple[SiteData, str]:
+    """The site's splits for a run, and a digest of all that was read."""
+    data, task = data_settings(registered, recipe), recipe.task
     if "validation" in registered.sources:
         data = data.model_copy(update={"validation": 0.0})
     rows = {

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import tempfile
 import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,6 +12,7 @@ from typing import Any
 from filelock import Timeout
 
 from potluck.core.errors import InputError, abbreviate, suggest
+from potluck.engine.trained import TrainedModel
 from potluck.network.client import pick
 from potluck.network.connection import Unreachable
 from potluck.network.home import Home
@@ -18,6 +20,7 @@ from potluck.network.identity import fingerprint
 from potluck.network.protocol import EVERYONE, RIGHTS, Member, Part, Permissions, validate
 from potluck.network.site.datasets import describe_dataset
 from potluck.network.site.desk import Desk, pin_first_seen
+from potluck.network.site.ownmodel import write_own_model
 from potluck.network.site.policy import Pin, Registered, changing_policy, read_policy
 from potluck.network.site.requests import Request
 
@@ -157,6 +160,14 @@ class Owner:
             policy.code = [code for code in policy.code if not bundle or code != bundle.digest]
         self._tell_coordinator()
         return request
+
+    def export(self, start: str, target: Path, merge: bool = False) -> int:
+        """Write the site's own model of a run to a new folder, and return the model's round."""
+        with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
+            write_own_model(self._find(start), Path(scratch, "model"))
+            model = TrainedModel.open(Path(scratch))
+            model.export(target, merge)
+        return int(model.card["round"])
 
     def _find(self, start: str) -> Request:
         """Among the runs already fetched, if it can: declining must not need the coordinator."""

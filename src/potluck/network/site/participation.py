@@ -17,6 +17,7 @@ from potluck.engine.team import Source, make_host, threads_per_rank
 from potluck.network.protocol import Job
 from potluck.network.recipes import Allowed
 from potluck.network.site.datasets import read_dataset
+from potluck.network.site.ownmodel import keep_own_model, loads_own_model
 from potluck.network.site.policy import Policy, Registered
 from potluck.network.site.requests import Request
 
@@ -39,6 +40,7 @@ class Participation:
         )
         self._host = make_host(recipe, {self._site: data}, SiteStates(folder / "states"), source)
         self._host.warn_of_small_sites()
+        self._folder = folder
         self._agreed: str | None = None
         self._threads = 1
 
@@ -58,6 +60,9 @@ class Participation:
         call = Call(job.step, job.round, job.number, shared)
         errand = Errand(self._site, job.base, job.committed, own[0] if own else {})
         answers = self._host.answer(call, errand)
+        if loads_own_model(call):
+            weights = self._host.trainer.replica.read()
+            keep_own_model(self._folder, weights, job.round, self._host.agreed)
         note = answers.notes[self._site]
         return {"note": note, "fields": answers.fields, "fingerprint": self._fingerprint}
 

@@ -28,6 +28,7 @@ from potluck.network.protocol import (
     Work,
     validate,
 )
+from potluck.network.site import ownmodel
 from potluck.network.site.desk import Desk
 from potluck.network.site.ledger import record_sent
 from potluck.network.site.outbox import Kept, Outbox
@@ -129,7 +130,9 @@ class SiteProcess:
                     for name in ("inbox", "outbox", "states"):
                         disk.remove(folder / name)
                     (folder / "ended").touch()
-                    self._say(run, f"Run {run} is {assignment.state}.")
+                    hint = f" Your own model: `potluck site export {run} DIR`."
+                    hint *= (folder / ownmodel.FILE).exists()
+                    self._say(run, f"Run {run} is {assignment.state}.{hint}")
 
     def _do(self, job: Job) -> None:
         request, policy = self._desk.request(job.run), read_policy(self._home)

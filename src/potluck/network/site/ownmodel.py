@@ -1,0 +1,47 @@
+"""A real site's own model. It outlasts the run, and no other party ever has it."""
+
+from pathlib import Path
+
+from potluck.core import disk, messages
+from potluck.core.errors import InputError
+from potluck.core.weights import Weights
+from potluck.engine.calls import Call
+from potluck.engine.plan import Plan
+from potluck.engine.trained import save_model
+from potluck.network.recipes import Allowed
+from potluck.network.site.datasets import data_settings
+from potluck.network.site.policy import read_policy
+from potluck.network.site.requests import Request
+from potluck.tasks.contract import Agreement
+
+FILE = "own-model.safetensors"
+
+
+def loads_own_model(call: Call) -> bool:
+    """Measuring it counts too, so that a site that misses the run's end is left with a model."""
+    measures = call.step == "evaluation.measure" and bool(call.send.get("personal"))
+    return measures or call.step == "personal.keep"
+
+
+def keep_own_model(run: Path, weights: Weights, round: int, agreed: Agreement) -> None:
+    with disk.replacing(run / FILE) as draft:
+        messages.save({"weights": weights, "round": round, "agreed": agreed}, draft)
+
+
+def write_own_model(request: Request, folder: Path) -> None:
+    """Make a model's folder, which reads files as the site reads its own."""
+    path, policy = request.folder / FILE, read_policy(request.home)
+    if not path.exists():
+        raise InputError(
+            f"Run {request.id} has left no model of this site's own. Only a run with a [personal] "
+            "table or a personalised strategy does. For its global model, use `potluck pull`."
+        )
+    try:
+        kept = messages.load(path)
+    except (OSError, messages.DamagedMessage) as error:
+        raise InputError(f"{path} is damaged. Restore it from a backup.") from error
+    recipe = request.recipe.open(request.folder / "root", Allowed(policy.models, policy.outside))
+    if registered := policy.datasets.get(request.signed.order.dataset):
+        recipe = recipe.model_copy(update={"data": data_settings(registered, recipe)})
+    plan = Plan(recipe, {}, kept["agreed"])
+    save_model(plan, kept["weights"], kept["round"], folder, request.home.name)
