@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from potluck.api.reading import predict, read_table
     from potluck.api.running import Result, run
     from potluck.core.errors import InputError, RunError
+    from potluck.core.progress import Goal
     from potluck.core.steps import Federation, Reply, step
     from potluck.core.strategy import Site, State, Strategy
     from potluck.core.weights import Weights
@@ -23,6 +24,7 @@ __all__ = [
     "Client",
     "Federation",
     "Gather",
+    "Goal",
     "Hub",
     "InputError",
     "Mean",
@@ -50,6 +52,7 @@ _HOMES = {
     "api.reading": ("predict", "read_table"),
     "api.running": ("Result", "run"),
     "core.errors": ("InputError", "RunError"),
+    "core.progress": ("Goal",),
     "core.steps": ("Federation", "Reply", "step"),
     "core.strategy": ("Site", "State", "Strategy"),
     "core.weights": ("Weights",),

@@ -47,6 +47,7 @@ EXPECTED = {
     "POST /heartbeat":                    (401, 403, 403, 200, 403, 403, 200),
     "GET /work":                          (401, 403, 403, 200, 403, 403, 200),
     "GET /jobs/{job}/blobs/{digest}":     (401, 403, 403, 410, 403, 403, 200),
+    "POST /jobs/{job}/progress":          (401, 403, 403, 200, 403, 403, 200),
     "GET /jobs/{job}/reply":              (401, 403, 403, 410, 403, 403, 200),
     "PUT /jobs/{job}/reply":              (401, 403, 403, 410, 403, 403, 422),
     "PUT /jobs/{job}/failure":            (401, 403, 403, 410, 403, 403, 200),
@@ -81,6 +82,7 @@ def test_every_route_against_every_caller(fed):
         "POST /runs": waiting.model_dump(),
         "PUT /runs/{run}/verdict": {"state": "pending"},
         "POST /heartbeat": {"activity": "idle"},
+        "POST /jobs/{job}/progress": {"run": job.run, "round": 1, "number": 1},
         "PUT /jobs/{job}/failure": {"reason": "No."},
     }
     answers = {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
 from potluck.core.messages import Message
+from potluck.core.progress import Goal
 from potluck.core.steps import Federation, Outcome, Reducer, Reply
 from potluck.core.strategy import Site
 
@@ -38,6 +39,7 @@ class Request:
     each: Callable[[str], Arguments]
     reducers: Mapping[str, Reducer]
     """For the fields as they will come back to this point."""
+    until: Goal | None = None
 
 
 class Coordination(Federation, Protocol):

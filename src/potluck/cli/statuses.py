@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from rich.live import Live
 from rich.text import Text
 
+from potluck.core.progress import GlobalProgress, PeerProgress
 from potluck.network.connection import Unreachable
 from potluck.network.protocol import ENDED, RunStatus, SiteStatus
 from potluck.tracking.terminal import notices, text
@@ -22,6 +23,8 @@ def describe(status: RunStatus, logs: bool = False) -> Text:
     lines = [text(head, "bold")]
     if status.detail:
         lines.append(_line(status.detail))
+    if status.progress:
+        lines.append(_line(_epoch(status.progress)))
     sites = sorted(status.sites, key=lambda site: not site.late)
     for site in sites[:MOST_SITES_SHOWN]:
         lines.append(_line(_site(site), "yellow" if site.late else ""))
@@ -40,7 +43,7 @@ def follow(news: Iterable[RunStatus | Unreachable]) -> RunStatus:
                 last, view = item, describe(item, logs=item.state in ENDED)
             else:
                 view = text(f"{item} Trying again.", "yellow")
-            gist = re.sub(r"for \d+ s", "", view.plain)
+            gist = re.sub(r"for \d+ s|; inner step .*|(?<=\n  epoch )\d+: .*", "", view.plain)
             if notices.is_terminal:
                 live.update(view, refresh=True)
             elif gist != shown:
@@ -53,7 +56,23 @@ def follow(news: Iterable[RunStatus | Unreachable]) -> RunStatus:
 
 def _site(site: SiteStatus) -> str:
     missed = f" (rounds missed: {site.rounds_missed})" if site.rounds_missed else ""
-    return f"{site.name}: {site.doing}{missed}"
+    return f"{site.name}: {site.doing}{missed}{_work(site.progress) if site.progress else ''}"
+
+
+def _work(peer: PeerProgress) -> str:
+    speed = f", {peer.samples_per_second:,.1f} a second" if peer.samples_per_second else ""
+    loss = "" if peer.loss is None else f", loss {peer.loss:.4g}"
+    return f"; inner step {peer.inner_step:,}, {peer.samples:,} samples{speed}{loss}"
+
+
+def _epoch(progress: GlobalProgress) -> str:
+    target = f" of {progress.target:,}" if progress.target else ""
+    left = "unknown" if progress.seconds_left is None else f"{progress.seconds_left:,.0f} s"
+    return (
+        f"epoch {progress.epoch}: {progress.samples:,}{target} samples, "
+        f"{progress.samples_per_second:,.1f} a second; peers: {progress.peers}; "
+        f"time to the next outer step: {left}"
+    )
 
 
 def _line(words: str, style: str = "") -> Text:

@@ -1,14 +1,28 @@
-"""Where an epoch stands: each peer's record, and what the records add up to."""
+"""Where an epoch stands: its goal, each peer's record, and what the records add up to."""
 
 from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from potluck.core.settings import Count, Positive, Settings
+
 EXPIRY_SECONDS = 60.0
 
 _Whole = Annotated[int, Field(ge=0, le=10**15)]
 _Amount = Annotated[float, Field(ge=0, le=1e15)]
+
+
+class Goal(Settings):
+    """What ends the training of a call before each site has done all that `[local]` asks."""
+
+    samples: Count | None = None
+    """Of all sites together."""
+    seconds: Positive | None = None
+    saves: Positive = 60.0
+    """The seconds between a real site's provisional checkpoints."""
+    peers: Count = 1
+    """The number of sites in the call, which fills it in."""
 
 
 class PeerProgress(BaseModel):

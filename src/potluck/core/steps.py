@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from potluck.core.messages import Message
+from potluck.core.progress import Goal
 from potluck.core.setup import Setup
 
 
@@ -117,9 +118,11 @@ class Federation(Protocol):
         *,
         send: Mapping[str, Message] | None = None,
         each: Callable[[str], Mapping[str, Message]] | None = None,
+        until: Goal | None = None,
     ) -> Outcome:
         """Run a step at some sites and combine their replies.
 
         `send` holds the arguments that all of them get. `each` makes one site's own arguments
-        when they are needed, so that they are never all in memory.
+        when they are needed, so that they are never all in memory. With `until`, the step's
+        training reports its progress, survives a restart, and ends once that goal is reached.
         """

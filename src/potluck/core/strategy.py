@@ -1,7 +1,7 @@
 """What a strategy is, and what it may use at the coordinator and at a site."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -45,6 +45,8 @@ class Iteration:
     batch: Any = None
     number: int = 0
     """Counts from 0 in each fit."""
+    loss: Tensor | None = None
+    """Of the last batch, once the step's gradients are found."""
     stopped: bool = False
 
     def stop(self) -> None:
@@ -124,6 +126,7 @@ class Site(Protocol):
         keep: str | None = None,
         stage: range | None = None,
         examples: Any = None,
+        shard: Sequence[int] | None = None,
         loss: Callable[[Iteration], Tensor] | None = None,
         extra_loss: Callable[[Iteration], Tensor] | None = None,
         edit_gradients: Callable[[Iteration], None] | None = None,
@@ -134,7 +137,8 @@ class Site(Protocol):
         `local` replaces some of those settings. The optimiser starts afresh, unless `keep` names
         an entry of `state` for it. `stage` holds the rounds that the schedule spans, by default
         all; a kept optimiser lasts as long as its stage. `examples` stands in for the site's
-        training examples, row for row, and `loss` for the task's loss.
+        training examples, row for row, and `loss` for the task's loss. A `shard` of `[start, n,
+        count]` takes every `count`th row from row `start + n` on, in an order that all sites share.
         """
 
 
@@ -152,6 +156,13 @@ class Strategy(Settings):
 
     def check(self, setup: Setup) -> None:
         """Raise `InputError` if the settings do not fit the run. No site has trained yet."""
+
+    def adapt(self, tables: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+        """Defaults that suit this strategy for the recipe's `data` and `local`, given as written.
+
+        It raises `InputError` for settings that do not suit it.
+        """
+        return {}
 
     def start(self, weights: Weights) -> State:
         """The state before the first round."""

@@ -34,3 +34,25 @@ class BatchOrder:
             batches = shuffled.split(self.batch_size)[skip : self.batches_per_pass][:count]
             yield from batches
             passes, skip, count = passes + 1, 0, count - len(batches)
+
+
+@dataclass(frozen=True)
+class ShardOrder(BatchOrder):
+    """One of `count` disjoint parts of rows that all sites hold, and shuffle alike.
+
+    The rows are dealt in turn, from the `dealt`th on. A site that runs out repeats its own.
+    """
+
+    dealt: int
+    place: int
+    count: int
+
+    @property
+    def batches_per_pass(self) -> int:
+        return max(1, self.rows // self.count // self.batch_size)
+
+    def stretch(self, start: int, count: int) -> Iterator[Tensor]:
+        shuffled = torch.from_numpy(generator(self.seed).permutation(self.rows))
+        own = shuffled.roll(-(self.dealt % self.rows))[self.place :: self.count]
+        size = min(self.batch_size, len(own))
+        yield from own[torch.arange(start * size, (start + count) * size) % len(own)].split(size)

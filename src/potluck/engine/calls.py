@@ -7,6 +7,7 @@ from typing import Any, Protocol, TypedDict
 
 from potluck.aggregation.protection import Declaration
 from potluck.core.messages import Message
+from potluck.core.progress import Goal
 from potluck.core.steps import Reducer
 from potluck.core.strategy import Strategy
 from potluck.tasks.contract import Agreement, Task
@@ -24,6 +25,7 @@ class Call:
     number: int
     """Its place among the round's calls."""
     send: Mapping[str, Message]
+    until: Goal | None = None
 
     @property
     def stamp(self) -> str:

@@ -157,7 +157,7 @@ class Evaluation:
         examples, ranks = site.data.examples[split], trainer.ranks
         rows = torch.arange(len(examples))
         rows = rows.tensor_split(ranks.size)[ranks.rank] if ranks else rows
-        batches = self._batches(examples, rows, trainer.compute.device)
+        batches = self._batches(examples, rows, trainer)
         with torch.no_grad(), trainer.compute.autocast():
             tally = trainer.objective.tally(model, batches, observe) if len(rows) else {}
         if ranks:
@@ -171,9 +171,10 @@ class Evaluation:
             )
         return Reply(tally=tally, own=own, metrics=metrics)
 
-    def _batches(self, examples: Examples, rows: Tensor, device: torch.device) -> Iterator[Batch]:
+    def _batches(self, examples: Examples, rows: Tensor, trainer: Trainer) -> Iterator[Batch]:
         for indices in rows.split(self._batch_size):
-            yield examples.batch(indices).to(device)
+            trainer.overseer.check()
+            yield examples.batch(indices).to(trainer.compute.device)
 
     def _apply_own_metrics(self, seen: list[tuple[Any, Any]]) -> Tally:
         """A metric that gives a value for each row pools exactly; one number a site cannot."""

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,7 @@ from potluck.aggregation.protection import Protection, Request
 from potluck.core import messages
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
+from potluck.core.progress import Goal
 from potluck.core.seeds import generator
 from potluck.core.setup import Setup
 from potluck.core.steps import Outcome, Reply
@@ -90,11 +92,14 @@ class Round:
         *,
         send: Mapping[str, Message] | None = None,
         each: Callable[[str], Mapping[str, Message]] | None = None,
+        until: Goal | None = None,
     ) -> Outcome:
         if isinstance(sites, str) or not sites or len(set(sites)) < len(sites):
             raise ValueError(f"A call needs a list of different sites, not {sites!r:.80}.")
         declared = declaration(step)
         request = Request(declared, sites, send or {}, each or (lambda site: {}), declared.reducers)
+        if until:
+            request = replace(request, until=until.model_copy(update={"peers": len(sites)}))
         layers = [protection for protection in self._protections if protection.wraps(declared)]
         if not layers:
             return self._deliver(request)
@@ -121,7 +126,8 @@ class Round:
     def _deliver(self, request: Request, apart: bool = False) -> Outcome:
         """With `apart`, each reply comes back alone: only this process has its reducers."""
         self._calls += 1
-        call = Call(request.step.name, self.round, self._calls, messages.plain(request.send))
+        send = messages.plain(request.send)
+        call = Call(request.step.name, self.round, self._calls, send, request.until)
         reducers, sites = request.reducers, request.sites
         shared_bytes = messages.size(call.send)
 

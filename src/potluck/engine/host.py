@@ -3,7 +3,7 @@
 import logging
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -22,7 +22,7 @@ from potluck.core.steps import Reply
 from potluck.core.strategy import Fit, Gradient, Iteration
 from potluck.core.weights import Weights
 from potluck.data.rows import Rows
-from potluck.engine.batches import BatchOrder
+from potluck.engine.batches import BatchOrder, ShardOrder
 from potluck.engine.calls import Answers, Call, Errand, Note, reducers_of
 from potluck.engine.devices import CPU, Compute, seed_globals
 from potluck.engine.evaluation import Evaluation
@@ -37,6 +37,7 @@ from potluck.engine.recipe import Recipe
 from potluck.engine.replica import Replica
 from potluck.engine.sitedata import COMMON_TEST, Census, SiteData, compare_common_test
 from potluck.engine.sitestates import SiteStates
+from potluck.engine.stints import Stint
 from potluck.engine.unseen import Newcomers
 from potluck.tasks.contract import Agreement, Examples, Objective
 
@@ -289,6 +290,7 @@ class Visit:
         keep: str | None = None,
         stage: range | None = None,
         examples: Examples | None = None,
+        shard: Sequence[int] | None = None,
         loss: Callable[[Iteration], Tensor] | None = None,
         extra_loss: Callable[[Iteration], Tensor] | None = None,
         edit_gradients: Callable[[Iteration], None] | None = None,
@@ -301,12 +303,16 @@ class Visit:
         course = Course(settings, stage or range(1, recipe.rounds + 1), self._kept(keep, stage))
         private = self._lacking(weights)
         hooks = hiding(Hooks(extra_loss, edit_gradients, after_step, loss), private)
-        order = self.next_batches(examples, settings)
-        fit = self.trainer.fit(weights | private, examples, order, self.round, hooks, course)
+        order = self.next_batches(examples, settings, shard)
+        goal = self._call.until
+        loop = Stint(self.trainer, goal, len(self._fits)) if goal else self.trainer
+        fit = loop.fit(weights | private, examples, order, self.round, hooks, course)
         if private:
             self.private = fit.weights.only(private)
             fit = replace(fit, weights=fit.weights.without(private))
-        if settings.steps:  # a fit that stopped early leaves its other batches to the next
+        if (
+            settings.steps and not shard
+        ):  # a fit that stopped early leaves its other batches to the next
             self.state[_POSITION] -= max(0, settings.steps - fit.steps * settings.accumulate)
         self.record(fit.examples, fit.loss)
         return fit
@@ -330,8 +336,18 @@ class Visit:
             )
         self._fits.append((examples, loss))
 
-    def next_batches(self, examples: Examples, local: LocalSettings | None = None) -> list[Tensor]:
+    def next_batches(
+        self,
+        examples: Examples,
+        local: LocalSettings | None = None,
+        shard: Sequence[int] | None = None,
+    ) -> list[Tensor]:
         local = local or self._host.recipe.local
+        if shard:
+            seed = derive_seed(self._host.recipe.seed, "shards")
+            dealt = ShardOrder(len(examples), local.batch_size, local.drop_last, seed, *shard)
+            count = local.steps or (local.epochs or 1) * dealt.batches_per_pass
+            return self.trainer.draw(dealt, 0, count)
         if local.steps is None:
             seed = self._seed("batches", self._call.number, len(self._fits))
             order = BatchOrder(len(examples), local.batch_size, local.drop_last, seed)

@@ -19,6 +19,7 @@ from potluck.core.weights import Weights
 from potluck.engine import moments, sharding
 from potluck.engine.batches import BatchOrder
 from potluck.engine.devices import Compute
+from potluck.engine.overseeing import Overseer
 from potluck.engine.ranks import Ranks
 from potluck.engine.replica import Replica
 from potluck.engine.sgd import Sgd
@@ -122,9 +123,15 @@ class Course:
     """The rounds that the schedule spans."""
     moments: dict[str, Message] | None = None
     """The optimiser's state, if it is kept. The fit updates it."""
+    first: int = 0
+    """The step to go on from, in a fit that was interrupted."""
+    planned: int | None = None
+    """The steps that the schedule expects in a round, if the fit may take more or fewer."""
 
     def rate(self, round: int, step: int, steps: int) -> float:
         """The share of the learning rate at one of a round's steps."""
+        steps = self.planned or steps
+        step = min(step, steps - 1)
         return self.settings.rate(self.stage.index(round) * steps + step, len(self.stage) * steps)
 
 
@@ -133,6 +140,9 @@ class Trainer:
 
     A subclass may replace how batches are drawn (`draw`) and used (`find_gradients`).
     """
+
+    overseer = Overseer()
+    """Follows the step in hand."""
 
     def __init__(
         self,
@@ -187,12 +197,14 @@ class Trainer:
         steps = math.ceil(len(order) / settings.accumulate)
         now = Iteration(model, self.replica.parameters)
         losses: list[tuple[Tensor, float]] = []
-        for now.number in range(steps):
+        for now.number in range(course.first, steps):
+            self.overseer.check()
             for parameter in parameters:
                 parameter.grad = None
             first = now.number * settings.accumulate
             batches = order[first : first + settings.accumulate]
             losses += self.find_gradients(now, examples, batches, hooks, scaler)
+            now.loss = losses[-1][0] if losses else None
             if scaler:
                 scaler.unscale_(optimizer)
             if not scaler or _finite(parameters):  # else the scaler skips this step

@@ -142,6 +142,9 @@ def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
     if isinstance(task, Grouped):
         equip = getattr(tables["strategy"], "equip", None)
         tables["task"] = task.model_copy(update={"equip": equip})
+    written = {name: _table(tables, name) for name in ("data", "local")}
+    for name, defaults in tables["strategy"].adapt(written).items():
+        tables[name] = defaults | written[name]
     recipe = validate(Recipe, tables)
     task.check_batch(recipe.local.batch_size)
     if recipe.model.lora and recipe.model.lora.average == "products":

@@ -16,6 +16,7 @@ import torch
 
 from potluck.core.errors import InputError
 from potluck.core.messages import Message
+from potluck.core.progress import Goal
 from potluck.engine.calls import Answers, Call, Errand
 from potluck.engine.devices import default_threads, keep_freed_memory
 from potluck.engine.host import Host
@@ -94,7 +95,8 @@ class Leader(Host):
         if self._number is None:  # agreeing on the data takes no model, and so no help
             return super().answer(call, errand)
         torch.set_num_threads(threads_per_rank(self))
-        with self._team.order(self._number, call=vars(call), errand=vars(errand)):
+        told = vars(call) | {"until": call.until and call.until.model_dump()}
+        with self._team.order(self._number, call=told, errand=vars(errand)):
             return super().answer(call, errand)
 
     def load_state(self, errand: Errand) -> dict[str, Message]:
@@ -135,15 +137,15 @@ def follow(ranks: Ranks, readers: Mapping[str, Reader]) -> None:
         hosts = {number: host for number, host in hosts.items() if number in order["alive"]}
         with suppress(Exception), ranks.together():  # rank 0 learns of any error, and reports it
             if "call" in order:
-                _repeat(hosts[order["host"]], Call(**order["call"]), Errand(**order["errand"]))
+                _repeat(hosts[order["host"]], order["call"], Errand(**order["errand"]))
             else:
                 hosts[order["host"]] = _twin(ranks, order, readers)
     ranks.leave()
 
 
-def _repeat(host: Host, call: Call, errand: Errand) -> None:
+def _repeat(host: Host, call: Message, errand: Errand) -> None:
     torch.set_num_threads(threads_per_rank(host))
-    host.answer(call, errand)
+    host.answer(Call(**call | {"until": call["until"] and Goal(**call["until"])}), errand)
 
 
 def _twin(ranks: Ranks, order: Message, readers: Mapping[str, Reader]) -> Host:

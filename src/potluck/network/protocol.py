@@ -6,12 +6,15 @@ from typing import Annotated, Any, Literal, TypeVar, get_args
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from potluck.core.errors import InputError
+from potluck.core.progress import GlobalProgress, Goal, PeerProgress
 
 API = "/v1"
 VERSION = version("potluck")
 
 HEARTBEAT_SECONDS = 5
 OFFLINE_SECONDS = 15
+ASK_SECONDS = 2.0
+"""How often a working site asks whether its job is still wanted."""
 POLL_SECONDS = 20
 """How long a request for work is held open. Proxies commonly allow 60 s of silence."""
 
@@ -158,6 +161,32 @@ class Job(Wire):
     """The sites' agreement, once there is one."""
     arguments: list[Blob]
     """Those for every site, and then any for this one."""
+    until: Goal | None = None
+
+
+class SignedProgress(Wire):
+    text: Annotated[str, Field(max_length=4000)]
+    """A peer's record as JSON. What is signed is the job's id, a space and this text."""
+    signature: Short
+
+
+class Question(Wire):
+    """From a site that is working on a job: what should it do?"""
+
+    run: RunId
+    round: int
+    number: int
+    report: SignedProgress | None = None
+
+
+class Advice(Wire):
+    order: Literal["go on", "finish", "drop"]
+    time: Annotated[float, Field(ge=0, le=1e12)]
+    """By the coordinator's clock."""
+    again: Annotated[float, Field(ge=0.01, le=60)] = ASK_SECONDS
+    """The seconds after which to ask again."""
+    refusal: Short = ""
+    """Why the site's last report was refused, if it was."""
 
 
 class Assignment(Wire):
@@ -199,6 +228,7 @@ class SiteStatus(Wire):
     doing: str
     rounds_missed: int = 0
     log: str = ""
+    progress: PeerProgress | None = None
 
 
 class RunStatus(Wire):
@@ -212,6 +242,8 @@ class RunStatus(Wire):
     rounds_done: int
     loss: float | None
     sites: list[SiteStatus]
+    progress: GlobalProgress | None = None
+    """Of the epoch in hand, under a strategy that sets a goal. None means unknown."""
 
 
 class AuditEntry(Wire):

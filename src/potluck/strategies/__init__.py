@@ -1,6 +1,7 @@
 """How sites learn together: one file for each method, with both of its halves."""
 
 from potluck.core.strategy import Strategy
+from potluck.strategies.diloco import DiLoCo
 from potluck.strategies.ditto import Ditto
 from potluck.strategies.fedavg import FedAvg
 from potluck.strategies.fedopt import FedAdam, FedAvgM, FedYogi
@@ -23,5 +24,6 @@ STRATEGIES: dict[str, type[Strategy]] = {
         FedSsl,
         FedU,
         FedEma,
+        DiLoCo,
     )
 }

@@ -14,7 +14,9 @@ from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.core.steps import Reducer
 from potluck.engine.calls import Answers, Call, Errand, fold_block
+from potluck.engine.local import LocalSettings
 from potluck.network import transfer
+from potluck.network.coordinator.epochs import Epoch
 from potluck.network.coordinator.exchange import Slot
 from potluck.network.coordinator.inspection import (
     MAX_WEIGHT,
@@ -43,6 +45,11 @@ class Remote:
         self.sizes: Mapping[str, int] = {}
         self.slots: Mapping[str, Slot] = {}
         """Of the call that is open."""
+        self.position = (0, 0)
+        """The round and the number of the last call."""
+        self.epoch: Epoch | None = None
+        """That of the last call with a goal."""
+        self.local: LocalSettings | None = None
         self.fingerprints: dict[str, str] = {}
         self.missed = Counter[str]()
         self.excuses: dict[str, str] = {}
@@ -70,6 +77,9 @@ class Remote:
         blocks: list[list[str]],
         errand: Callable[[str], Errand],
     ) -> Iterator[Answers]:
+        self.position = (call.round, call.number)
+        if call.until:
+            self.epoch = Epoch(call.round, call.until, None if self._own_strategy else self.local)
         try:
             shared = _publish(call.send, self._calls / "shared")
             sites = [site for block in blocks for site in block]
@@ -103,14 +113,16 @@ class Remote:
             "committed": errand.committed,
             "agreed": agreed and agreed[0].model_dump(),
             "arguments": [blob.model_dump() for blob, _ in arguments],
+            "until": call.until and call.until.model_dump(),
         }
+        epoch = self.epoch if call.until else None
         job = Job.model_validate(work | {"id": _digest(work)})
         unfolded = sent_in_full(reducers)
         sent = [call.send, errand.send, unfolded]
         if self._own_strategy and call.step.startswith("strategy."):
             expected = Expectation(call.step, reducers, frozenset(), MAX_WEIGHT)
         else:
-            rows = max(1, self.sizes.get(errand.site, 0))
+            rows = epoch.most_samples if epoch else max(1, self.sizes.get(errand.site, 0))
             expected = Expectation(
                 call.step, reducers, layouts_in(sent), rows, self.trials.get(call.step)
             )
@@ -121,6 +133,7 @@ class Remote:
             folder=folder / job.id,
             max_bytes=REPLY_ALLOWANCE_BYTES + 2 * len(reducers) * sent_bytes,
             inspect=expected.inspect,
+            epoch=epoch,
         )
 
     def _collect(self, call: Call) -> dict[str, Inspected]:
@@ -155,9 +168,12 @@ class Remote:
             site, failure = next(iter(failed.items()))
             raise RunError(f"Site {site!r} failed in round {call.round}. {failure}")
         replies = {site: slot.reply for site, slot in slots.items() if slot.reply}
+        working = [site for site, slot in slots.items() if slot.is_open and not slot.refusal]
+        if call.until and self.epoch:
+            self.epoch.note_replies({site: r.note["examples"] for site, r in replies.items()})
+            working = self.epoch.worth_waiting_for(working)
         if len(replies) < needed:
             return None
-        working = [site for site, slot in slots.items() if slot.is_open and not slot.refusal]
         if not roster.settings.is_over(len(working) - len(roster.absent(working)), seconds):
             return None
         for site, reason in misfits(replies).items():

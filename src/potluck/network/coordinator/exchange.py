@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from potluck.network.coordinator.epochs import Epoch
 from potluck.network.coordinator.inspection import Inspected
 from potluck.network.protocol import OFFLINE_SECONDS, Job
 
@@ -26,6 +27,8 @@ class Slot:
     """For its upload."""
     max_bytes: int
     inspect: Callable[[Path], Inspected]
+    epoch: Epoch | None = None
+    """Shared by the slots of a call that has a goal."""
     reply: Inspected | None = None
     refusal: str | None = None
     """Why its last reply was refused. It may send another."""

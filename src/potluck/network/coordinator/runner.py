@@ -103,6 +103,7 @@ class Runner(threading.Thread):
         self._roster.refresh()
         self._received.check_machine(self._allowed)
         recipe = self._received.open(self._folder / "root", self._allowed)
+        self.backend.local = recipe.local
         plan = self._plan(recipe)
         self.backend.adopt(plan.agreed)
         self.backend.trials["evaluation.measure"] = measuring_trial(plan)

@@ -24,6 +24,10 @@ def run_status(scheduler: Scheduler, access: Access) -> RunStatus:
     elif state == "queued":
         detail = "It starts when one of the runs before it has ended."
     revoked = scheduler.store.members.revoked()
+    epoch = runner.backend.epoch if runner and state == "running" else None
+    peers = epoch.peers() if epoch else {}
+    if access.withholding("metrics"):
+        peers = {site: record.model_copy(update={"loss": None}) for site, record in peers.items()}
     sites = []
     for site, stand in access.stands.items():
         if site in revoked:
@@ -39,6 +43,7 @@ def run_status(scheduler: Scheduler, access: Access) -> RunStatus:
                 doing=doing,
                 rounds_missed=runner.backend.missed[site] if runner else 0,
                 log=stand.log if access.has("logs", site) else "",
+                progress=peers.get(site),
             )
         )
     return RunStatus(
@@ -52,6 +57,7 @@ def run_status(scheduler: Scheduler, access: Access) -> RunStatus:
         rounds_done=runner.rounds_done if runner else run.rounds_done,
         loss=runner.loss if runner and not access.withholding("metrics") else None,
         sites=sites,
+        progress=epoch.progress() if epoch else None,
     )
 
 
@@ -83,6 +89,8 @@ def _doing(
         return bool(missed), f"missed its last call: {missed}" if missed else "approved"
     if slot.failure or slot.refusal:
         return True, f"failed. {slot.failure}" if slot.failure else f"{slot.refusal}"
+    if slot.epoch and site in slot.epoch.refusals:
+        return True, slot.epoch.refusals[site]
     activity = exchange.activity(site)  # as of its last heartbeat, which may be before this job
     return True, f"working on round {slot.job.round}" + f": {activity}" * (
         activity not in ("", "idle")

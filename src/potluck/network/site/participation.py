@@ -10,6 +10,7 @@ from potluck.core import disk, messages
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.engine.calls import Call, Errand
+from potluck.engine.overseeing import Overseer
 from potluck.engine.recipe import Recipe
 from potluck.engine.sitedata import SiteData
 from potluck.engine.sitestates import SiteStates
@@ -48,16 +49,18 @@ class Participation:
         """Rows are gone once they have become examples, so another agreement needs a new start."""
         return self._agreed in (None, job.agreed and job.agreed.digest)
 
-    def answer(self, job: Job, blobs: dict[str, Path]) -> Message:
+    def answer(self, job: Job, blobs: dict[str, Path], overseer: Overseer | None = None) -> Message:
         if job.round > self._recipe.rounds:
             raise RunError(f"The approved run has no round {job.round}.")
         if job.agreed and self._agreed is None:
             self._host.adopt(messages.load(blobs[job.agreed.digest]))
             self._agreed = job.agreed.digest
             self._threads = threads_per_rank(self._host)
+        if self._agreed:
+            self._host.trainer.overseer = overseer or Overseer()
         torch.set_num_threads(self._threads)
         shared, *own = (messages.load(blobs[blob.digest]) for blob in job.arguments)
-        call = Call(job.step, job.round, job.number, shared)
+        call = Call(job.step, job.round, job.number, shared, job.until)
         errand = Errand(self._site, job.base, job.committed, own[0] if own else {})
         answers = self._host.answer(call, errand)
         if loads_own_model(call):

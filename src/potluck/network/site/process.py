@@ -14,6 +14,7 @@ from filelock import Timeout
 from potluck.core import disk
 from potluck.core.errors import CellError, InputError, PotluckError, RunError
 from potluck.engine.devices import Compute, DeviceName, keep_freed_memory
+from potluck.engine.overseeing import Dropped
 from potluck.network import transfer
 from potluck.network.connection import Refused, Unreachable
 from potluck.network.fulldisk import is_full_disk
@@ -34,6 +35,7 @@ from potluck.network.site.ledger import record_sent
 from potluck.network.site.outbox import Kept, Outbox
 from potluck.network.site.participation import Participation
 from potluck.network.site.policy import Policy, read_policy
+from potluck.network.site.reporter import CHECKPOINT, Reporter
 from potluck.network.site.requests import Request, run_folder
 
 log = logging.getLogger(__name__)
@@ -127,7 +129,7 @@ class SiteProcess:
             if assignment.state in ("done", "cancelled") and (folder / "order.json").exists():
                 self._parts.pop(run, None)
                 if not (folder / "ended").exists():
-                    for name in ("inbox", "outbox", "states"):
+                    for name in ("inbox", "outbox", "states", CHECKPOINT):
                         disk.remove(folder / name)
                     (folder / "ended").touch()
                     hint = f" Your own model: `potluck site export {run} DIR`."
@@ -140,13 +142,21 @@ class SiteProcess:
             self._desk.tell(job.run, verdict)
             time.sleep(FIRST_PAUSE_SECONDS)
             return
+        reporter = Reporter(self._home, self._connection, job, request.folder)
+        with reporter.following():
+            self._reply(job, request, policy, reporter)
+
+    def _reply(self, job: Job, request: Request, policy: Policy, reporter: Reporter) -> None:
         outbox = Outbox(request.folder / "outbox")
         if (reply := outbox.find(job)) is None:
             blobs = self._fetch(job, request.folder / "inbox")
             outbox.make_way(job)
             self._activity = "training" if job.step.startswith("strategy.") else "measuring"
             try:
-                answer = self._participation(request, policy, job).answer(job, blobs)
+                answer = self._participation(request, policy, job).answer(job, blobs, reporter)
+            except Dropped as reason:
+                self._say(job.run, f"Run {job.run}: {reason}")
+                return
             except (Exception, SystemExit) as error:  # a run's own code may call sys.exit
                 if is_full_disk(error):
                     self._parts.pop(job.run, None)

@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import secrets
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,16 @@ from potluck.network.coordinator.exchange import Slot
 from potluck.network.coordinator.gate import Asker, GatedRoute, admits
 from potluck.network.coordinator.inspection import BadReply
 from potluck.network.coordinator.routes.context import Download, Server
-from potluck.network.protocol import POLL_SECONDS, Digest, Failure, Heartbeat, Received, Work
+from potluck.network.protocol import (
+    POLL_SECONDS,
+    Advice,
+    Digest,
+    Failure,
+    Heartbeat,
+    Question,
+    Received,
+    Work,
+)
 from potluck.network.transfer import hash_file
 
 Bytes = Annotated[int, Query(ge=0)]
@@ -62,6 +72,27 @@ async def fetch(slot: OwnSlot, digest: Digest) -> Response:
     if digest not in slot.blobs:
         raise HTTPException(404, "The job has no such blob.")
     return Download(slot.blobs[digest], media_type="application/octet-stream")
+
+
+@router.post("/jobs/{job}/progress", openapi_extra=admits("owner", body_bytes=8192))
+def progress(server: Server, asker: Asker, job: Digest, question: Question) -> Advice:
+    """Report on a job in hand, and learn whether to go on with it, finish it now, or drop it."""
+    server.exchange.saw(asker.name)
+    slot = server.exchange.slot(asker.name, job)
+    if not server.store.runs.approves(asker.name, slot.job.run if slot else question.run):
+        return Advice(order="drop", time=time.time())
+    if slot and slot.epoch:
+        return slot.epoch.hear(asker, job, question.report)
+    is_wanted = slot is not None or _may_be_offered_again(server, question)
+    return Advice(order="go on" if is_wanted else "drop", time=time.time())
+
+
+def _may_be_offered_again(server: Server, question: Question) -> bool:
+    """A job is, after a restart of the coordinator or when a failed run is resumed."""
+    runner, stored = server.runners.get(question.run), server.store.runs.get(question.run)
+    if stored is None or stored.state in ("done", "cancelled"):
+        return False
+    return runner is None or runner.backend.position <= (question.round, question.number)
 
 
 @router.get("/jobs/{job}/reply", openapi_extra=admits("owner"))

@@ -1,0 +1,43 @@
+"""Who follows a step while it runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from potluck.core.errors import RunError
+from potluck.core.messages import Message
+from potluck.core.progress import Goal
+
+
+class Dropped(RunError):
+    """Nobody wants the step's reply any more."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a fit has done so far, any work before a restart included."""
+
+    steps: int
+    samples: int
+    samples_per_second: float
+    loss: Callable[[], float | None]
+    """The mean loss. Reading it waits for a GPU, so that is left to whoever needs it."""
+
+
+class Overseer:
+    """That of simulated sites. They count as equally fast, and a crash repeats their round."""
+
+    def check(self) -> None:
+        """Called between batches. It raises `Dropped` to end the step."""
+
+    def is_enough(self, work: Work, goal: Goal) -> bool:
+        """Take note of a fit's progress, and say whether it should finish now."""
+        return goal.samples is not None and work.samples * goal.peers >= goal.samples
+
+    def wants_checkpoint(self, goal: Goal) -> bool:
+        return False
+
+    def save(self, checkpoint: dict[str, Message]) -> None:
+        """Keep a provisional checkpoint, which only this same job can go on from."""
+
+    def load(self) -> dict[str, Message] | None:
+        return None
