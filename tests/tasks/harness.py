@@ -29,6 +29,7 @@ def tensors(array):
 class Site:
     name: str
     rows: dict
+    min_count: int = 1
 
 
 @dataclass

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from potluck.cli import chatting, coordinating, hub, launching, local, owning, submitting
+from potluck.cli import chatting, coordinating, demanding, hub, launching, local, owning, submitting
 from potluck.core.errors import InputError, RunError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ for command in (
     *(submitting.cancel, submitting.resume, submitting.pull, hub.hub),
 ):
     app.command()(command)
+owning.site.command()(demanding.demand)
 app.add_typer(owning.site, name="site")
 
 

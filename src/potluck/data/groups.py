@@ -29,7 +29,11 @@ class Groups:
 
     def rows(self, groups: Indices) -> Indices:
         """All rows of some groups, in the source's order."""
-        return np.sort(self._members[ranges(self._starts[groups], self.sizes[groups])])
+        return np.sort(self.members(groups))
+
+    def members(self, groups: Indices) -> Indices:
+        """The same, group after group."""
+        return self._members[ranges(self._starts[groups], self.sizes[groups])]
 
 
 def ranges(starts: Indices, lengths: Indices) -> Indices:

@@ -5,11 +5,17 @@ from typing import Self
 from pydantic import Field, model_validator
 
 from potluck.core.errors import RunError
+from potluck.core.seeds import generator
 from potluck.core.settings import Count, OneOrMore, Positive, Settings
 
 
 class NoReplies(RunError):
     """A call ended, and none of its sites had answered."""
+
+
+def draw_cohort(seed: int, round: int, sites: int, size: int) -> list[int]:
+    """The places, among so many sites, of those that train in a round."""
+    return sorted(generator(seed, round, "cohort").choice(sites, size, replace=False).tolist())
 
 
 class FederationSettings(Settings):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any, Protocol, TypedDict
+from typing import Any, NotRequired, Protocol, TypedDict
 
 from potluck.aggregation.protection import Declaration
 from potluck.core.messages import Message
@@ -55,6 +55,8 @@ class Note(TypedDict):
     examples: int
     loss: float
     """Summed over the examples that it trained on."""
+    spent: NotRequired[list[dict[str, Any]]]
+    """In a private run: all that the site has spent in it so far."""
 
 
 @dataclass

@@ -16,7 +16,7 @@ from potluck.core.progress import Goal
 from potluck.core.seeds import generator
 from potluck.core.setup import Setup
 from potluck.core.steps import Outcome, Reply
-from potluck.engine.attendance import NoReplies
+from potluck.engine.attendance import NoReplies, draw_cohort
 from potluck.engine.calls import Backend, Call, Errand, Note, declaration, fold, into_blocks
 from potluck.engine.protections import Memories
 
@@ -77,8 +77,8 @@ class Round:
         if absent := self._backend.absent:
             present = [site for site in sites if site not in absent]
             sites = present if len(present) >= self._cohort_size else sites
-        drawn = self.rng("cohort").choice(len(sites), self._cohort_size, replace=False)
-        return [sites[index] for index in sorted(drawn)]
+        drawn = draw_cohort(self._seed, self.round, len(sites), self._cohort_size)
+        return [sites[index] for index in drawn]
 
     def log(self, metric: str, value: float, site: str | None = None) -> None:
         if not math.isfinite(value):

@@ -30,6 +30,7 @@ from potluck.engine.gradients import whole_gradient
 from potluck.engine.layouts import speed_up_convolutions
 from potluck.engine.local import Course, Hooks, LocalSettings, Trainer
 from potluck.engine.personal import KEPT, Personal
+from potluck.engine.privacy.records import make_trainer, refuse_noiseless
 from potluck.engine.private import hiding, set_apart
 from potluck.engine.protections import protections_of
 from potluck.engine.ranks import Ranks
@@ -93,7 +94,7 @@ class Host:
         if self.ranks:
             self.ranks.check_device(compute.device)
         groups = [data.group for data in self.sites.values()] if recipe.groups else [None]
-        self.trainers = {g: self._trainer(objective.of(g), compute) for g in dict.fromkeys(groups)}
+        self.trainers = {g: self._trainer(g, objective, compute) for g in dict.fromkeys(groups)}
         self.trainer = self.trainers[groups[0]]
         if isinstance(self.sites, LazySites):
             self.sites = self.sites.encoded(objective)
@@ -106,12 +107,12 @@ class Host:
         model = self.trainer.replica.model
         speed_up_convolutions(model, compute, lambda: self.trainer.objective.loss(model, probe))
 
-    def _trainer(self, objective: Objective, compute: Compute) -> Trainer:
-        recipe = self.recipe
+    def _trainer(self, group: str | None, whole: Objective, compute: Compute) -> Trainer:
+        recipe, objective = self.recipe.of(group), whole.of(group)
         if self.ranks:
             objective.leads = self.ranks.rank == 0
         replica = Replica(objective, recipe.seed, compute.device)
-        trainer = Trainer(objective, replica, compute, recipe.local, recipe.rounds, self.ranks)
+        trainer = make_trainer(recipe, objective, replica, compute, self.ranks)
         set_apart(replica, objective, recipe.personal.private)
         return trainer
 
@@ -195,6 +196,8 @@ class Visit:
         self.name = errand.site
         self.round = call.round
         self.data = host.sites[errand.site]
+        self.spent: list[dict[str, Any]] | None = None
+        """Set in a private run, in which it takes the place of the training loss."""
         self._fits: list[tuple[int, float]] = []
         self._host = host
         self._call = call
@@ -219,6 +222,10 @@ class Visit:
     @property
     def rows(self) -> Mapping[str, Rows]:
         return self.data.rows
+
+    @property
+    def min_count(self) -> int:
+        return self.data.min_count
 
     @cached_property
     def state(self) -> dict[str, Message]:
@@ -258,19 +265,23 @@ class Visit:
         return model.eval() if model.training else model
 
     def gradient(self, weights: Weights) -> Gradient:
+        refuse_noiseless(self.trainer)
         examples, whole = self.data.examples["train"], weights | self._lacking(weights)
         shuffled = torch.from_numpy(self.rng("gradient").permutation(len(examples)))
         found = whole_gradient(self.trainer, whole, examples, shuffled)
         return replace(found, weights=found.weights.only(weights))
 
     def finish(self, weight: float, reply_bytes: int) -> Note:
-        return Note(
+        note = Note(
             weight=float(weight),
             bytes=reply_bytes,
             saved=self._save_state(),
             examples=sum(examples for examples, _ in self._fits),
             loss=sum(loss * examples for examples, loss in self._fits),
         )
+        if self.spent is not None:
+            note.update({"examples": 0, "loss": 0.0, "spent": self.spent})
+        return note
 
     def _save_state(self) -> bool:
         """Save the state if the step has touched it, and say whether it has."""

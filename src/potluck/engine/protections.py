@@ -12,6 +12,9 @@ from potluck.core.messages import Message
 from potluck.core.strategy import State
 from potluck.engine.calls import declaration
 from potluck.engine.evaluation import Evaluation
+from potluck.engine.privacy.coverage import check_coverage
+from potluck.engine.privacy.records import RecordPrivacy
+from potluck.engine.privacy.sites import SitePrivacy
 
 if TYPE_CHECKING:
     from potluck.engine.recipe import Recipe
@@ -25,6 +28,9 @@ _MEMORIES = "potluck.protections"
 def protections_of(recipe: "Recipe") -> list[Protection]:
     """From the step outwards: clip and add noise; screen; then compress or mask."""
     protections: list[Protection] = []
+    if privacy := recipe.privacy:
+        kind = RecordPrivacy if privacy.unit == "record" else SitePrivacy
+        protections.append(kind(privacy, recipe))
     if recipe.compression:
         protections.append(Compression(recipe.compression))
     return protections
@@ -33,10 +39,12 @@ def protections_of(recipe: "Recipe") -> list[Protection]:
 def unprotected(recipe: "Recipe") -> "Recipe":
     """The recipe for a baseline, in which nothing travels."""
     plain = {"aggregation": AggregationSettings(), "compression": None, "contributions": None}
-    return recipe.model_copy(update=plain)
+    return recipe.model_copy(update=plain | {"privacy": None})
 
 
 def check_protections(recipe: "Recipe") -> None:
+    if recipe.privacy:
+        check_coverage(recipe, recipe.privacy)
     _refuse_conflicts(recipe)
     for protection in protections_of(recipe):
         protection.check([step for step in declarations(recipe) if protection.wraps(step)])

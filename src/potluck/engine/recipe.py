@@ -25,6 +25,7 @@ from potluck.engine.groups import Group, parse_groups
 from potluck.engine.hub.settings import HubSettings
 from potluck.engine.local import LocalSettings
 from potluck.engine.personal import PersonalSettings
+from potluck.engine.privacy.settings import PrivacySettings
 from potluck.engine.protections import check_protections
 from potluck.engine.trackers import TrackingSettings
 from potluck.models.settings import ModelSettings
@@ -58,6 +59,7 @@ class Recipe(Settings):
     aggregation: AggregationSettings = Field(default_factory=AggregationSettings)
     compression: CompressionSettings | None = None
     contributions: ContributionSettings | None = None
+    privacy: PrivacySettings | None = None
     personal: PersonalSettings = Field(default_factory=PersonalSettings)
     evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
     federation: FederationSettings = Field(default_factory=FederationSettings)

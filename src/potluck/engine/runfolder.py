@@ -29,6 +29,7 @@ _FREE = {
     *(f"federation.{key}" for key in ("sites", "quorum", "deadline")),
     *(f"hub.{key}" for key in ("repo", "run", "every", "peers")),
     *(f"tracking.{key}" for key in ("tensorboard", "wandb")),
+    "privacy.budget",
 }
 
 
@@ -157,6 +158,7 @@ def _identify(recipe: Recipe, fingerprints: Mapping[str, str]) -> dict[str, Any]
         settings |= {f"{name}.{key}".rstrip("."): item for key, item in table.items()}
     return (
         {key: value for key, value in settings.items() if key not in free}
+        | ({"the number of rounds that share its ε": recipe.rounds} if recipe.privacy else {})
         | {"the list of sources": list(fingerprints)}
         | {f"the data of {name}": digest for name, digest in fingerprints.items()}
         | {f"the code in {file}": digest for file, digest in code_digests(recipe).items()}

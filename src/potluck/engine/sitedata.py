@@ -35,6 +35,10 @@ class SiteData:
     train_on_validation: bool = False
     train_rows: int | None = None
     """Kept when rows become examples, of which there may be more or fewer."""
+    records: Groups | None = None
+    """For record-level privacy: which training examples belong together."""
+    min_count: int = 1
+    """The fewest rows that a category or label needs for its name to leave the site."""
     group: str | None = None
 
     @property
@@ -66,7 +70,13 @@ class SiteData:
             examples[split] = objective.hold_out(examples[split], training)
         if len(self._training) > 1:  # joined as examples, since two files' ids may collide
             examples["train"] = objective.pool([examples[split] for split in self._training])
-        return SiteData(examples, self.dropped, train_rows=self.size, group=self.group)
+        records = None
+        if objective.leaders and "train" in encoded:
+            rows = self.rows["train"]
+            records = Groups.of(objective.leaders(rows)[objective.origins(rows)])
+        return SiteData(
+            examples, self.dropped, train_rows=self.size, records=records, group=self.group
+        )
 
 
 def compare_common_test(sites: MutableMapping[str, SiteData], objective: Objective) -> None:

@@ -11,6 +11,8 @@ from potluck.engine.breakdown import with_groups, with_unseen
 from potluck.engine.checkpoints import Checkpoints
 from potluck.engine.evaluation import Scores
 from potluck.engine.plan import Plan
+from potluck.engine.privacy.coverage import summarise
+from potluck.engine.protections import memories_in
 from potluck.engine.reports import report
 from potluck.engine.runfolder import RunFolder, code_digests
 from potluck.engine.sitedata import COMMON_TEST
@@ -60,6 +62,7 @@ class Summary:
             **more,
             "rounds_done": self._checkpoints.rounds_done,
             **self._results(),
+            **self._privacy(),
             "best": self._checkpoints.best,
             "round_seconds": [record["seconds"] for record in rounds],
             "bytes_up": sum(record["bytes_up"] for record in rounds),
@@ -71,6 +74,14 @@ class Summary:
             **self._facts,
         }
         self._folder.write_summary(self.values)
+
+    def _privacy(self) -> dict[str, Any]:
+        recipe, checkpoints = self.plan.recipe, self._checkpoints
+        if not recipe.privacy:
+            return {}
+        done = checkpoints.rounds_done
+        memory = memories_in(checkpoints.load(done)[0]).get("privacy", {}) if done else {}
+        return {"privacy": summarise(recipe, recipe.privacy, memory, bool(self.baselines))}
 
     def _results(self) -> dict[str, Any]:
         plan = self.plan

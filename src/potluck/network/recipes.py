@@ -28,6 +28,7 @@ TRAVELLING_DATA_KEYS = frozenset(
     | {"validation", "train_on_validation", "test_only"}
 )
 _MACHINE_KEYS = ("device", "threads", "cohort_path")
+_LEDGER_KEYS = ("ledger", "budget")  # a real site keeps its own
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
@@ -38,6 +39,8 @@ def pack_recipe(recipe: Recipe) -> tuple[dict[str, Any], Bundle | None]:
     if not isinstance(tables["data"].get("validation"), float):
         del tables["data"]["validation"]
     _refuse_folders(recipe)
+    for key in _LEDGER_KEYS:
+        tables.get("privacy", {}).pop(key, None)
     files = []
     for table, key in _code_settings(tables):
         files.append(reference_path(table[key], recipe.data.root))
@@ -143,6 +146,8 @@ class ReceivedRecipe:
             raise InputError("The recipe's data.dataset is not the run's dataset.")
         stray = [f"data.{key}" for key in data.keys() - TRAVELLING_DATA_KEYS]
         stray += ["data.validation"] * isinstance(data.get("validation"), str | dict)
+        if isinstance(privacy := tables.get("privacy"), dict):
+            stray += [f"privacy.{key}" for key in _LEDGER_KEYS if key in privacy]
         if stray := stray + [key for key in _MACHINE_KEYS if key in tables]:
             raise InputError(f"A recipe from the network cannot set {min(stray)}.")
         for table, key in _code_settings(tables):

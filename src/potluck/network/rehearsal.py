@@ -55,6 +55,8 @@ def rehearse(
         raise InputError(f"A rehearsal takes up to {MAX_SITES} sites, and this has {len(sites)}.")
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"A rehearsal starts afresh, and {out} is not empty. Give another --out.")
+    if recipe.privacy and recipe.privacy.ledger:
+        raise InputError("A rehearsal's sites would not write to privacy.ledger. Remove it.")
     invites = {site: validate(Invite, name=site) for site in sites}
     with tempfile.TemporaryDirectory(prefix="potluck-") as scratch, ExitStack() as stack:
         stage = _Stage(Path(scratch), recipe, stack)

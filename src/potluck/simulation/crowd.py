@@ -105,7 +105,8 @@ class Crowd(LazySites):
     def encoded(self, objective: Objective) -> "Crowd":
         """Tables and images are encoded once, row by row. Other rows wait for their site's turn."""
         source = self.source
-        if isinstance(source, Rows) and type(objective).encode is SupervisedObjective.encode:
+        by_row = type(objective).encode is SupervisedObjective.encode and not objective.leaders
+        if isinstance(source, Rows) and by_row:
             examples: TensorExamples = objective.encode(source)  # type: ignore[assignment]
             source = TensorExamples(_on_disk(examples.inputs), _on_disk(examples.targets))
         others = {site: data.encoded(objective) for site, data in self.others.items()}

@@ -111,7 +111,7 @@ def _own_features(plan: Plan, rows: Rows) -> list[Agreement]:
     A constant's weight is never trained, so elsewhere it would only add noise to the site's model.
     """
     common = {feature["name"]: feature for feature in plan.agreed["inputs"]["features"]}
-    site: Any = SimpleNamespace(rows={"train": rows})
+    site: Any = SimpleNamespace(rows={"train": rows}, min_count=1)
     listed = bool(getattr(plan.recipe.task, "features", None))
     own, census = features.Plan(list(common)), features.census(site, list(common))
     for column, feature in common.items():

@@ -71,7 +71,9 @@ class Classification(SupervisedTask):
                     widths[str(len(owners) // len(rows))] = 1
             self._check_classes(rows, names)
             counts.update(names.counts())
-        return Reply(labels=dict(counts), forms=forms, widths=widths)
+        totals = cells.by_key(counts)
+        named = {name: n for name, n in counts.items() if totals[cells.key(name)] >= site.min_count}
+        return Reply(labels=named, forms=forms, widths=widths)
 
     def agree_on_target(self, fed: Federation) -> Agreement:
         if len(self.label) > 1:

@@ -90,12 +90,18 @@ class DataSite(Protocol):
     def rows(self) -> Mapping[str, Rows]:
         """The site's rows by split: "train", "validation", "test". No split is empty."""
 
+    @property
+    def min_count(self) -> int:
+        """The fewest rows that a name needs to leave the site, as its owner demands."""
+
 
 class Objective(ABC):
     """A task once the sites have agreed on its details. Every party builds the same one."""
 
     leads = True
     """False on all but the first of a site's ranks, which leave to it what is done only once."""
+    leaders: Callable[[Rows], Indices] | None = None
+    """The task's `leaders`. It is set only where training must keep each record together."""
     has_global_model = True
     """False if predictions need the `private` parts, so that only a site's own model is whole."""
     scores_rows_apart = True
@@ -135,6 +141,10 @@ class Objective(ABC):
 
     @abstractmethod
     def encode(self, rows: Rows) -> Examples: ...
+
+    def origins(self, rows: Rows) -> Indices:
+        """For each example that `encode` makes of these rows, the row that it comes from."""
+        return np.arange(len(rows))
 
     def pool(self, parts: Sequence[Examples]) -> Examples:
         """Several sites' examples as one site's, for the pooled baseline."""

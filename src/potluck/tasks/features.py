@@ -74,13 +74,13 @@ def measure(
         if split == "train":
             values = cells.numbers(rows, list(centres), AS_CATEGORIES)
             found |= zip(centres, scaling.sums(values, list(centres.values())), strict=True)
-            found |= {column: _categories(rows, column) for column in categorical}
+            found |= {column: _categories(rows, column, site.min_count) for column in categorical}
         elif written := [c for c in centres if not cells.is_numeric(rows.column(c).type)]:
             cells.numbers(rows, written, AS_CATEGORIES)  # only to refuse strays
     return found
 
 
-def _categories(rows: Rows, column: str) -> dict[str, Any]:
+def _categories(rows: Rows, column: str, min_count: int) -> dict[str, Any]:
     spellings = cells.names(rows, column).counts()
     totals = cells.by_key(spellings)
     values = Counter({name: n for name, n in totals.items() if name not in cells.NO_NUMBER})
@@ -89,7 +89,7 @@ def _categories(rows: Rows, column: str) -> dict[str, Any]:
     common = {
         spelling: count
         for spelling, count in spellings.items()
-        if totals[cells.key(spelling)] >= MIN_CATEGORY_ROWS
+        if totals[cells.key(spelling)] >= max(MIN_CATEGORY_ROWS, min_count)
     }
     return {"count": totals.total(), "distinct": len(totals), "common": common}
 

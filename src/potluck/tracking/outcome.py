@@ -12,6 +12,11 @@ _MODELS = ("alone", "global", "federated", "pooled")
 
 
 def show_outcome(summary: Mapping[str, Any]) -> None:
+    if privacy := summary.get("privacy"):
+        say(
+            f"Privacy for a {privacy['unit']}: ε = {privacy['epsilon']:.3g} at δ = "
+            f"{privacy['delta']:g}. summary.json says what that does not cover.\n"
+        )
     sites = summary["sites"]
     seen = {name: site for name, site in sites.items() if not site.get("unseen")}
     if "groups" in summary:

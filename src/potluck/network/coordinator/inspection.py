@@ -18,6 +18,7 @@ from potluck.core.steps import Reducer
 from potluck.core.weights import Weights
 from potluck.engine.calls import Note
 from potluck.engine.plan import Plan
+from potluck.engine.privacy.ledger import StoredSpend
 from potluck.network.protocol import Digest, Wire
 
 MAX_HEADER_BYTES = 32 * 2**20
@@ -47,6 +48,7 @@ class _Note(Wire):
     saved: bool
     examples: Annotated[int, Field(ge=0, le=MAX_WEIGHT)]
     loss: float
+    spent: Annotated[list[StoredSpend], Field(max_length=16)] = Field(default_factory=list)
 
 
 class _Envelope(Wire):

@@ -62,6 +62,8 @@ def _summary(access: Access, text: str) -> str:
         summary |= {"metrics": {}, "reports": {}, "best": None, "metrics_withheld_by": withheld}
         summary.pop("global", None)
         summary["sites"] = {k: v for k, v in summary["sites"].items() if k not in withheld}
+        for site in withheld:
+            summary.get("privacy", {}).get("sites", {}).pop(site, None)
     if keepers := _withholding_model(access):
         summary["model_withheld_by"] = keepers
     return json.dumps(summary, indent=2) + "\n"

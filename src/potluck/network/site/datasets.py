@@ -1,13 +1,15 @@
 """Register a site's data, and read it for a run."""
 
 import hashlib
+import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
-from potluck.core.errors import InputError
+from potluck.core.errors import InputError, RunError
 from potluck.core.validation import validate as validate_settings
 from potluck.data.fingerprints import fingerprint
 from potluck.data.images import is_image
@@ -18,6 +20,8 @@ from potluck.engine.recipefile import read_without_recipe
 from potluck.engine.sitedata import SiteData, add_split, make_site, read_source
 from potluck.network.protocol import Dataset, Part, Permissions, validate
 from potluck.network.site.policy import Registered
+
+log = logging.getLogger(__name__)
 
 
 def describe_dataset(
@@ -49,8 +53,8 @@ def describe_dataset(
         opener=settings.opener is not None,
         permissions=before.public.permissions if before else Permissions(),
     )
-    standing = before.standing if before else []
-    return Registered(public=public, sources=sources, reading=reading, standing=standing)
+    decided = {"standing": before.standing, "demands": before.demands} if before else {}
+    return Registered(public=public, sources=sources, reading=reading, **decided)
 
 
 def data_settings(registered: Registered, recipe: Recipe) -> DataSettings:
@@ -75,7 +79,18 @@ def read_dataset(registered: Registered, recipe: Recipe, site: str) -> tuple[Sit
         made = make_site(rows.pop("train"), task, data, recipe.seed, site)
     for part, read in rows.items():
         made = add_split(made, part, read, task, data, recipe.seed, site)
+    made = _holding_back(made, registered.demands.min_count)
     return made, hashlib.sha256(repr(prints).encode()).hexdigest()
+
+
+def _holding_back(data: SiteData, min_count: int) -> SiteData:
+    """Without held-out rows that are too few to be measured."""
+    splits = {split: rows for split, rows in data.splits.items() if len(rows) >= min_count}
+    if not splits or ("train" in data.splits and "train" not in splits):
+        raise RunError(f"The run would use fewer rows than its minimum count of {min_count}.")
+    for split in data.splits.keys() - splits.keys():
+        log.warning("There are under %d %s rows, so they are not measured.", min_count, split)
+    return replace(data, splits=splits, min_count=min_count)
 
 
 def _absolute(source: str) -> str:

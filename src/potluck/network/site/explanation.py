@@ -4,16 +4,17 @@ import inspect
 from typing import Any
 
 from potluck.core.errors import abbreviate
+from potluck.engine.privacy.coverage import statement
 from potluck.engine.recipe import Recipe
 from potluck.network.identity import fingerprint
 from potluck.network.protocol import EVERYONE
 from potluck.network.site.policy import Policy
 from potluck.network.site.requests import Request
+from potluck.network.site.spending import describe_spending
 
 _ALWAYS_LEAVES = [
     "How many rows you have, and a digest by which the run knows your data again.",
-    "Your training loss, and metrics on your held-out rows with the sums and histograms of scores "
-    "behind them.",
+    "Metrics on your held-out rows, with the sums and histograms of scores behind them.",
 ]
 
 
@@ -47,6 +48,17 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
             f"You let these read your error logs, which can hold data: {_names(permissions.logs)}.",
         ],
     }
+    if privacy := recipe.privacy:
+        words = statement(recipe, privacy)
+        sections["Its differential privacy"] = [
+            f"ε = {privacy.epsilon:g} at δ = {privacy.delta:g}.",
+            f"It protects: {words['protects']}",
+            f"Against: {words['against']}",
+            *(f"Not covered. {line}" for line in words["not_covered"]),
+            *describe_spending(request.home, order.dataset),
+        ]
+    if demands := policy.datasets[order.dataset].demands.describe():
+        sections["What you demand, and it offers"] = demands
     if bundle := request.signed.bundle:
         sections["Its own code"] = [
             "It can read and send anything that this account can. Read it before you approve.",
@@ -90,6 +102,7 @@ def _leaving(request: Request) -> list[str]:
             lines.append((inspect.getdoc(method) or ", ".join(method.reducers)).split("\n\n")[0])
     outside = [] if received.own_task else received.preview.task.outside()
     lines += [f"Rows or generated text may go to {url}." for url in outside if "://" in url]
+    lines += [] if received.preview.privacy else ["Your training loss."]
     return [*lines, *_ALWAYS_LEAVES]
 
 

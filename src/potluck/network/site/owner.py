@@ -12,6 +12,7 @@ from typing import Any
 from filelock import Timeout
 
 from potluck.core.errors import InputError, abbreviate, suggest
+from potluck.core.validation import validate as validate_settings
 from potluck.engine.trained import TrainedModel
 from potluck.network.client import pick
 from potluck.network.connection import Unreachable
@@ -19,6 +20,7 @@ from potluck.network.home import Home
 from potluck.network.identity import fingerprint
 from potluck.network.protocol import EVERYONE, RIGHTS, Member, Part, Permissions, validate
 from potluck.network.site.datasets import describe_dataset
+from potluck.network.site.demands import Demands
 from potluck.network.site.desk import Desk, pin_first_seen
 from potluck.network.site.ownmodel import write_own_model
 from potluck.network.site.policy import Pin, Registered, changing_policy, read_policy
@@ -125,6 +127,20 @@ class Owner:
         self._tell_coordinator()
         if member != EVERYONE:
             self._warn_of_strangers(member, pinned)
+        return registered
+
+    def demand(
+        self, dataset: str | None, changes: Mapping[str, Any], dropped: Sequence[str]
+    ) -> Registered:
+        """Change what runs on a dataset must offer. Other demands stay."""
+        with changing_policy(self.home) as policy:
+            registered = policy.choose(dataset)
+            kept = {key: value for key, value in registered.demands if key not in dropped}
+            demands = registered.demands = validate_settings(Demands, kept | dict(changes))
+            if changes.keys() & {"unit", "delta"} and not (demands.epsilon or demands.budget):
+                raise InputError("--unit and --delta qualify an ε. Give --epsilon or --budget.")
+        if changes or dropped:
+            self._tell_coordinator()
         return registered
 
     def pending(self) -> list[Request]:

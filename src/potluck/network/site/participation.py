@@ -1,6 +1,7 @@
 """A site's part in one approved run: it turns jobs into replies."""
 
 import hmac
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from potluck.core import disk, messages
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
-from potluck.engine.calls import Call, Errand
+from potluck.engine.calls import Answers, Call, Errand
 from potluck.engine.overseeing import Overseer
 from potluck.engine.recipe import Recipe
 from potluck.engine.sitedata import SiteData
@@ -21,6 +22,7 @@ from potluck.network.site.datasets import read_dataset
 from potluck.network.site.ownmodel import keep_own_model, loads_own_model
 from potluck.network.site.policy import Policy, Registered
 from potluck.network.site.requests import Request
+from potluck.network.site.spending import Spending
 
 
 class Participation:
@@ -42,6 +44,11 @@ class Participation:
         self._host = make_host(recipe, {self._site: data}, SiteStates(folder / "states"), source)
         self._host.warn_of_small_sites()
         self._folder = folder
+        self._answer: Callable[[Call, Errand], Answers] = self._host.answer
+        if recipe.privacy:
+            name = registered.public.name
+            self._answer = Spending(request.home, name, request.id, self._host).answer
+        self.demands = registered.demands
         self._agreed: str | None = None
         self._threads = 1
 
@@ -62,7 +69,7 @@ class Participation:
         shared, *own = (messages.load(blobs[blob.digest]) for blob in job.arguments)
         call = Call(job.step, job.round, job.number, shared, job.until)
         errand = Errand(self._site, job.base, job.committed, own[0] if own else {})
-        answers = self._host.answer(call, errand)
+        answers = self._answer(call, errand)
         if loads_own_model(call):
             weights = self._host.trainer.replica.read()
             keep_own_model(self._folder, weights, job.round, self._host.agreed)

@@ -13,6 +13,7 @@ from potluck.core.errors import InputError, suggest
 from potluck.engine.stored import FORMAT
 from potluck.network.home import Home, load
 from potluck.network.protocol import EVERYONE, Dataset, Part
+from potluck.network.site.demands import Demands
 
 
 class Registered(BaseModel, extra="forbid"):
@@ -22,6 +23,7 @@ class Registered(BaseModel, extra="forbid"):
     reading: dict[str, Any]
     standing: list[str] = Field(default_factory=list)
     """Members whose runs need no approval, unless they carry new code."""
+    demands: Demands = Field(default_factory=Demands)
 
     def approves_in_advance(self, member: str) -> bool:
         return not {member, EVERYONE}.isdisjoint(self.standing)

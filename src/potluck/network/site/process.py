@@ -181,7 +181,8 @@ class SiteProcess:
 
     def _participation(self, request: Request, policy: Policy, job: Job) -> Participation:
         part = self._parts.get(job.run)
-        if part is None or not part.fits(job):
+        demands = policy.datasets[request.signed.order.dataset].demands
+        if part is None or not part.fits(job) or part.demands != demands:
             part = self._parts[job.run] = Participation(request, policy, self._machine)
         return part
 

@@ -101,6 +101,7 @@ class Request:
         if policy.decisions.get(self.id) is False:
             raise InputError("Its owner said no.")
         self.recipe.check_schema(registered.public, site)
+        registered.demands.check(self.recipe.preview, order.sites)
 
 
 def run_folder(home: Home, run: str) -> Path:

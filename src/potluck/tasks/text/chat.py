@@ -199,5 +199,10 @@ class ChatObjective(ConversationObjective):
 
     def samples(self, rows: Rows) -> Iterable[Sample]:
         found = self._task.read(rows)
-        ends = found.ends(leaves_only=self._task.samples == "leaves")
-        return self.encode_at(found, ends, self._task.train_on)
+        return self.encode_at(found, self._ends(found), self._task.train_on)
+
+    def origins(self, rows: Rows) -> Indices:
+        return self._ends(self._task.read(rows))
+
+    def _ends(self, found: Conversations) -> Indices:
+        return found.ends(leaves_only=self._task.samples == "leaves")

@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import torch
 from pydantic import model_validator
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from potluck.core.errors import InputError
 from potluck.data.conversations import Message
-from potluck.data.rows import Rows
+from potluck.data.rows import Indices, Rows
 from potluck.data.texts import filled, texts
 from potluck.data.trees import Flags
 from potluck.models.settings import ModelSettings
@@ -64,8 +65,7 @@ class CompletionObjective(DecoderObjective):
         for chunk in chunks(texts(rows, self._column)):
             for tokens in self._tokens(chunk):
                 tokens.append(self._end)
-                # A window starts with the last token of the one before, so each is predicted once.
-                for start in range(0, len(tokens) - 1, self.max_length - 1):
+                for start in self._windows(len(tokens)):
                     ids = tokens[start : start + self.max_length]
                     trained = [False] + [True] * (len(ids) - 1)
                     yield {
@@ -74,6 +74,16 @@ class CompletionObjective(DecoderObjective):
                         "weight": len(ids) - 1,
                         "truncated": False,
                     }
+
+    def origins(self, rows: Rows) -> Indices:
+        each = (
+            tokens for chunk in chunks(texts(rows, self._column)) for tokens in self._tokens(chunk)
+        )
+        return np.repeat(np.arange(len(rows)), [len(self._windows(len(own) + 1)) for own in each])
+
+    def _windows(self, tokens: int) -> range:
+        """A window starts with the last token of the one before, so each is predicted once."""
+        return range(0, tokens - 1, self.max_length - 1)
 
     def conversations(self, rows: Rows) -> Iterable[list[Message]]:
         return ([Message("user", text)] for text in texts(rows, self._column))

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from potluck.core.settings import Positive
 from potluck.data.conversations import Conversations, Lists, Turns
-from potluck.data.rows import Rows
+from potluck.data.rows import Indices, Rows
 from potluck.data.trees import Flags
 from potluck.models import adapters, packing
 from potluck.models.settings import ModelSettings
@@ -88,6 +88,9 @@ class PreferenceObjective(ConversationObjective):
                 "weight": 1,
                 "truncated": chosen["truncated"] or rejected["truncated"],
             }
+
+    def origins(self, rows: Rows) -> Indices:
+        return self._task.read(rows).ends(leaves_only=True)
 
     def place(self, model: Any, half: torch.dtype | None) -> None:
         super().place(model, half)

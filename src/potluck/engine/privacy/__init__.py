@@ -1,0 +1,1 @@
+"""Differential privacy, for a record or for a whole site."""

@@ -1,0 +1,92 @@
+"""From noise to ε and back, with Opacus's Rényi accountant (Mironov et al. 2019, arXiv:1908.10530).
+
+Rényi divergences add up even when a run is chosen in the light of earlier ones, as a budget needs.
+"""
+
+import math
+import warnings
+from bisect import bisect_left
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from potluck.core.errors import InputError, import_extra
+
+ORDERS = (
+    *(1 + tenths / 10 for tenths in range(1, 100)),
+    *map(float, (*range(11, 65), 80, 96, 128, 160, 192, 256, 384, 512, 768, 1000)),
+)
+NOISE_RANGE = (1e-2, 1e6)
+
+
+class Spend(NamedTuple):
+    """Some steps of the Gaussian mechanism, each on a Poisson sample."""
+
+    rate: float
+    """The chance that a record is in a step. It is 1 where nothing is sampled in secret."""
+    noise: float
+    """The noise's standard deviation, as a multiple of the clipping norm."""
+    steps: int
+
+
+def parse(spends: Iterable[Mapping[str, Any]]) -> list[Spend]:
+    return [Spend(**spend) for spend in spends]
+
+
+def as_json(spends: Iterable[Spend]) -> list[dict[str, Any]]:
+    return [spend._asdict() for spend in merged(spends)]
+
+
+def merged(spends: Iterable[Spend]) -> tuple[Spend, ...]:
+    """One for each kind of step."""
+    steps = Counter[tuple[float, float]]()
+    for spend in spends:
+        steps[spend.rate, spend.noise] += spend.steps
+    return tuple(Spend(*kind, count) for kind, count in steps.items() if count)
+
+
+def epsilon(spends: Iterable[Spend], delta: float) -> float:
+    """What they come to together."""
+    return _epsilon(merged(spends), delta)
+
+
+@lru_cache(maxsize=4096)
+def calibrate(target: float, delta: float, rate: float, steps: int) -> float:
+    """The least noise, to a part in a thousand, with which these steps stay within an ε."""
+    low, high = NOISE_RANGE
+    if _epsilon((Spend(1.0, high, steps),), delta) > target:
+        raise InputError(f"No noise gives ε = {target:g} at δ = {delta:g}. Raise privacy.epsilon.")
+    while high > 1.001 * low:
+        # From 1 outwards, since the accountant is slow far from the usual values.
+        middle = min(max(math.sqrt(low * high), min(high, 2) / 2), max(low, 0.5) * 2)
+        if _epsilon((Spend(rate, middle, steps),), delta) <= target:
+            high = middle
+        else:
+            low = middle
+    return high
+
+
+@lru_cache(maxsize=4096)
+def _epsilon(spends: tuple[Spend, ...], delta: float) -> float:
+    """Every order gives a valid bound. They fall and then rise, so bisection finds the best."""
+    if not spends:
+        return 0.0
+
+    def bound(place: int) -> float:
+        order = ORDERS[place]
+        total = sum(spend.steps * _divergence(spend.rate, spend.noise, order) for spend in spends)
+        with warnings.catch_warnings(action="ignore"):  # that a single order is an extreme one
+            return float(_rdp().get_privacy_spent(orders=order, rdp=total, delta=delta)[0])
+
+    best = bisect_left(range(len(ORDERS) - 1), True, key=lambda at: bound(at) <= bound(at + 1))
+    return max(bound(best), 0.0)
+
+
+@lru_cache(maxsize=2**16)
+def _divergence(rate: float, noise: float, order: float) -> float:
+    return float(_rdp().compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=order))
+
+
+def _rdp() -> Any:
+    return import_extra("opacus.accountants.analysis.rdp", "privacy")

@@ -1,0 +1,107 @@
+"""Privacy for a whole site: clipped updates, and noise on their sum."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from potluck.aggregation.protection import (
+    Arguments,
+    Coordination,
+    Declaration,
+    Request,
+)
+from potluck.aggregation.reducers import Mean
+from potluck.core.errors import InputError
+from potluck.core.messages import Message
+from potluck.core.steps import Outcome, Reply
+from potluck.core.weights import Weights
+from potluck.engine.privacy import secrecy
+from potluck.engine.privacy.accounting import calibrate
+from potluck.engine.privacy.protection import Account, Privacy
+
+if TYPE_CHECKING:
+    from potluck.engine.host import Visit
+
+_FEWEST = "potluck.fewest"
+
+
+class SitePrivacy(Privacy):
+    """Clipped updates count equally, and their sum gets noise (McMahan et al., arXiv:1710.06963).
+
+    The coordinator adds the noise, unless sums are secure. Then each site adds a share before it
+    masks its update, so that the sum never exists without noise.
+    """
+
+    def check(self, steps: Sequence[Declaration]) -> None:
+        for step in steps:
+            if extra := [k for k, r in step.reducers.items() if (k, type(r)) != ("delta", Mean)]:
+                raise InputError(
+                    'privacy.unit = "site" covers one averaged update in a round, and '
+                    f"{self.recipe.strategy.name} sends {extra[0]!r} besides, or site by site. "
+                    'Use "fedavg", "fedprox", "fedadam" or "diloco".'
+                )
+
+    def take_turn(
+        self,
+        site: "Visit",
+        step: Declaration,
+        arguments: dict[str, Message],
+        inner: Callable[[Arguments], Reply],
+        account: Account,
+    ) -> Reply:
+        fewest, clip = max(1, arguments.pop(_FEWEST, 1)), self.settings.clip
+        if not step.updates:
+            inner(arguments)
+            return Reply()
+        spend, delta = account.price(1.0, 1), inner(arguments).fields["delta"]
+        delta = clipped(delta, clip) if account.affords(spend) else delta.zeros()
+        account.pay(spend)
+        if not self.recipe.aggregation.secure:
+            return Reply(delta=delta)
+        share = spend.noise * clip / math.sqrt(fewest)
+        return Reply(delta=_noised(delta, share))
+
+    def call(
+        self, fed: Coordination, request: Request, inner: Callable[[Request], Outcome]
+    ) -> Outcome:
+        settings = self.settings
+        if not request.step.updates:
+            return super().call(fed, request, inner)
+        if self.recipe.aggregation.secure:
+            fewest = self.recipe.federation.needed(len(request.sites))
+            return super().call(
+                fed, replace(request, send={**request.send, _FEWEST: fewest}), inner
+            )
+        noise = calibrate(settings.epsilon, settings.delta, 1.0, self._turns(fed))
+        reducers = {"delta": _NoisyMean(settings.clip, noise)}
+        return super().call(fed, replace(request, reducers=reducers), inner)
+
+
+class _NoisyMean(Mean):
+    """It clips again, since compression can lengthen an update."""
+
+    def __init__(self, clip: float, noise: float) -> None:
+        self._clip = clip
+        self._noise = noise
+
+    def add(self, total: Message, value: Message, site: str, weight: float) -> Message:
+        return super().add(total, clipped(value, self._clip), site, min(weight, 1.0))
+
+    def finish(self, total: Message, weight: float) -> Any:
+        return super().finish(_noised(total, self._noise * self._clip), weight)
+
+
+def clipped(delta: Weights, bound: float) -> Weights:
+    """Its parameters in fp32, and no longer than the bound. Buffers stay as they are."""
+    parameters = delta.parameters.map(torch.Tensor.float)
+    norm = math.hypot(*(tensor.double().norm() for tensor in parameters.values()))
+    if not math.isfinite(norm):
+        return parameters.zeros() | delta.buffers
+    return parameters * (bound / max(norm, bound)) | delta.buffers
+
+
+def _noised(delta: Weights, deviation: float) -> Weights:
+    return delta.parameters.map(lambda tensor: secrecy.noised(tensor, deviation)) | delta.buffers

@@ -1,0 +1,56 @@
+"""A real site's own count of the privacy that it spends. It takes no figure from a coordinator."""
+
+from dataclasses import replace
+from functools import partial
+from typing import get_args
+
+from potluck.core.errors import RunError
+from potluck.engine.calls import Answers, Call, Errand
+from potluck.engine.host import Host
+from potluck.engine.privacy.accounting import Spend, as_json
+from potluck.engine.privacy.ledger import Ledger
+from potluck.engine.privacy.protection import SPENT, Privacy
+from potluck.engine.privacy.settings import Unit
+from potluck.network.home import Home
+from potluck.network.site.policy import read_policy
+
+
+def open_ledger(home: Home, dataset: str, unit: Unit) -> Ledger:
+    """It outlives a dataset's registration, so removing and adding one gives nothing back."""
+    demands = read_policy(home).datasets[dataset].demands
+    budget = demands.budget if unit == demands.unit else None
+    return Ledger(home.path / "privacy.json", unit, demands.delta, budget)
+
+
+def describe_spending(home: Home, dataset: str) -> list[str]:
+    totals = {unit: open_ledger(home, dataset, unit).total(dataset) for unit in get_args(Unit)}
+    lines = [f"Spent so far for a {unit}: ε = {e:.3g}." for unit, e in totals.items() if e]
+    return lines or ["No private run has spent anything yet."]
+
+
+class Spending:
+    """The books of one private run at this site."""
+
+    def __init__(self, home: Home, dataset: str, run: str, host: Host) -> None:
+        (privacy,) = (layer for layer in host.protections if isinstance(layer, Privacy))
+        privacy.books = self
+        self._open = partial(open_ledger, home, dataset, privacy.settings.unit)
+        self._dataset = dataset
+        self._run = run
+        self._host = host
+
+    def check(self, spent: list[Spend]) -> None:
+        self._open().check(self._run, {self._dataset: spent})
+
+    def charge(self, spent: list[Spend]) -> None:
+        self._open().charge(self._run, {self._dataset: spent})
+
+    def answer(self, call: Call, errand: Errand) -> Answers:
+        if {**call.send, **errand.send}.get("split") == "train":
+            raise RunError("In a private run, only held-out rows are measured.")
+        if not call.step.startswith("strategy."):
+            return self._host.answer(call, errand)
+        spent = as_json(self._open().of_run(self._dataset, self._run))
+        answers = self._host.answer(call, replace(errand, send={**errand.send, SPENT: spent}))
+        answers.notes[errand.site].setdefault("spent", spent)  # for a reply that had been kept
+        return answers
