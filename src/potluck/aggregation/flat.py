@@ -2,15 +2,19 @@
 
 import hashlib
 import json
+import math
 
 import torch
 from torch import Tensor
 
+from potluck.core.errors import InputError
 from potluck.core.weights import Weights
 
 
 def flatten(weights: Weights, dtype: torch.dtype = torch.float32) -> Tensor:
     """A new vector of all values, in the order of the tensors' names."""
+    if any(tensor.is_complex() for tensor in weights.values()):
+        raise InputError("Complex weights cannot be compressed, scored or combined by a rule.")
     vector = torch.empty(sum(tensor.numel() for tensor in weights.values()), dtype=dtype)
     for name, view in unflatten(vector, weights).items():
         view.copy_(weights[name])
@@ -22,6 +26,12 @@ def unflatten(vector: Tensor, like: Weights) -> Weights:
     names = sorted(like)
     parts = dict(zip(names, vector.split([like[name].numel() for name in names]), strict=True))
     return Weights({name: parts[name].view(t.shape) for name, t in like.items()}, like.buffer_names)
+
+
+def length(*tensors: Tensor) -> float:
+    """The Euclidean length of all their values, with no overflow and no large copy."""
+    pieces = (piece for tensor in tensors for piece in tensor.flatten().split(2**20))
+    return math.hypot(*(float(piece.double().norm()) for piece in pieces))
 
 
 def hollow(weights: Weights) -> Weights:

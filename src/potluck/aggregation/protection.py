@@ -88,6 +88,9 @@ class Protection(ABC):
     def check_sites(self, sites: Collection[str], cohort: int) -> None:  # noqa: B027
         """The same, once the run's sites and the number that train in a round are known."""
 
+    def adopt(self, agreed: Any) -> None:  # noqa: B027
+        """At the coordinator, before its first round: learn what the sites have agreed."""
+
     def forget(self, memory: dict[str, Message], site: str) -> None:  # noqa: B027
         """Learn that a site's last reply was refused, so that it kept nothing of that call."""
 

@@ -52,11 +52,13 @@ class ContributionSettings(Settings):
     """Or a file of rows with which the coordinator scores them itself."""
     smoothing: Share = 0.6
     """The share of a site's score that carries over from its last round."""
-    exclude: bool = False
-    """Whether to leave out updates that do harm, or that copy the last global update."""
+    exclude_below: Share = 0.0
+    """Leave out the update of a site whose score is below this share of the average."""
+    rows: Count = 1024
+    """The most held-out rows that are drawn for a round."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.validator is None) == (self.held_out is None):
+        if bool(self.validator) == bool(self.held_out):
             raise ValueError("give one of validator (a site) and held_out (a file).")
         return self

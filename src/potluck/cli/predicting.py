@@ -40,7 +40,7 @@ def predict_file(
     for position, (name, column) in enumerate(kept):
         table = table.add_column(position, name, _plain(column))
     if out is None:
-        _write_csv(table, sys.stdout)
+        write_csv(table, sys.stdout)
     else:
         _write_file(table, out)
         notify(f"Wrote {len(table):,} predictions to {out}.")
@@ -60,12 +60,12 @@ def _write_file(table: pa.Table, out: Path) -> None:
                 pq.write_table(table, draft)
             else:
                 with draft.open("w", encoding="utf-8", newline="") as file:
-                    _write_csv(table, file)
+                    write_csv(table, file)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror or error}.") from error
 
 
-def _write_csv(table: pa.Table, file: TextIO) -> None:
+def write_csv(table: pa.Table, file: TextIO) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow(map(_cell, table.column_names))
     for batch in table.to_batches(max_chunksize=10_000):

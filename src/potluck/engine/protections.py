@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from potluck.aggregation.compression import Compression
 from potluck.aggregation.protection import Declaration, Protection
+from potluck.aggregation.screening import Screening
 from potluck.aggregation.settings import AggregationSettings
 from potluck.core.errors import InputError
 from potluck.core.messages import Message
@@ -15,6 +16,7 @@ from potluck.engine.evaluation import Evaluation
 from potluck.engine.privacy.coverage import check_coverage
 from potluck.engine.privacy.records import RecordPrivacy
 from potluck.engine.privacy.sites import SitePrivacy
+from potluck.engine.scoring import Scoring
 
 if TYPE_CHECKING:
     from potluck.engine.recipe import Recipe
@@ -31,8 +33,13 @@ def protections_of(recipe: "Recipe") -> list[Protection]:
     if privacy := recipe.privacy:
         kind = RecordPrivacy if privacy.unit == "record" else SitePrivacy
         protections.append(kind(privacy, recipe))
-    if recipe.compression:
-        protections.append(Compression(recipe.compression))
+    compression = Compression(recipe.compression) if recipe.compression else None
+    if recipe.contributions:
+        protections.append(Scoring(recipe, recipe.contributions, compression))
+    elif recipe.aggregation.rule != "mean":
+        protections.append(Screening(recipe.aggregation, recipe.federation.quorum))
+    if compression:
+        protections.append(compression)
     return protections
 
 
@@ -56,6 +63,21 @@ def _refuse_conflicts(recipe: "Recipe") -> None:
         raise InputError(
             f'aggregation.rule = "{aggregation.rule}" has to see each site\'s update, which '
             'aggregation.secure hides. Set rule = "mean", or secure = false.'
+        )
+    if aggregation.secure and recipe.contributions:
+        raise InputError(
+            "[contributions] has to see each site's update, which aggregation.secure hides. "
+            "Remove the table, or set secure = false."
+        )
+    if aggregation.rule != "mean" and recipe.model.lora and recipe.model.lora.average != "factors":
+        raise InputError(
+            f'aggregation.rule = "{aggregation.rule}" and model.lora.average = "products" are two '
+            'ways to combine updates. Set average = "factors", or rule = "mean".'
+        )
+    if (scores := recipe.contributions) and scores.held_out and scores.held_out == recipe.data.test:
+        raise InputError(
+            "contributions.held_out is data.test, which must have no say in training. "
+            "Give it other rows, or name a site as contributions.validator."
         )
     if aggregation.secure and recipe.compression:
         raise InputError(

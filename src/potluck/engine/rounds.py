@@ -52,6 +52,8 @@ class Coordinator:
         self._sizes = plan.sizes("train")
         self._trainers = list(self._sizes)
         self._protections = protections_of(plan.recipe)
+        for protection in self._protections:
+            protection.adopt(plan.agreed)
         self._memories: Memories = {}
 
     def run(

@@ -1,0 +1,220 @@
+"""Look at a round's updates one by one, refuse those that cannot be meant, and combine the rest."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from statistics import median
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from potluck.aggregation import robust
+from potluck.aggregation.flat import length
+from potluck.aggregation.protection import Coordination, Declaration, Protection, Request
+from potluck.aggregation.reducers import Gather, Mean
+from potluck.aggregation.settings import AggregationSettings
+from potluck.aggregation.stack import Stack
+from potluck.core import messages
+from potluck.core.errors import InputError, RunError
+from potluck.core.messages import Message
+from potluck.core.steps import Outcome, Reducer
+from potluck.core.weights import Weights
+
+log = logging.getLogger(__name__)
+
+FAR = 3
+"""An update stands out if it is so many times as far from the median update as is usual."""
+IMPLAUSIBLE = 100
+"""One that is so many times the usual length, and longer than the model itself, is refused."""
+REMEMBERED_UPDATES = 4096
+
+
+class Screening(Protection):
+    def __init__(self, settings: AggregationSettings, quorum: int | None) -> None:
+        self._settings = settings
+        self._quorum = quorum
+
+    def wraps(self, step: Declaration) -> bool:
+        return "delta" in step.updates
+
+    def check(self, steps: Sequence[Declaration]) -> None:
+        if (rule := self._settings.rule) == "mean":
+            return
+        if not steps or any(type(step.reducers["delta"]) is not Mean for step in steps):
+            raise InputError(
+                f'aggregation.rule = "{rule}" takes the place of the mean of a field named '
+                '`delta`, and this strategy has no such mean. Set rule = "mean", or use fedavg.'
+            )
+        if others := [field for step in steps for field in step.updates if field != "delta"]:
+            raise InputError(
+                f'aggregation.rule = "{rule}" cannot guard this strategy\'s {others[0]}, which '
+                'must be an exact mean. Set rule = "mean", or use fedprox.'
+            )
+
+    def check_sites(self, sites: Collection[str], cohort: int) -> None:
+        fewest, least = robust.fewest_sites(self._settings), min(cohort, self._quorum or cohort)
+        if least < fewest:
+            way_out = 'use "norm-bound" with a bound' if least < 3 else 'use "median"'
+            raise InputError(
+                f'aggregation.rule = "{self._settings.rule}" needs {fewest} sites in a round, and '
+                f"a round may have {least}. Raise strategy.sites_per_round or federation.quorum, "
+                f"add sites, or {way_out}."
+            )
+
+    def call(
+        self, fed: Coordination, request: Request, inner: Callable[[Request], Outcome]
+    ) -> Outcome:
+        apart: dict[str, Reducer] = {name: _Apart(r) for name, r in request.reducers.items()}
+        with closing(_Stacking(request.reducers["delta"])) as stacking:
+            out = inner(replace(request, reducers=apart | {"delta": stacking}))
+            stack, lengths = out["delta"], stacking.lengths
+            refused = self._refusals(fed, request, out, stacking)
+            if len(refused) == len(out.sites):
+                site, reason = next(iter(refused.items()))
+                raise RunError(
+                    f"Round {fed.round} has no update to use. That of {site!r} was refused, since "
+                    f"{reason}. If the sites are sound, lower local.lr or set local.clip."
+                )
+            sound = {site: lengths[site] for site in out.sites if site not in refused}
+            working = {site: size for site, size in sound.items() if out.weights[site]} or sound
+            refused |= self.judge(fed, request, stack, working, refused)
+            for site, reason in refused.items():
+                fed.refuse(site, reason)
+                self._note(fed, site, reason)
+            weights = {site: w for site, w in out.weights.items() if site not in refused}
+            spread = robust.Spread.of(stack, [site for site in working if site in weights])
+            self._name_outliers(fed, spread.distances)
+            fields = {
+                name: _refold(reducer, out[name].__getitem__, weights)
+                for name, reducer in request.reducers.items()
+                if name != "delta"
+            }
+            if self._settings.rule == "mean":
+                mean = request.reducers["delta"]
+                delta = _refold(mean, lambda site: stack.as_weights(stack.row(site)), weights)
+            else:
+                delta = stack.as_weights(robust.combine(self._settings, stack, spread, lengths))
+        return replace(out, fields={"delta": delta, **fields}, weights=weights)
+
+    def judge(
+        self,
+        fed: Coordination,
+        request: Request,
+        stack: Stack,
+        lengths: Mapping[str, float],
+        refused: Collection[str],
+    ) -> dict[str, str]:
+        """Which of the sound updates, whose lengths are given, to leave out too, and why."""
+        return {}
+
+    def flag(self, fed: Coordination, site: str, reason: str) -> None:
+        """Record that a site's update stands out, and say so the first time."""
+        if self._note(fed, site, reason):
+            log.warning(
+                "The update of site %r stands out in round %d: %s.", site, fed.round, reason
+            )
+
+    def findings(self, memory: Mapping[str, Message]) -> dict[str, Any]:
+        return {"outliers": memory.get("outliers", {})}
+
+    def _refusals(
+        self, fed: Coordination, request: Request, out: Outcome, stacking: "_Stacking"
+    ) -> dict[str, str]:
+        others = [values for name, values in out.fields.items() if name != "delta"]
+        finite = {
+            site: size
+            for site, size in stacking.lengths.items()
+            if all(_is_finite(values[site]) for values in others)
+        }
+        refused = {site: "it is not finite" for site in out.sites if site not in finite}
+        model = request.send.get("weights")
+        size = length(*model.parameters.values()) if isinstance(model, Weights) else 0
+        moving = [own for own in finite.values() if own]
+        longest = max(IMPLAUSIBLE * median(moving), size) if len(moving) > 2 else math.inf
+        # By the model's length when it was first seen: from the same model, the same is honest.
+        seen = fed.memory(self).setdefault("seen", {})
+        for site, own in finite.items():
+            if own > longest:
+                refused[site] = "it is implausibly large"
+            elif own and seen.setdefault(stacking.digests[site], size) != size:
+                refused[site] = "it is stale: the same was sent for an earlier model"
+        for digest in list(seen)[:-REMEMBERED_UPDATES]:
+            del seen[digest]
+        return refused
+
+    def _name_outliers(self, fed: Coordination, distances: Mapping[str, float]) -> None:
+        if len(distances) < 3:
+            return
+        usual = median(distances.values())
+        for site, distance in distances.items():
+            fed.log("distance", distance, site)
+            if distance > FAR * usual:
+                self.flag(fed, site, "it is far from the others")
+
+    def _note(self, fed: Coordination, site: str, reason: str) -> bool:
+        """Returns whether this is the first time."""
+        reasons = fed.memory(self).setdefault("outliers", {}).setdefault(site, {})
+        reasons.setdefault(reason, []).append(fed.round)
+        return len(reasons[reason]) == 1
+
+
+class _Apart(Gather):
+    """Keeps values apart until it is known which of them another reducer gets."""
+
+    def __init__(self, later: Reducer) -> None:
+        self._later = later
+
+    def opened(self, value: Message) -> tuple[Reducer, Message]:
+        return self._later.opened(value)
+
+
+class _Stacking(_Apart):
+    """Its total is a Stack of the updates that are finite."""
+
+    def __init__(self, later: Reducer) -> None:
+        super().__init__(later)
+        self.lengths: dict[str, float] = {}
+        self.digests: dict[str, str] = {}
+        self._stack: Stack | None = None
+
+    def add(self, total: Message, value: Message, site: str, weight: float) -> Message:
+        if not isinstance(value, Weights):
+            raise RunError(f"The delta of site {site!r} should be Weights.")
+        self._stack = self._stack or Stack(value)
+        if _is_finite(value):
+            self.digests[site] = _digest(value.parameters)
+            self.lengths[site] = length(*value.parameters.values())
+            self._stack.put(site, value)
+        return self._stack
+
+    def close(self) -> None:
+        if self._stack:
+            self._stack.close()
+
+
+def _refold(
+    reducer: Reducer, value: Callable[[str], Message], weights: Mapping[str, float]
+) -> Message:
+    total = None
+    for site, weight in weights.items():
+        total = reducer.add(total, value(site), site, weight)
+    return reducer.finish(total, sum(weights.values()))
+
+
+def _is_finite(message: Message) -> bool:
+    return all(
+        leaf.isfinite().all() if isinstance(leaf, Tensor) else math.isfinite(leaf)
+        for leaf in messages.leaves(message)
+        if isinstance(leaf, Tensor | float)
+    )
+
+
+def _digest(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(weights[name].contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()[:24]

@@ -1,0 +1,46 @@
+"""Rows that the coordinator holds itself, and on which it runs a step as a site would."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from potluck.core.errors import InputError
+from potluck.core.messages import Message
+from potluck.core.steps import Reply
+from potluck.engine.calls import Call, Errand, step_name
+from potluck.engine.sitedata import SiteData, drop_unlabelled, read_source
+from potluck.engine.sitestates import SiteStates
+from potluck.tasks.contract import Agreement
+
+if TYPE_CHECKING:
+    from potluck.engine.recipe import Recipe
+
+_NAME = "(coordinator)"
+
+
+class HeldOut:
+    def __init__(self, recipe: "Recipe", source: str) -> None:
+        self._recipe = recipe
+        rows = read_source(source, recipe.data, recipe.task.verbatim_columns())
+        self._data = SiteData({"validation": drop_unlabelled(rows, recipe.task, recipe.data)[0]})
+
+    def adopt(self, agreed: Agreement) -> None:
+        # A host builds the protections, one of which holds this.
+        from potluck.engine.host import Host
+        from potluck.engine.protections import unprotected
+
+        scores = {"contributions": self._recipe.contributions}
+        recipe = unprotected(self._recipe).model_copy(update=scores)
+        self._host = Host(recipe, {_NAME: self._data}, SiteStates(Path()))
+        self._host.adopt(agreed)
+        if self._host.trainer.replica.private:
+            raise InputError(
+                "The coordinator cannot score updates, since part of the model stays at the "
+                "sites. Set contributions.validator to a site that trains, in place of held_out."
+            )
+
+    def answer(
+        self, step: Callable[..., Reply], round: int, send: Mapping[str, Message]
+    ) -> dict[str, Message]:
+        call = Call(step_name(step), round, 0, send)
+        return self._host.answer(call, Errand(_NAME, None, None, {})).fields

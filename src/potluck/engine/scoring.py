@@ -1,0 +1,178 @@
+"""Score each update by how much it lowers the loss on a validator's held-out rows.
+
+An update is tried at its share of the round, 1/n. Applied whole, an honest update from skewed data
+often raises the loss, and a site that sends zeros would win. It is first cut to the round's median
+length, so that making it longer earns nothing.
+"""
+
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
+from statistics import mean, median
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from potluck.aggregation import contributions
+from potluck.aggregation.compression import Compression
+from potluck.aggregation.flat import flatten, length
+from potluck.aggregation.protection import Coordination, Declaration, Request
+from potluck.aggregation.reducers import Gather
+from potluck.aggregation.screening import Screening
+from potluck.aggregation.settings import ContributionSettings
+from potluck.aggregation.stack import Stack
+from potluck.core.errors import InputError, suggest
+from potluck.core.messages import Message
+from potluck.core.steps import Reply, step
+from potluck.core.weights import Weights
+from potluck.engine.attendance import NoReplies
+from potluck.engine.devices import seed_globals
+from potluck.engine.heldout import HeldOut
+from potluck.tasks.contract import Agreement, Objective
+
+if TYPE_CHECKING:
+    from potluck.engine.host import Visit
+    from potluck.engine.recipe import Recipe
+
+log = logging.getLogger(__name__)
+
+
+class Scoring(Screening):
+    def __init__(
+        self, recipe: "Recipe", settings: ContributionSettings, compression: Compression | None
+    ) -> None:
+        super().__init__(recipe.aggregation, recipe.federation.quorum)
+        self._recipe = recipe
+        self._scoring = settings
+        self._compression = compression
+
+    @cached_property
+    def _held_out(self) -> HeldOut | None:
+        return HeldOut(self._recipe, self._scoring.held_out) if self._scoring.held_out else None
+
+    def check(self, steps: Sequence[Declaration]) -> None:
+        super().check(steps)
+        lora = self._recipe.model.lora
+        apart = any(isinstance(step.reducers["delta"], Gather) for step in steps)
+        if not steps or (apart and not (lora and lora.average == "products")):
+            raise InputError(
+                "[contributions] scores a field named `delta` as a change to one global model, "
+                "and this strategy has no such field. Remove the table, or use fedavg."
+            )
+
+    def check_sites(self, sites: Collection[str], cohort: int) -> None:
+        super().check_sites(sites, cohort)
+        if not self._held_out and (name := self._scoring.validator or "") not in sites:
+            raise InputError(
+                f"contributions.validator: there is no site {name!r}. {suggest(name, sites)}"
+            )
+
+    def adopt(self, agreed: Agreement) -> None:
+        if self._held_out:
+            self._held_out.adopt(agreed)
+
+    @step(loss=Gather())
+    def loss(self, site: "Visit", weights: Weights) -> Reply:
+        """If you are the validator: the loss on your held-out rows with each site's update."""
+        held = site.data.examples
+        examples = held.get("validation") or held.get("test")
+        if not examples:
+            raise InputError(
+                f"contributions.validator: site {site.name!r} has no held-out rows. "
+                "Raise data.validation, or name another site."
+            )
+        # All of a round's updates meet the same rows, and the same random draws.
+        rng, trainer = site.rng("contributions"), site.trainer
+        rows = torch.from_numpy(rng.permutation(len(examples))[: self._scoring.rows])
+        seed_globals(int(rng.integers(2**63)), site.device)
+        batches = (
+            piece.to(site.device)
+            for indices in rows.split(self._recipe.evaluate.batch_size)
+            for piece in trainer.objective.pieces(examples.batch(indices))
+        )
+        with torch.no_grad(), trainer.compute.autocast():  # the base class generates no text
+            tally = Objective.tally(trainer.objective, site.load(weights), batches, None)
+        loss = tally["loss"] / tally["weight"]
+        return Reply(loss=loss if math.isfinite(loss) else None)
+
+    def judge(
+        self,
+        fed: Coordination,
+        request: Request,
+        stack: Stack,
+        lengths: Mapping[str, float],
+        refused: Collection[str],
+    ) -> dict[str, str]:
+        model = request.send.get("weights")
+        if not isinstance(model, Weights):
+            raise InputError("[contributions] needs a strategy that sends its model as `weights`.")
+        copies = self._find_copies(fed, request, stack, lengths)
+        memory, settings = fed.memory(self), self._scoring
+        try:
+            gains = _gains(lambda weights: self._ask(fed, weights), model, stack, lengths)
+        except NoReplies:  # which is no fault of the sites
+            log.warning("Round %d is not scored, since its validator gave no loss.", fed.round)
+        else:
+            for site, gain in gains.items():
+                fed.log("gain", gain, site)
+            gains |= dict.fromkeys([*refused, *copies], 0.0)
+            before = memory.get("scores", {})
+            memory["scores"] = contributions.smoothed(before, gains, settings.smoothing)
+        scores = memory.get("scores", {})
+        for site, share in contributions.shares(scores).items():
+            fed.log("contribution", share, site)
+        known = {site: scores[site] for site in lengths if site in scores}
+        least = settings.exclude_below * mean(known.values() or [0])
+        return {site: "its score is too low" for site, score in known.items() if score < least}
+
+    def findings(self, memory: Mapping[str, Message]) -> dict[str, Any]:
+        shares = contributions.shares(memory.get("scores", {}))
+        return super().findings(memory) | {"contributions": shares}
+
+    def _ask(self, fed: Coordination, weights: Weights) -> float | None:
+        if self._held_out:
+            loss = self._held_out.answer(self.loss, fed.round, {"weights": weights})["loss"]
+        else:
+            validator = self._scoring.validator or ""
+            loss = fed.call(self.loss, [validator], send={"weights": weights})["loss"][validator]
+        return loss if isinstance(loss, float) else None
+
+    def _find_copies(
+        self, fed: Coordination, request: Request, stack: Stack, lengths: Mapping[str, float]
+    ) -> set[str]:
+        """Compare updates with the last change of the model, as the sites saw it."""
+        sent = self._compression.received(fed, request) if self._compression else request.send
+        memory = fed.memory(self)
+        model = flatten(sent["weights"].only(stack.like.parameters), stack.dtype)
+        last, memory["model"] = memory.get("model"), model
+        if last is None or not (moved := length(change := model - last)):
+            return set()
+        change /= moved
+        similarities = {
+            site: float(stack.row(site)[: len(change)].div_(size) @ change) if size else 0.0
+            for site, size in lengths.items()
+        }
+        for site, similarity in similarities.items():
+            fed.log("similarity", similarity, site)
+        copies = contributions.copies(similarities)
+        for site in sorted(copies):
+            self.flag(fed, site, "it copies the last global update")
+        return copies
+
+
+def _gains(
+    loss: Callable[[Weights], float | None],
+    model: Weights,
+    stack: Stack,
+    lengths: Mapping[str, float],
+) -> dict[str, float]:
+    """A site whose update leads to no finite loss is taken to double it."""
+    if (before := loss(model)) is None:
+        raise NoReplies
+    usual, gains = median([size for size in lengths.values() if size] or [0]), {}
+    for site, size in lengths.items():
+        change = stack.row(site).mul_((usual / size if size > usual else 1) / len(lengths))
+        after = loss(model | model.only(stack.like) + stack.as_weights(change))
+        gains[site] = -abs(before) if after is None else before - after
+    return gains
