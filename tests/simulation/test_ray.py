@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 from support import hard_strategies, runs
 from support.clinics import write_clinics
+from support.saboteurs import PROTECTED
 from support.strategies import FOR_TABLES
 
 import potluck
@@ -50,6 +51,7 @@ def make_jobs(folder, deaths):
         }
 
     jobs = {name: job(recipe, 10, name, 2) for name in EVERY_STRATEGY}
+    jobs["protected"] = job(recipe, 10, "fedavg", 3) | PROTECTED
     return jobs | {"cohort": job(many, 1, "fedprox", 20), "doomed": job(recipe, 1, "fedavg", 1)}
 
 
@@ -83,7 +85,7 @@ def ending(out):
 @needs_ray
 def test_runs_on_a_cluster_that_loses_workers_equal_those_in_process(finished, tmp_path):
     """One test, so that parallel test processes do not each start a cluster."""
-    for name in [*EVERY_STRATEGY, "cohort"]:
+    for name in [*EVERY_STRATEGY, "protected", "cohort"]:
         job, out = finished[name]
         potluck.run(**job, out=tmp_path / out.name, workers=1)
         machine = runs.summary(out)["machine"]

@@ -32,7 +32,7 @@ def serve(
     models: Models = None,
     outside: Annotated[
         list[str] | None,
-        Option(metavar="URL", help="hf://OWNER/NAME or wandb://ENTITY/PROJECT, for runs to use."),
+        Option(metavar="URL|NAME=FILE", help="For runs to use: hf://OWNER/NAME, wandb://ENTITY/PROJECT, or held-out rows."),
     ] = None,
     max_runs: Annotated[int, Option(min=1, help="Runs at once. Others queue.")] = 4,
     keep_days: Annotated[
@@ -46,7 +46,7 @@ def serve(
         end_with_input()
     from potluck.network.coordinator import server
     from potluck.network.coordinator.store import store_path
-    from potluck.network.recipes import parse_models
+    from potluck.network.recipes import parse_models, parse_outside
 
     serving = server.Serving(
         url=url,
@@ -56,7 +56,7 @@ def serve(
         key=key,
         behind_proxy=behind_proxy,
         models=parse_models(models or []),
-        outside=outside or [],
+        outside=parse_outside(outside or []),
         max_runs=max_runs,
         keep_days=keep_days,
     )

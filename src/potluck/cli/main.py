@@ -8,7 +8,17 @@ from typing import Annotated
 
 import typer
 
-from potluck.cli import chatting, coordinating, demanding, hub, launching, local, owning, submitting
+from potluck.cli import (
+    chatting,
+    coordinating,
+    demanding,
+    hub,
+    launching,
+    local,
+    owning,
+    scores,
+    submitting,
+)
 from potluck.core.errors import InputError, RunError
 
 app = typer.Typer(
@@ -22,7 +32,7 @@ for command in (
     *(coordinating.serve, coordinating.invite, coordinating.revoke),
     *(coordinating.approve, coordinating.audit, owning.join, owning.whoami),
     *(submitting.datasets, submitting.submit, submitting.status),
-    *(submitting.cancel, submitting.resume, submitting.pull, hub.hub),
+    *(submitting.cancel, submitting.resume, submitting.pull, hub.hub, scores.scores),
 ):
     app.command()(command)
 owning.site.command()(demanding.demand)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from potluck.core.errors import InputError
 from potluck.core.messages import Message
 from potluck.core.steps import Reply
+from potluck.data.fingerprints import fingerprint
 from potluck.engine.calls import Call, Errand, step_name
 from potluck.engine.sitedata import SiteData, drop_unlabelled, read_source
 from potluck.engine.sitestates import SiteStates
@@ -22,6 +23,7 @@ class HeldOut:
     def __init__(self, recipe: "Recipe", source: str) -> None:
         self._recipe = recipe
         rows = read_source(source, recipe.data, recipe.task.verbatim_columns())
+        self.fingerprint = fingerprint(rows.table)
         self._data = SiteData({"validation": drop_unlabelled(rows, recipe.task, recipe.data)[0]})
 
     def adopt(self, agreed: Agreement) -> None:

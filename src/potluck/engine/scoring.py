@@ -24,7 +24,7 @@ from potluck.aggregation.settings import ContributionSettings
 from potluck.aggregation.stack import Stack
 from potluck.core.errors import InputError, suggest
 from potluck.core.messages import Message
-from potluck.core.steps import Reply, step
+from potluck.core.steps import Outcome, Reply, step
 from potluck.core.weights import Weights
 from potluck.engine.attendance import NoReplies
 from potluck.engine.devices import seed_globals
@@ -96,6 +96,20 @@ class Scoring(Screening):
         loss = tally["loss"] / tally["weight"]
         return Reply(loss=loss if math.isfinite(loss) else None)
 
+    def call(
+        self, fed: Coordination, request: Request, inner: Callable[[Request], Outcome]
+    ) -> Outcome:
+        memory, held = fed.memory(self), self._held_out
+        if held and memory.setdefault("rows", held.fingerprint) != held.fingerprint:
+            raise InputError(
+                "The rows of contributions.held_out have changed since the run began. "
+                "Restore them, or give another --out."
+            )
+        out = super().call(fed, request, inner)
+        # The global update is then mostly that site's own, and its next may well resemble it.
+        memory["majority"] = [site for site, own in out.weights.items() if 2 * own > out.weight]
+        return out
+
     def judge(
         self,
         fed: Coordination,
@@ -155,7 +169,7 @@ class Scoring(Screening):
         }
         for site, similarity in similarities.items():
             fed.log("similarity", similarity, site)
-        copies = contributions.copies(similarities)
+        copies = contributions.copies(similarities) - set(memory["majority"])
         for site in sorted(copies):
             self.flag(fed, site, "it copies the last global update")
         return copies

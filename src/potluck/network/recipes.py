@@ -53,6 +53,8 @@ def pack_recipe(recipe: Recipe) -> tuple[dict[str, Any], Bundle | None]:
     for table, key in _texts(tables["task"]):
         if table[key] in files_outside:
             table[key] = Path(table[key]).name
+    if file := held_out_file(recipe):
+        tables["contributions"]["held_out"] = file.name
     return tables, Bundle.collect(files) if files else None
 
 
@@ -82,6 +84,11 @@ def base_model_folder(recipe: Recipe) -> Path | None:
 def init_folder(recipe: Recipe) -> Path | None:
     init = recipe.model.init
     return (recipe.data.root / Path(init).expanduser()).resolve() if init else None
+
+
+def held_out_file(recipe: Recipe) -> Path | None:
+    source = recipe.contributions and recipe.contributions.held_out
+    return recipe.data.root / Path(source).expanduser() if source else None
 
 
 def _travelling_name(folder: Path) -> str:
@@ -130,7 +137,10 @@ class Allowed:
 
     def _wanted(self, recipe: Recipe) -> list[str]:
         if self.site is None:
-            return services_of(recipe)
+            file = recipe.contributions and recipe.contributions.held_out
+            if file and file != Path(file).name:
+                raise InputError("contributions.held_out is a path, which a run cannot name.")
+            return [*services_of(recipe), *([file] if file else [])]
         own = recipe.hub and recipe.hub.peer_address(self.site)
         return [*recipe.task.outside(), *([own] if own else [])]
 

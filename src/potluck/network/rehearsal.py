@@ -28,6 +28,7 @@ from potluck.network.identity import Invitation, fingerprint
 from potluck.network.protocol import PARTS, RIGHTS, Invite, Part, Permissions, validate
 from potluck.network.recipes import (
     base_model_folder,
+    held_out_file,
     init_folder,
     is_base_model,
     pack_recipe,
@@ -130,6 +131,8 @@ class _Stage:
         stack.callback(self.store.database.close)
         models = [f"--model={name}={path or ''}" for name, path in self._models.items()]
         outside = [f"--outside={address}" for address in services_of(recipe)]
+        if held_out := held_out_file(recipe):
+            outside.append(f"--outside={held_out.name}={held_out}")
         self._start("serve", f"--store={self.store.path}", "--port=0", *models, *outside)
         deadline = time.monotonic() + START_SECONDS
         while self.store.setting("url") is None:

@@ -45,7 +45,7 @@ class Serving:
     key: Path | None = None
     behind_proxy: bool = False
     models: dict[str, Path | None] = field(default_factory=dict)
-    outside: list[str] = field(default_factory=list)
+    outside: dict[str, Path | None] = field(default_factory=dict)
     max_runs: int = 4
     keep_days: float = 30
 
@@ -78,7 +78,7 @@ class Service:
         self._listener = _listen(serving, store)
         self.port: int = self._listener.getsockname()[1]
         _remember_address(store, serving.url, self.port)
-        allowed = Allowed(serving.models, dict.fromkeys(serving.outside))
+        allowed = Allowed(serving.models, serving.outside)
         self.scheduler = Scheduler(store, allowed, serving.max_runs, serving.keep_days)
         self._http = _Http(_configure(self.scheduler, serving), self.scheduler.exchange)
 

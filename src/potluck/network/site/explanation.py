@@ -34,7 +34,8 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
             *(
                 f"{name}: {_settings(table)}"
                 for name, table in (recipe.tables() | _own_tables(request)).items()
-                if name in ("task", "model", "strategy", "local", "data")
+                if name
+                in ("task", "model", "strategy", "local", "data", "aggregation", "compression")
             ),
         ],
         "What will leave your site": _leaving(request),
@@ -59,6 +60,10 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
         ]
     if demands := policy.datasets[order.dataset].demands.describe():
         sections["What you demand, and it offers"] = demands
+    if recipe.contributions and (validator := recipe.contributions.validator):
+        sections["Who gets it"].append(
+            f"{validator} sees each site's update, and reports its loss on its own held-out rows."
+        )
     if bundle := request.signed.bundle:
         sections["Its own code"] = [
             "It can read and send anything that this account can. Read it before you approve.",

@@ -1,0 +1,52 @@
+"""Compression, rules and scores between a real coordinator and real sites."""
+
+import pytest
+import torch
+from support import runs
+from support.byhand import HandSite
+from support.clinics import SIZES, patients, write_csv
+from support.saboteurs import PROTECTED
+
+import potluck
+from potluck.core import messages
+
+
+@pytest.mark.parametrize("by_coordinator", [False, True])
+def test_a_real_run_has_the_bits_of_its_simulation(federate, clinics, tmp_path, by_coordinator):
+    held = write_csv(clinics.parent / "held.csv", patients("west")[:20])
+    settings = PROTECTED | {"rounds": 4, "strategy": {"sites_per_round": 2}}
+    if by_coordinator:
+        settings["contributions"] = {"held_out": str(held), "exclude_below": 0.8}
+    fed = federate(outside={"held.csv": held})
+    for site in SIZES:
+        fed.site(site)
+    fed.wait(run := fed.submit(**settings))
+    potluck.run(clinics, out=tmp_path / "simulated", workers=1, device="cpu", **settings)
+
+    assert runs.result(fed.pull(run)) == runs.result(tmp_path / "simulated")
+    assert runs.records(tmp_path / "simulated", metric="gain")
+
+
+def test_the_coordinator_reads_only_files_that_its_owner_named(fed):
+    fed.site("north")
+    with pytest.raises(potluck.InputError, match=r"north.csv.*serve --outside NAME=FILE"):
+        fed.submit(contributions={"held_out": "north.csv"})
+
+
+def test_a_bad_compressed_reply_is_refused_with_its_reason(fed):
+    north = HandSite(fed, "north")
+    run = fed.submit(rounds=1, compression={"method": "int2"})
+    job = north.work_until()
+    good = north.answer(job)
+    delta = good["fields"]["delta"]
+    for wrong, reason in [
+        ("text", "no compressed update"),
+        (delta | {"shape": "0" * 16}, "no compressed update"),
+        (delta | {"code": delta["code"][1:]}, "does not have the length"),
+        (delta | {"code": torch.full_like(delta["code"], 255)}, "not finite"),
+        (delta | {"buffers": {"x": torch.zeros(1)}}, "buffers that the model lacks"),
+    ]:
+        assert reason in north.send(job, good | {"fields": {"delta": wrong}}).text
+    north.send(job, good).raise_for_status()
+    north.work_to_the_end(run)
+    assert runs.summary(fed.pull(run))["bytes_up"] == messages.size(delta)
