@@ -5,6 +5,7 @@ import torch
 from support import runs
 from support.byhand import HandSite
 from support.clinics import SIZES, patients, write_csv
+from support.federation import until
 from support.saboteurs import PROTECTED
 
 import potluck
@@ -29,8 +30,9 @@ def test_a_real_run_has_the_bits_of_its_simulation(federate, clinics, tmp_path, 
 
 def test_the_coordinator_reads_only_files_that_its_owner_named(fed):
     fed.site("north")
-    with pytest.raises(potluck.InputError, match=r"north.csv.*serve --outside NAME=FILE"):
-        fed.submit(contributions={"held_out": "north.csv"})
+    run = fed.submit(contributions={"held_out": "north.csv"})
+    until(lambda: "--outside NAME=FILE" in str(fed.status(run)))
+    assert fed.status(run).rounds_done == 0
 
 
 def test_a_bad_compressed_reply_is_refused_with_its_reason(fed):
@@ -49,4 +51,5 @@ def test_a_bad_compressed_reply_is_refused_with_its_reason(fed):
         assert reason in north.send(job, good | {"fields": {"delta": wrong}}).text
     north.send(job, good).raise_for_status()
     north.work_to_the_end(run)
+    fed.wait(run)
     assert runs.summary(fed.pull(run))["bytes_up"] == messages.size(delta)

@@ -32,7 +32,10 @@ def serve(
     models: Models = None,
     outside: Annotated[
         list[str] | None,
-        Option(metavar="URL|NAME=FILE", help="For runs to use: hf://OWNER/NAME, wandb://ENTITY/PROJECT, or held-out rows."),
+        Option(
+            metavar="URL|NAME=FILE",
+            help="For runs to use: hf://OWNER/NAME, wandb://ENTITY/PROJECT, or held-out rows.",
+        ),
     ] = None,
     max_runs: Annotated[int, Option(min=1, help="Runs at once. Others queue.")] = 4,
     keep_days: Annotated[
