@@ -1,0 +1,1 @@
+"""Secure sums: the protocol, and how a reply becomes the whole numbers that it adds."""
