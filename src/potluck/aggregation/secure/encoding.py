@@ -148,7 +148,7 @@ def encode(parts: Parts, terms: Terms) -> Vector:
         raise RunError("The terms of the secure sum leave out some of this site's values.")
     fields = (_OFFSET + _exact(numbers.get(name, 0)) for name in terms["numbers"])
     vector = {"numbers": side_by_side(fields, _FIELD)}
-    for place, (name, slot) in enumerate(terms["tensors"].items()):
+    for name, slot in terms["tensors"].items():
         whole = np.zeros(math.prod(slot["shape"]), f"int{slot['bits']}")
         if name in tensors and len(whole):
             with np.errstate(over="ignore"):
@@ -156,7 +156,7 @@ def encode(parts: Parts, terms: Terms) -> Vector:
             if not float(np.abs(steps).max()) < 2 ** (slot["bits"] - 1):
                 raise RunError(f"The range of the secure sum would clip {_show(name)}.")
             whole[:] = steps
-        vector[str(place)] = torch.from_numpy(whole)
+        vector[name] = torch.from_numpy(whole)
     return vector
 
 
@@ -173,10 +173,10 @@ def decode(total: Vector, terms: Terms, sites: int) -> dict[str, Message]:
             raise _too_large(name)
         else:  # one site's number may be an int and another's a float
             table[path[-1]] = table.get(path[-1], 0) + (int if kind == "int" else float)(exact)
-    for place, (name, slot) in enumerate(terms["tensors"].items()):
+    for name, slot in terms["tensors"].items():
         kind, *path = json.loads(name)
         with np.errstate(over="ignore"):
-            steps = total[str(place)].numpy().astype(f"float{slot['bits']}")
+            steps = total[name].numpy().astype(f"float{slot['bits']}")
             values = np.ldexp(steps, terms["exponents"][name])
         if not np.isfinite(values).all():
             raise _too_large(name)

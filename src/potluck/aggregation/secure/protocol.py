@@ -59,6 +59,10 @@ def threshold(sites: int) -> int:
     return max(FEWEST, sites // 2 + 1)
 
 
+def with_counter(vector: Vector) -> Vector:
+    return vector | {_COUNTER: torch.ones(1, dtype=torch.int64)}
+
+
 class Member:
     """A site's half of one sum. All that it knows is in `memory`, which is JSON, and secret."""
 
@@ -105,7 +109,7 @@ class Member:
         self._require_among(boxes, memory["adverts"])
         self._settle("shares", {site: self._open(site, box) for site, box in boxes.items()})
         self._settle("terms", _digest(terms))
-        vector[_COUNTER] = torch.ones(1, dtype=torch.int64)
+        vector = with_counter(vector)
         add_mask(vector, _own_key(memory["seeds"]["own"]), 1)
         others = {site: memory["adverts"][site] for site in boxes if site != self._site}
         _add_pair_masks(vector, self._site, memory["seeds"]["pairs"], others, memory["terms"])
@@ -179,8 +183,9 @@ class Exchanges(Protocol):
         sites: Sequence[str],
         needed: int,
         send: Mapping[str, Message],
-        each: Callable[[str], Mapping[str, Message]] | None = None,
-    ) -> Mapping[str, Message]: ...
+        about: Collection[str] | None = None,
+    ) -> Mapping[str, Message]:
+        """Each site's answer, which has an entry for each site in `about`."""
 
     def add_masked(
         self,
@@ -208,7 +213,7 @@ def collect(exchanges: Exchanges, sites: Sequence[str], fewest: int, terms: Mess
     require(needed, sites, sites)
     adverts = dict(exchanges.ask("advertise", sites, needed, {}))
     require(needed := max(needed, threshold(len(adverts))), adverts, sites)
-    boxes = exchanges.ask("share", list(adverts), needed, {"adverts": adverts})
+    boxes = exchanges.ask("share", list(adverts), needed, {"adverts": adverts}, adverts)
     require(needed, boxes, sites)
     total, survivors = exchanges.add_masked(
         list(boxes), needed, terms, lambda site: {sender: boxes[sender][site] for sender in boxes}
@@ -225,7 +230,8 @@ def reveal(exchanges: Exchanges, masked: Masked) -> Vector:
     needed = threshold(len(adverts))
     signatures = dict(exchanges.ask("confirm", survivors, needed, {"survivors": survivors}))
     require(needed, signatures, survivors)
-    shares = exchanges.ask("unmask", list(signatures), needed, {"signatures": signatures})
+    send = {"signatures": signatures}
+    shares = exchanges.ask("unmask", list(signatures), needed, send, masked["sharers"])
     require(needed, shares, survivors)
     places = {site: place for place, site in enumerate(sorted(adverts), 1)}
     holders = list(shares)[:needed]

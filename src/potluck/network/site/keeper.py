@@ -1,0 +1,101 @@
+"""A real site's part in secure sums: its signing key, its pins, its secrets and its promises."""
+
+import json
+import re
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from potluck.aggregation.secure.protocol import FEWEST
+from potluck.core import disk, messages
+from potluck.core.errors import RunError
+from potluck.core.messages import Message
+from potluck.engine.secure.keeper import Keeper, require_same_sites
+from potluck.network.identity import fingerprint, is_signed, make_private
+from potluck.network.site.policy import Pin, changing_policy, read_policy
+from potluck.network.site.requests import Request
+
+_PURPOSE = "secure sum"
+
+
+class SiteKeeper(Keeper):
+    """All is on disk before it is relied on, so a site that restarts goes on where it was."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self._home = request.home
+        self._secrets = request.folder / "secrets"
+        self._promises = request.folder / "unmasked.jsonl"
+        self._bound = _read_promises(self._promises)
+
+    def sign(self, site: str, text: str) -> str:
+        key = self._home.key
+        return f"{key.public}.{key.sign(_PURPOSE, f'{self._request.id} {text}')}"
+
+    def verify(self, site: str, text: str, signature: str) -> None:
+        key, _, signed = signature.partition(".")
+        if not self._request.signed.order.asks(site):
+            raise RunError(f"The coordinator brought {site!r:.80} into a run that does not ask it.")
+        if not is_signed(key, signed, _PURPOSE, f"{self._request.id} {text}"):
+            raise RunError(f"A signature of site {site!r} is wrong.")
+        if fingerprint(key) != self._expected(site, fingerprint(key)):
+            raise RunError(
+                f"Site {site!r} signs with another key than the one pinned at {self._home.name}. "
+                f"If it has a new one, pin that there: potluck site pin {site} FINGERPRINT"
+            )
+
+    def _expected(self, site: str, offered: str) -> str:
+        """Unless the owner has pinned a site's key, the first one that it signs with stays."""
+        if site == self._home.name:
+            return fingerprint(self._home.key.public)
+        policy = read_policy(self._home)
+        pin = policy.pins.get(site)
+        if policy.pinned_only and not (pin and pin.confirmed):
+            raise RunError(f"Its owner takes only pinned keys, and has not pinned that of {site!r}.")
+        if pin is None:
+            with changing_policy(self._home) as policy:
+                pin = policy.pins.setdefault(site, Pin(fingerprint=offered, confirmed=False))
+        return pin.fingerprint
+
+    def bind(self, site: str, subject: str, sites: Sequence[str]) -> None:
+        if subject not in self._bound:
+            # The line starts afresh, in case a crash cut the one before short.
+            disk.append(self._promises, f"\n{json.dumps([subject, sites])}".encode())
+            disk.sync(self._promises.parent)
+            self._bound[subject] = sites
+        require_same_sites(self._bound[subject], sites)
+
+    def fewest(self) -> int:
+        return FEWEST
+
+    def keep(self, round: int, secret: Message, ticket: Message = None) -> Message:
+        if ticket is None:
+            make_private(self._secrets)
+            for old in self._secrets.iterdir():
+                if not old.name.startswith(f"{round}-"):
+                    old.unlink()
+            ticket = f"{round}-{secrets.token_hex(16)}"
+        with disk.replacing(self._path(ticket)) as draft:
+            messages.save(secret, draft)
+        return ticket
+
+    def fetch(self, ticket: Message) -> Message:
+        try:
+            return messages.load(self._path(ticket))
+        except (FileNotFoundError, messages.DamagedMessage):
+            raise RunError("It no longer has its secrets for this secure sum.") from None
+
+    def _path(self, ticket: Message) -> Path:
+        if not (isinstance(ticket, str) and re.fullmatch("[0-9]{1,12}-[0-9a-f]{32}", ticket)):
+            raise RunError("The coordinator sent a ticket that this site did not give out.")
+        return self._secrets / ticket
+
+
+def _read_promises(path: Path) -> dict[str, Sequence[str]]:
+    bound = {}
+    for line in path.read_bytes().splitlines() if path.exists() else []:
+        with suppress(ValueError):  # a line that was cut short was never acted on
+            subject, sites = json.loads(line)
+            bound[subject] = sites
+    return bound
