@@ -26,6 +26,8 @@ class Call:
     """Its place among the round's calls."""
     send: Mapping[str, Message]
     until: Goal | None = None
+    needed: int | None = None
+    """Under a quorum: the replies to wait for, if not the usual number."""
 
     @property
     def stamp(self) -> str:

@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,6 +20,8 @@ from potluck.core.steps import Outcome, Reply
 from potluck.engine.attendance import NoReplies, draw_cohort
 from potluck.engine.calls import Backend, Call, Errand, Note, declaration, fold, into_blocks
 from potluck.engine.protections import Memories
+from potluck.engine.secure.sites import Secure
+from potluck.engine.secure.summation import Summation
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +55,8 @@ class Round:
         self.notes: list[tuple[str, Note]] = []
         self.logged: dict[str | None, dict[str, float]] = {}
         """Numbers by site, and under None those of the whole round."""
+        self.summed_training = Counter[str]()
+        """The "examples" and "loss" that secure sums give in place of the notes'."""
         self.bytes_down = 0
         self.memories = {} if memories is None else memories
         self._protections = protections
@@ -138,8 +143,15 @@ class Round:
             committed = self._committed.get(site)
             return Errand(site, self.stamps.get(site, committed), committed, own)
 
-        blocks = [[site] for site in sites] if apart else into_blocks(sites)
-        total = fold(reducers, self._backend.deliver(call, reducers, blocks, errand))
+        secure = next((p for p in self._protections if isinstance(p, Secure)), None)
+        if secure and secure.wraps(request.step):
+            summation = Summation(self._backend, call, request, secure.quorum)
+            total = summation.run(errand)
+            self.bytes_down += summation.bytes_down
+            self.summed_training.update(summation.training)
+        else:
+            blocks = [[site] for site in sites] if apart else into_blocks(sites)
+            total = fold(reducers, self._backend.deliver(call, reducers, blocks, errand))
         if not total.notes:
             raise NoReplies(f"No site answered in round {self.round}.")
         self.notes += total.notes.items()

@@ -271,6 +271,15 @@ class Visit:
         found = whole_gradient(self.trainer, whole, examples, shuffled)
         return replace(found, weights=found.weights.only(weights))
 
+    @property
+    def stamp(self) -> str:
+        return self._call.stamp
+
+    def withhold_training(self) -> dict[str, float]:
+        """The examples and the summed loss of the step's fits, which its note then lacks."""
+        fits, self._fits = self._fits, []
+        return {"examples": sum(n for n, _ in fits), "loss": sum(n * loss for n, loss in fits)}
+
     def finish(self, weight: float, reply_bytes: int) -> Note:
         note = Note(
             weight=float(weight),

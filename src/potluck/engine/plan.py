@@ -13,6 +13,7 @@ from potluck.engine.personal import Personal
 from potluck.engine.protections import protections_of
 from potluck.engine.recipe import Recipe
 from potluck.engine.replica import Replica
+from potluck.engine.secure import refusals
 from potluck.engine.sitedata import COMMON_TEST, SPLITS, Census, Counts, Split
 from potluck.engine.unseen import UNSEEN, choose_unseen
 from potluck.tasks.contract import Agreement, Objective
@@ -111,6 +112,8 @@ def make_plan(
     _check_sites(recipe, counts.keys(), training)
     for protection in protections:
         protection.check_sites(counts.keys(), recipe.strategy.sites_per_round or training)
+    if recipe.aggregation.secure:
+        refusals.check_sites(counts, unseen)
     _check_private(recipe, counts)
     # Through JSON, so that a resumed run and a real site see what this one does.
     agreed = json.loads(json.dumps(recipe.task.agree(fed)))

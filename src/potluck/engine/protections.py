@@ -17,6 +17,8 @@ from potluck.engine.privacy.coverage import check_coverage
 from potluck.engine.privacy.records import RecordPrivacy
 from potluck.engine.privacy.sites import SitePrivacy
 from potluck.engine.scoring import Scoring
+from potluck.engine.secure import refusals
+from potluck.engine.secure.sites import Secure
 
 if TYPE_CHECKING:
     from potluck.engine.recipe import Recipe
@@ -40,6 +42,8 @@ def protections_of(recipe: "Recipe") -> list[Protection]:
         protections.append(Screening(recipe.aggregation, recipe.federation.quorum))
     if compression:
         protections.append(compression)
+    if recipe.aggregation.secure:
+        protections.append(Secure(recipe.federation.quorum))
     return protections
 
 
@@ -53,6 +57,8 @@ def check_protections(recipe: "Recipe") -> None:
     if recipe.privacy:
         check_coverage(recipe, recipe.privacy)
     _refuse_conflicts(recipe)
+    if recipe.aggregation.secure:
+        refusals.check_recipe(recipe)
     for protection in protections_of(recipe):
         protection.check([step for step in declarations(recipe) if protection.wraps(step)])
 

@@ -187,6 +187,8 @@ class Coordinator:
                 examples[site] += note["examples"]
                 losses[site] = losses.get(site, 0) + note["loss"]
         loss = sum(losses.values()) / examples.total() if losses else None
+        if fed.summed_training["examples"]:
+            loss = fed.summed_training["loss"] / fed.summed_training["examples"]
         due = recipe.evaluate.due(fed.round, recipe.rounds)
         scores = self.evaluate(fed, state) if due else {}
         if fed.round:

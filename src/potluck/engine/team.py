@@ -92,7 +92,8 @@ class Leader(Host):
             super().adopt(agreed)
 
     def answer(self, call: Call, errand: Errand) -> Answers:
-        if self._number is None:  # agreeing on the data takes no model, and so no help
+        # Agreeing on the data and masking take no model, and so no help.
+        if self._number is None or call.step.startswith("secure."):
             return super().answer(call, errand)
         torch.set_num_threads(threads_per_rank(self))
         told = vars(call) | {"until": call.until and call.until.model_dump()}

@@ -166,7 +166,10 @@ def decode(total: Vector, terms: Terms, sites: int) -> dict[str, Message]:
     weights: dict[tuple[str, ...], tuple[dict[str, Tensor], list[str]]] = {}
     for name, field in zip(terms["numbers"], fields_of(total["numbers"], _FIELD), strict=True):
         kind, *path = json.loads(name)
-        table, exact = _table_at(message, path[:-1]), Fraction(field - sites * _OFFSET, 1 << _FINEST)
+        table, exact = (
+            _table_at(message, path[:-1]),
+            Fraction(field - sites * _OFFSET, 1 << _FINEST),
+        )
         if kind in _EMPTY:
             table.setdefault(path[-1], _EMPTY[kind]())
         elif abs(exact) > np.finfo(float).max.item():

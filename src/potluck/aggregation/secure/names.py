@@ -76,9 +76,7 @@ def _lone_piece(cell: int) -> tuple[bytes, float] | None:
 
 def _places(piece: bytes, columns: int) -> list[int]:
     digest = _hash(piece, 8 * _ROWS)
-    return [
-        row * columns + int.from_bytes(digest[8 * row :][:8]) % columns for row in range(_ROWS)
-    ]
+    return [row * columns + int.from_bytes(digest[8 * row :][:8]) % columns for row in range(_ROWS)]
 
 
 def _hash(data: bytes, size: int) -> bytes:

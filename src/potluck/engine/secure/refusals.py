@@ -1,6 +1,7 @@
 """Runs that secure aggregation cannot protect, each with the nearest one that it can."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from potluck.aggregation.secure.protocol import FEWEST
@@ -18,6 +19,13 @@ _NEAREST = {
         "it hands the coordinator each site's own gradient",
         'For models of the sites\' own, use "ditto", or "fedavg" with [personal]',
     ),
+    **dict.fromkeys(
+        ("atc", "atc-mixing"),
+        (
+            "it clusters sites by their own updates, and compares their summaries",
+            'Use "fedavg", which with [groups] also shares one encoder between tasks',
+        ),
+    ),
 }
 
 
@@ -32,6 +40,11 @@ def check_recipe(recipe: "Recipe") -> None:
         raise InputError(
             'model.lora.average = "products" multiplies each site\'s own factors, which '
             'aggregation.secure hides. Set average = "factors", or secure = false.'
+        )
+    if recipe.hub and recipe.hub.peers:
+        raise InputError(
+            "hub.peers publishes each site's own copy of the model, which aggregation.secure is "
+            "there to hide. Remove hub.peers: the global model is still published."
         )
     smallest = {
         "strategy.sites_per_round": recipe.strategy.sites_per_round,
@@ -50,17 +63,26 @@ def check_recipe(recipe: "Recipe") -> None:
         )
 
 
-def check_sites(counts: Mapping[str, Counts]) -> None:
+def check_sites(counts: Mapping[str, Counts], unseen: Collection[str]) -> None:
+    """Each sum that the run would give must hold the rows of several sites."""
     if len(counts) > MOST_SITES:
         raise InputError(
             f"aggregation.secure takes up to {MOST_SITES} sites, since its work grows with their "
             f"square, and this run has {len(counts):,}. Use fewer; or simulate without it, which "
             "gives the same model but for rounding."
         )
-    for split in SPLITS:
-        holders = [site for site, own in counts.items() if dict(own)[f"{split}_rows"]]
-        if len(holders) == 1 and holders != [COMMON_TEST]:
+    holders: dict[str, list[str]] = defaultdict(list)
+    for site, own in counts.items():
+        group = f" in groups.{own['group']}" if "group" in own else ""
+        if site in unseen:
+            holders[f"unseen rows{group}"].append(site)
+            continue
+        for split in SPLITS:
+            if dict(own)[f"{split}_rows"]:
+                holders[f"{split} rows{group}"].append(site)
+    for rows, sites in holders.items():
+        if len(sites) < FEWEST and sites != [COMMON_TEST]:
             raise InputError(
-                f"Only site {holders[0]!r} has {split} rows, and a secure sum of one site hides "
-                f"nothing. Give a second site {split} rows, or set aggregation.secure = false."
+                f"Only site {sites[0]!r} has {rows}, and a secure sum of one site hides nothing. "
+                "Add a second such site, or set aggregation.secure = false."
             )

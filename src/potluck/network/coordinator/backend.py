@@ -15,6 +15,8 @@ from potluck.core.messages import Message
 from potluck.core.steps import Reducer
 from potluck.engine.calls import Answers, Call, Errand, fold_block
 from potluck.engine.local import LocalSettings
+from potluck.engine.secure.answers import masked_bytes
+from potluck.engine.secure.journal import Journal
 from potluck.network import transfer
 from potluck.network.coordinator.epochs import Epoch
 from potluck.network.coordinator.exchange import Slot
@@ -58,6 +60,7 @@ class Remote:
         """By step."""
         self._last_missed: dict[str, int] = {}
         self._roster = roster
+        self.journal = Journal(folder.parent / "journal")
         self._folder = folder
         self._calls = folder / "call"
         self._own_strategy = own_strategy
@@ -127,6 +130,7 @@ class Remote:
                 call.step, reducers, layouts_in(sent), rows, self.trials.get(call.step)
             )
         sent_bytes = sum(blob.size for blob, _ in arguments) + messages.size(unfolded)
+        sent_bytes += masked_bytes(reducers)
         return Slot(
             job,
             blobs={blob.digest: path for blob, path in [*arguments, *filter(None, [agreed])]},
@@ -142,6 +146,10 @@ class Remote:
         # Under a quorum, a run does not wait for ever to measure a model or to count a latecomer.
         if roster.settings.quorum and self._agreed and not call.step.startswith("strategy."):
             needed = 0
+        if roster.settings.quorum and self._agreed and call.needed is not None:
+            needed = call.needed
+        if not self._agreed and self.journal.agreeing_sites():
+            needed = len(self.slots)  # sums without one of them would give its statistics away
         with roster.waiting(), roster.exchange.offering(self.slots), roster.exchange.changed:
             while (replies := self._enough(call, needed, time.monotonic() - started)) is None:
                 roster.exchange.changed.wait(LOOK_SECONDS)

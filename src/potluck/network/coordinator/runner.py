@@ -97,6 +97,7 @@ class Runner(threading.Thread):
                 return "failed", str(error)
             log.error("Run %s failed.\n%s", self._id, "".join(traceback.format_exception(cause)))
             return "failed", f"{type(cause).__name__} at the coordinator, whose log has more."
+        self.backend.journal.clear()
         return "done", ""
 
     def _train(self) -> None:
@@ -106,7 +107,8 @@ class Runner(threading.Thread):
         self.backend.local = recipe.local
         plan = self._plan(recipe)
         self.backend.adopt(plan.agreed)
-        self.backend.trials["evaluation.measure"] = measuring_trial(plan)
+        if not recipe.aggregation.secure:
+            self.backend.trials["evaluation.measure"] = measuring_trial(plan)
         folder = RunFolder(self._folder / "out")
         facts = {"fingerprints": self.backend.fingerprints, "run": self._id}
         with (
@@ -141,6 +143,7 @@ class Runner(threading.Thread):
         settings = self._roster.settings
         asked = self._store.runs.stands(self._id)
         self.backend.sites = list(self._roster.approving if settings.quorum else asked)
+        self.backend.sites = self.backend.journal.agreeing_sites() or self.backend.sites
         if len(self.backend.sites) < (settings.quorum or 0):
             raise RunError("Sites withdrew as it began, and too few are left for its quorum.")
         while True:

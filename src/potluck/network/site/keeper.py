@@ -52,7 +52,9 @@ class SiteKeeper(Keeper):
         policy = read_policy(self._home)
         pin = policy.pins.get(site)
         if policy.pinned_only and not (pin and pin.confirmed):
-            raise RunError(f"Its owner takes only pinned keys, and has not pinned that of {site!r}.")
+            raise RunError(
+                f"Its owner takes only pinned keys, and has not pinned that of {site!r}."
+            )
         if pin is None:
             with changing_policy(self._home) as policy:
                 pin = policy.pins.setdefault(site, Pin(fingerprint=offered, confirmed=False))

@@ -13,12 +13,14 @@ from potluck.core.messages import Message
 from potluck.engine.calls import Answers, Call, Errand
 from potluck.engine.overseeing import Overseer
 from potluck.engine.recipe import Recipe
+from potluck.engine.secure.sites import Secure
 from potluck.engine.sitedata import SiteData
 from potluck.engine.sitestates import SiteStates
 from potluck.engine.team import Source, make_host, threads_per_rank
 from potluck.network.protocol import Job
 from potluck.network.recipes import Allowed
 from potluck.network.site.datasets import read_dataset
+from potluck.network.site.keeper import SiteKeeper
 from potluck.network.site.ownmodel import keep_own_model, loads_own_model
 from potluck.network.site.policy import Policy, Registered
 from potluck.network.site.requests import Request
@@ -42,6 +44,9 @@ class Participation:
             "site", {"site": self._site, "dataset": registered.model_dump_json()}, digest
         )
         self._host = make_host(recipe, {self._site: data}, SiteStates(folder / "states"), source)
+        for protection in self._host.protections:
+            if isinstance(protection, Secure):
+                protection.keeper = SiteKeeper(request)
         self._host.warn_of_small_sites()
         self._folder = folder
         self._answer: Callable[[Call, Errand], Answers] = self._host.answer

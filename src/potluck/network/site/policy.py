@@ -39,6 +39,8 @@ class Policy(BaseModel, extra="forbid"):
     format: int = FORMAT
     datasets: dict[str, Registered] = Field(default_factory=dict)
     pins: dict[str, Pin] = Field(default_factory=dict)
+    pinned_only: bool = False
+    """Whether secure sums are only joined with sites whose keys the owner has confirmed."""
     code: list[str] = Field(default_factory=list)
     """The digests of approved code."""
     models: dict[str, Path | None] = Field(default_factory=dict)

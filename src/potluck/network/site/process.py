@@ -129,7 +129,7 @@ class SiteProcess:
             if assignment.state in ("done", "cancelled") and (folder / "order.json").exists():
                 self._parts.pop(run, None)
                 if not (folder / "ended").exists():
-                    for name in ("inbox", "outbox", "states", CHECKPOINT):
+                    for name in ("inbox", "outbox", "states", "secrets", CHECKPOINT):
                         disk.remove(folder / name)
                     (folder / "ended").touch()
                     hint = f" Your own model: `potluck site export {run} DIR`."
@@ -150,7 +150,8 @@ class SiteProcess:
         outbox = Outbox(request.folder / "outbox")
         if (reply := outbox.find(job)) is None:
             blobs = self._fetch(job, request.folder / "inbox")
-            outbox.make_way(job)
+            if not job.step.startswith("secure."):  # these serve a reply that has to stay
+                outbox.make_way(job)
             self._activity = "training" if job.step.startswith("strategy.") else "measuring"
             try:
                 answer = self._participation(request, policy, job).answer(job, blobs, reporter)
