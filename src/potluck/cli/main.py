@@ -16,6 +16,7 @@ from potluck.cli import (
     launching,
     local,
     owning,
+    pinning,
     scores,
     submitting,
 )
@@ -35,7 +36,8 @@ for command in (
     *(submitting.cancel, submitting.resume, submitting.pull, hub.hub, scores.scores),
 ):
     app.command()(command)
-owning.site.command()(demanding.demand)
+for command in (demanding.demand, pinning.pin, pinning.unpin, pinning.pins):
+    owning.site.command()(command)
 app.add_typer(owning.site, name="site")
 
 

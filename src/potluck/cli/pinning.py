@@ -24,10 +24,9 @@ def pin(
 def unpin(member: Member, home: HomePath = None) -> None:
     """Forget a member's key."""
     from potluck.network.home import Home
-    from potluck.network.site import pins
     from potluck.network.site.owner import Owner
 
-    pins.unpin(Owner(Home(home)), member)
+    Owner(Home(home)).unpin(member)
     print(f"The key of {member} is no longer pinned.")
 
 
@@ -41,11 +40,11 @@ def pins(
     """List the other members' keys, and which of them you have pinned."""
     from potluck.network.home import Home
     from potluck.network.site.owner import Owner
-    from potluck.network.site.pins import describe_pins, take_only_pinned
+    from potluck.network.site.pins import describe_pins
     from potluck.tracking.terminal import say
 
     owner = Owner(Home(home))
     if require is not None:
-        take_only_pinned(owner, require)
+        owner.require_pins(require)
     for line in describe_pins(owner):
         say(line)

@@ -189,6 +189,10 @@ class Strategy(Settings):
         """Whether each site is measured on a model of its own, and is left with it."""
         return self.keeps_models or type(self).own_model is not Strategy.own_model
 
+    def calls(self, step: str) -> bool:
+        """Whether these settings ever call a step, such as "strategy.train"."""
+        return True
+
     def findings(self, state: State) -> dict[str, Any]:
         """What was learned besides the model, as JSON by name, for `findings/NAME.json`."""
         return {}

@@ -60,7 +60,8 @@ def check_protections(recipe: "Recipe") -> None:
     if recipe.aggregation.secure:
         refusals.check_recipe(recipe)
     for protection in protections_of(recipe):
-        protection.check([step for step in declarations(recipe) if protection.wraps(step)])
+        called = [step for step in declarations(recipe) if recipe.strategy.calls(step.name)]
+        protection.check([step for step in called if protection.wraps(step)])
 
 
 def _refuse_conflicts(recipe: "Recipe") -> None:

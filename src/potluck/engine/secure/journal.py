@@ -60,7 +60,7 @@ def _load(path: Path) -> dict[str, Any]:
         return dict(messages.copy(messages.load(path)))
     except messages.DamagedMessage as error:
         raise RunError(
-            f"{path} is damaged. Remove it and resume: the round then needs the same sites as before."
+            f"{path} is damaged. Remove it and resume: its round then needs the same sites."
         ) from error
 
 

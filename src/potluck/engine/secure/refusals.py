@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from potluck.aggregation.secure.protocol import FEWEST
 from potluck.core.errors import InputError
+from potluck.core.strategy import Strategy
 from potluck.engine.sitedata import COMMON_TEST, SPLITS, Counts
 
 if TYPE_CHECKING:
@@ -14,28 +15,9 @@ if TYPE_CHECKING:
 MOST_SITES = 200
 """Every site agrees on keys with every other, and makes a mask for each."""
 
-_NEAREST = {
-    "pgfed": (
-        "it hands the coordinator each site's own gradient",
-        'For models of the sites\' own, use "ditto", or "fedavg" with [personal]',
-    ),
-    **dict.fromkeys(
-        ("atc", "atc-mixing"),
-        (
-            "it clusters sites by their own updates, and compares their summaries",
-            'Use "fedavg", which with [groups] also shares one encoder between tasks',
-        ),
-    ),
-}
-
 
 def check_recipe(recipe: "Recipe") -> None:
-    if recipe.strategy.name in _NEAREST:
-        reason, nearest = _NEAREST[recipe.strategy.name]
-        raise InputError(
-            f"aggregation.secure cannot protect {recipe.strategy.name}: {reason}. {nearest}; or "
-            "set secure = false."
-        )
+    _check_strategy(recipe.strategy)
     if recipe.model.lora and recipe.model.lora.average == "products":
         raise InputError(
             'model.lora.average = "products" multiplies each site\'s own factors, which '
@@ -60,6 +42,20 @@ def check_recipe(recipe: "Recipe") -> None:
         raise InputError(
             'The forms "raw" and "group_avg" of evaluate.report need each site\'s own metrics, '
             "which aggregation.secure hides. Remove them: the pooled metrics are always given."
+        )
+
+
+def _check_strategy(strategy: Strategy) -> None:
+    """Any other that gathers a field is refused for that, without advice."""
+    if strategy.name == "pgfed":
+        raise InputError(
+            "pgfed hands the coordinator each site's own gradient, which aggregation.secure "
+            'hides. For models of the sites\' own, use "ditto", or "fedavg" with [personal].'
+        )
+    if strategy.name.startswith("atc") and any(map(dict(strategy).get, ("assign", "contrast"))):
+        raise InputError(
+            f"{strategy.name} compares the sites' own updates, which aggregation.secure hides. "
+            'Use its vanilla form: name = "atc", with assign = false and contrast = false.'
         )
 
 

@@ -40,7 +40,7 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
         ],
         "What will leave your site": _leaving(request),
         "Who gets it": [
-            "The coordinator sees all of that.",
+            *_coordinator(recipe, policy.unconfirmed(others)),
             f"Other sites, which get the model in every round: {abbreviate(others) or 'none'}"
             + (", and any that join later." if order.open else "."),
             *_outlets(recipe, request.home.name),
@@ -72,6 +72,21 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
             f"Digest: {bundle.digest}" + " (approved)" * (bundle.digest in policy.code),
         ]
     return sections
+
+
+def _coordinator(recipe: Recipe, strangers: list[str]) -> list[str]:
+    if not recipe.aggregation.secure:
+        return ["The coordinator sees all of that."]
+    lines = [
+        "The coordinator sees your row counts and column names. All else it sees only in sums "
+        "with other sites (secure aggregation)."
+    ]
+    if strangers:
+        lines.append(
+            f"You have not pinned the keys of {abbreviate(strangers)}, so the coordinator could "
+            "pose as them: see `potluck site pins`."
+        )
+    return lines
 
 
 def _outlets(recipe: Recipe, site: str) -> list[str]:

@@ -50,12 +50,9 @@ class SiteKeeper(Keeper):
         if site == self._home.name:
             return fingerprint(self._home.key.public)
         policy = read_policy(self._home)
-        pin = policy.pins.get(site)
-        if policy.pinned_only and not (pin and pin.confirmed):
-            raise RunError(
-                f"Its owner takes only pinned keys, and has not pinned that of {site!r}."
-            )
-        if pin is None:
+        if policy.pinned_only and policy.unconfirmed([site]):
+            raise RunError(f"Its owner takes only pinned keys, and has none for {site!r}.")
+        if (pin := policy.pins.get(site)) is None:
             with changing_policy(self._home) as policy:
                 pin = policy.pins.setdefault(site, Pin(fingerprint=offered, confirmed=False))
         return pin.fingerprint

@@ -143,6 +143,26 @@ class Owner:
             self._tell_coordinator()
         return registered
 
+    def pin(self, member: str, key: str) -> str:
+        """Accept only this key for a member. Returns its fingerprint in the usual form."""
+        pinned = _parse_fingerprint(member, key)
+        with changing_policy(self.home) as policy:
+            policy.pins[member] = Pin(fingerprint=pinned, confirmed=True)
+        self._tell_coordinator()
+        self._warn_of_strangers(member, pinned)
+        return pinned
+
+    def unpin(self, member: str) -> None:
+        with changing_policy(self.home) as policy:
+            if policy.pins.pop(member, None) is None:
+                raise InputError(f"No key is pinned for {member!r}. {suggest(member, policy.pins)}")
+        self._tell_coordinator()
+
+    def require_pins(self, required: bool) -> None:
+        with changing_policy(self.home) as policy:
+            policy.pinned_only = required
+        self._tell_coordinator()
+
     def pending(self) -> list[Request]:
         verdicts = self.desk.sync()
         return [self.desk.request(run) for run, v in verdicts.items() if v.state == "pending"]
@@ -201,7 +221,7 @@ class Owner:
                 log.warning("Nobody has joined as %r yet. Members: %s.", name, abbreviate([*keys]))
             elif pinned not in (None, keys[name]):
                 log.warning(
-                    "The coordinator has another key for %s, whose runs will be declined.", name
+                    "The coordinator has another key for %s, which this site will not accept.", name
                 )
 
     def _tell_coordinator(self) -> None:
@@ -214,7 +234,7 @@ class Owner:
 def _parse_fingerprint(member: str, key: str) -> str:
     digits = re.sub(r"[\s:-]", "", key.lower())
     if member == EVERYONE or not re.fullmatch("[0-9a-f]{32}", digits):
-        raise InputError("--key takes one member's fingerprint, as `potluck whoami` prints it.")
+        raise InputError("Give one member's fingerprint, as `potluck whoami` prints it.")
     return "-".join(textwrap.wrap(digits, 4))
 
 

@@ -2,25 +2,11 @@
 
 from contextlib import suppress
 
-from potluck.core.errors import InputError, suggest
 from potluck.network.connection import Unreachable
 from potluck.network.identity import fingerprint
 from potluck.network.protocol import Member
 from potluck.network.site.owner import Owner
-from potluck.network.site.policy import changing_policy, read_policy
-
-
-def unpin(owner: Owner, member: str) -> None:
-    with changing_policy(owner.home) as policy:
-        if policy.pins.pop(member, None) is None:
-            raise InputError(f"No key is pinned for {member!r}. {suggest(member, policy.pins)}")
-    owner.tell_coordinator()
-
-
-def take_only_pinned(owner: Owner, only: bool) -> None:
-    with changing_policy(owner.home) as policy:
-        policy.pinned_only = only
-    owner.tell_coordinator()
+from potluck.network.site.policy import read_policy
 
 
 def describe_pins(owner: Owner) -> list[str]:

@@ -1,6 +1,6 @@
 """What a site's owner has decided. It is kept at the site, and no coordinator can change it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -47,6 +47,10 @@ class Policy(BaseModel, extra="forbid"):
     outside: dict[str, Path | None] = Field(default_factory=dict)
     decisions: dict[str, bool] = Field(default_factory=dict)
     """Whether the owner approved each run that they have decided on."""
+
+    def unconfirmed(self, members: Iterable[str]) -> list[str]:
+        """Those whose keys the owner has not pinned by hand."""
+        return [name for name in members if not (name in self.pins and self.pins[name].confirmed)]
 
     def choose(self, dataset: str | None) -> Registered:
         if dataset is None and len(self.datasets) == 1:

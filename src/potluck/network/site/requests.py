@@ -6,7 +6,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from potluck.core import disk
-from potluck.core.errors import InputError
+from potluck.core.errors import InputError, abbreviate
 from potluck.network.connection import Connection
 from potluck.network.home import Home
 from potluck.network.identity import fingerprint
@@ -59,9 +59,19 @@ class Request:
         try:
             self.recipe.check_machine(Allowed(policy.models, policy.outside, self.home.name))
             self._check_outlets(policy)
+            self._check_pins(policy)
         except InputError as error:
             return str(error)
         return None
+
+    def _check_pins(self, policy: Policy) -> None:
+        others = [site for site in self.signed.order.sites if site != self.home.name]
+        needs_pins = policy.pinned_only and self.recipe.preview.aggregation.secure
+        if needs_pins and (strangers := policy.unconfirmed(others)):
+            raise InputError(
+                f"Its owner has yet to pin the keys of {abbreviate(strangers)}. "
+                "See `potluck site pins`."
+            )
 
     def _check_outlets(self, policy: Policy) -> None:
         """What a run sends to a repository or a tracker, it hands to its submitter."""
