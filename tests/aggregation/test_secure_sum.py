@@ -1,0 +1,195 @@
+"""The secure sum against sums in exact arithmetic, and what its sites refuse."""
+
+import math
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support.masking import EXCHANGES, MASKING, Holders, holding
+
+from potluck.aggregation.secure import names
+from potluck.aggregation.secure.demands import Demanding
+from potluck.aggregation.secure.vectors import Wrapping, add_mask
+from potluck.core.errors import RunError
+from potluck.core.weights import Weights
+from potluck.engine.attendance import NoReplies
+
+FLOATS = st.floats(-1e300, 1e300)
+
+
+@st.composite
+def sites(draw):
+    """A site's reply, with values of any size."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    single, double = draw(st.integers(-36, 30)), draw(st.integers(-300, 300))
+    total = {
+        "wide": torch.from_numpy(rng.normal(size=(2, 3)) * 10.0**double),
+        "counts": torch.from_numpy(rng.integers(-(2**49), 2**49, 4)),
+        "numbers": draw(st.dictionaries(st.text(max_size=60), FLOATS, max_size=3)),
+    }
+    change = torch.from_numpy(rng.normal(size=7) * 10.0**single).float()
+    return holding(total, Weights({"w": change}), weight=draw(st.integers(1, 10**6)))
+
+
+def exact_sum(tensors, factors):
+    columns = zip(*(tensor.flatten().tolist() for tensor in tensors), strict=True)
+    return [sum(Fraction(x) * n for x, n in zip(xs, factors, strict=True)) for xs in columns]
+
+
+def largest_error(tensor, exact):
+    return max(abs(Fraction(x) - y) for x, y in zip(tensor.flatten().tolist(), exact, strict=True))
+
+
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(st.lists(sites(), min_size=2, max_size=6), st.data())
+def test_the_sum_is_that_of_the_sites_whose_values_came(replies, data):
+    replies = {f"site {n}": reply for n, reply in enumerate(replies)}
+    spare = len(replies) - (len(replies) // 2 + 1)
+    leavers = st.dictionaries(
+        st.sampled_from(list(replies)), st.integers(0, EXCHANGES - 1), max_size=spare
+    )
+    leaves = data.draw(leavers)
+    out = Holders(replies, leaves).sum()
+
+    assert out.sites == [site for site in replies if leaves.get(site, EXCHANGES) > MASKING]
+    used = [replies[site] for site in out.sites]
+    totals, ones = [reply.fields["total"] for reply in used], [1] * len(used)
+    numbers = {key for total in totals for key in total["numbers"]}
+    assert {key: out["total"]["numbers"][key] for key in numbers} == {
+        key: math.fsum(total["numbers"].get(key, 0) for total in totals) for key in numbers
+    }
+    assert not any(n for key, n in out["total"]["numbers"].items() if key not in numbers)
+    assert out["total"]["counts"].tolist() == exact_sum([t["counts"] for t in totals], ones)
+    reach = sum(r.fields["total"]["wide"].abs().max().item() for r in replies.values())
+    exact = exact_sum([total["wide"] for total in totals], ones)
+    assert largest_error(out["total"]["wide"], exact) <= reach * 2**-52
+    reach = sum(r.weight * r.fields["mean"]["w"].abs().max().item() for r in replies.values())
+    shares = [Fraction(reply.weight, int(out.weight)) for reply in used]
+    exact = exact_sum([reply.fields["mean"]["w"] for reply in used], shares)
+    assert largest_error(out["mean"]["w"], exact) <= reach / out.weight * 2**-22
+
+
+@pytest.mark.parametrize("exchange", range(EXCHANGES))
+def test_a_minority_may_drop_out_at_any_exchange_and_a_majority_may_not(exchange):
+    replies = {site: holding(torch.tensor([10.0**n])) for n, site in enumerate("abcde")}
+    out = Holders(replies, {"b": exchange, "d": exchange}).sum()
+    assert out["total"].item() == (11111 if exchange > MASKING else 10101)
+    with pytest.raises(NoReplies, match=r"needs \d sites, and has 1\. These dropped out: b, c, d"):
+        Holders(replies, dict.fromkeys("bcde", exchange)).sum()
+
+
+def test_two_of_five_cannot_unmask():
+    replies = {site: holding(1) for site in "abcde"}
+    with pytest.raises(NoReplies, match="needs 3 sites, and has 2"):
+        Holders(replies, dict.fromkeys("cde", EXCHANGES - 1)).sum()
+
+
+def test_the_step_is_within_the_stated_share_of_the_range():
+    """Whole multiples of 2**-20 add exactly in fp32, so only the fixed point can be off."""
+    small = torch.arange(1000) * 2.0**-30
+    peak = torch.cat([torch.ones(1), torch.zeros(999)])
+    out = Holders(
+        {site: holding(small + peak * sign) for site, sign in [("a", 4), ("b", -4)]}
+    ).sum()
+    error = (out["total"] - 2 * small).abs().max().item()
+    assert 0 < error <= 2 * 8 * 2**-31 * 1.001
+
+
+def test_the_total_keeps_the_form_and_order_of_the_replies():
+    def reply(more):
+        weights = Weights({"z": torch.ones(2).bfloat16(), "n": torch.tensor(3)}, ["n"])
+        table = {"z": 1, "a": 0.5, "none": {}, "empty": torch.zeros(0, 2)} | more
+        return holding({"weights": weights, "private": Weights({}), "table": table})
+
+    many = {f"category {n}": n for n in range(400)}
+    holders = Holders({"a": reply({"z": 1.5}), "b": reply(many), "c": reply({"t": torch.ones(1)})})
+    total = holders.sum()["total"]
+    assert len(holders.steps) > EXCHANGES  # the names took another attempt
+    assert (list(total["weights"]), total["weights"].buffer_names) == (["z", "n"], {"n"})
+    assert [t.tolist() for t in total["weights"].values()] == [[3, 3], 9]
+    assert isinstance(total["private"], Weights)
+    table = total["table"]
+    assert (table.pop("empty").shape, table.pop("t").tolist()) == ((0, 2), [1])
+    assert table == {"z": 3.5, "a": 1.5, "none": {}} | many
+    assert list(table)[:2] == ["z", "a"]
+    assert type(table["category 7"]) is int
+
+
+def test_a_table_of_names_gives_their_union_or_nothing():
+    tables = [names.write(own, 32) for own in (["a", "b" * 200], ["a", "c"], [])]
+    total = None
+    for table in tables:
+        total = Wrapping().merge(total, {"names": table})
+    assert names.read(total["names"]) == ["a", "b" * 200, "c"]
+    assert names.read(names.write(list(map(str, range(200))), 32)) is None
+    add_mask(total, bytes(16), 1)
+    assert names.read(total["names"]) is None
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        (torch.tensor([3e38]), torch.tensor([3e38]), "'total' is too large for its type"),
+        (1.7e308, 1.7e308, "'total' is too large for its type"),
+        (torch.tensor([1, math.nan]), torch.ones(2), "'total' is not finite"),
+        ({"secret": math.inf}, {}, "A value in the field 'total' is not finite"),
+        (torch.ones(2), torch.ones(3), r"shape \[3\] at site 'b', but \[2\] at site 'a'"),
+    ],
+)
+def test_a_sum_that_cannot_be_right_is_an_error(first, second, message):
+    with pytest.raises(RunError, match=message):
+        Holders({"a": holding(first), "b": holding(second)}).sum()
+
+
+def _narrow_the_range(arguments):
+    if isinstance(terms := arguments["terms"], dict):
+        terms["exponents"] = {name: power - 3 for name, power in terms["exponents"].items()}
+
+
+def _widen_the_range(arguments):
+    if isinstance(terms := arguments["terms"], dict):
+        terms["exponents"] = {name: power + 1 for name, power in terms["exponents"].items()}
+
+
+def _keep_only(key, sites):
+    return lambda arguments: arguments.update({key: {s: arguments[key][s] for s in sites}})
+
+
+@pytest.mark.parametrize(
+    ("step", "change", "message"),
+    [
+        ("share", lambda a: a["adverts"]["b"].update(pairs="09" * 32), "signature of site 'b'"),
+        ("share", _keep_only("adverts", "bc"), "did not pass on this site's own masking keys"),
+        ("mask", lambda a: a["boxes"].update(b=a["boxes"]["c"]), "site 'b' were changed"),
+        ("mask", _keep_only("boxes", "a"), "no secure sum of 1 sites: it needs 2"),
+        ("mask", _narrow_the_range, "would clip the field 'total'"),
+        ("mask", _widen_the_range, "signature of site 'b' is wrong"),
+        ("confirm", lambda a: a.update(survivors=["a", "b"]), "signature of site 'b' is wrong"),
+        ("confirm", lambda a: a["survivors"].append("x"), "does not fit the phase before"),
+        ("unmask", _keep_only("signatures", "a"), "Too few sites confirmed"),
+        ("unmask reply", lambda f: f["says"].update(b="00" * 16), "did not cancel"),
+    ],
+)
+def test_a_message_that_was_changed_on_its_way_gives_no_sum(step, change, message):
+    def meddle(name, site, arguments):
+        if (name, site) == (f"secure.{step}", "a"):
+            change(arguments)
+
+    with pytest.raises(RunError, match=message):
+        Holders({site: holding(torch.ones(3)) for site in "abc"}, meddle=meddle).sum()
+
+
+def test_a_reply_may_demand_a_size_of_sum_and_hide_its_largest_value():
+    def ranges(size, leaves=None):
+        seen = []
+        reply = Demanding(fewest=4, ceiling=8.0, total=torch.full([2], size), mean=0)
+        meddle = lambda step, site, message: seen.append(message.get("terms"))  # noqa: E731
+        Holders(dict.fromkeys("abcde", reply), leaves, meddle).sum()
+        return [terms for terms in seen if terms]
+
+    assert ranges(0.001) == ranges(7.0) != ranges(70.0)
+    with pytest.raises(NoReplies, match="needs 4 sites, and has 3"):
+        ranges(1.0, {"a": MASKING, "b": MASKING})

@@ -1,0 +1,64 @@
+"""Sites that hold given values, and drop out of a secure sum where they are told to."""
+
+from types import SimpleNamespace
+
+from potluck.aggregation.protection import Declaration
+from potluck.aggregation.reducers import Mean, Sum
+from potluck.core import messages
+from potluck.core.steps import Reply, step
+from potluck.engine.calls import Answers, Note
+from potluck.engine.federation import Round
+from potluck.engine.secure.sites import Secure
+
+PHASES = ("advertise", "share", "mask", "confirm", "unmask")
+EXCHANGES = 1 + 2 * len(PHASES)
+"""The step, the survey and the sum of the values, if one attempt at the survey is enough."""
+MASKING = EXCHANGES - 3
+"""The exchange in which the masked values come."""
+
+
+class Holdings:
+    @step(total=Sum(), mean=Mean())
+    def give(self, site): ...
+
+
+class Holders:
+    """A back end. `leaves` has the number of the first exchange that a site misses, and `meddle`
+    may change the arguments that a site is sent, or the fields that it returns."""
+
+    absent = ()
+
+    def __init__(self, replies, leaves=None, meddle=None):
+        self.sites = list(replies)
+        self.steps = []
+        self._replies = replies
+        self._leaves = leaves or {}
+        self._meddle = meddle or (lambda step, site, message: None)
+        self._secure = Secure(None)
+
+    def sum(self):
+        return Round(self, 0, 1, protections=[self._secure]).call(Holdings().give, self.sites)
+
+    def deliver(self, call, reducers, blocks, errand):
+        self.steps.append(call.step)
+        for (site,) in blocks:
+            if len(self.steps) <= self._leaves.get(site, 10**6):
+                arguments = messages.plain({**call.send, **errand(site).send})
+                self._meddle(call.step, site, arguments)
+                reply = self._answer(call, site, arguments)
+                self._meddle(f"{call.step} reply", site, reply.fields)
+                note = Note(weight=reply.weight, bytes=0, saved=False, examples=0, loss=0.0)
+                yield Answers({site: note}, reply.fields)
+
+    def _answer(self, call, site, arguments):
+        training = {"examples": 0, "loss": 0}
+        visit = SimpleNamespace(name=site, round=1, stamp="1-1", withhold_training=lambda: training)
+        owner, _, method = call.step.partition(".")
+        if owner == "secure":
+            return getattr(self._secure, method)(visit, **arguments)
+        declared = Declaration(call.step, Holdings.give.reducers)
+        return self._secure.answer(visit, declared, arguments, lambda _: self._replies[site])
+
+
+def holding(total, mean=0.0, weight=1.0):
+    return Reply(total=total, mean=mean, weight=weight)
