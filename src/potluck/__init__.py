@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from potluck.aggregation.reducers import Gather, Mean, Sum
     from potluck.api.federation import Client
-    from potluck.api.hub import Hub
+    from potluck.api.hub import Hub, wandb_progress
     from potluck.api.reading import predict, read_table
     from potluck.api.running import Result, run
     from potluck.core.errors import InputError, RunError
@@ -42,13 +42,14 @@ __all__ = [
     "read_table",
     "run",
     "step",
+    "wandb_progress",
 ]
 
 # Names load on first use, so that `potluck --help` does not wait for PyTorch.
 _HOMES = {
     "aggregation.reducers": ("Gather", "Mean", "Sum"),
     "api.federation": ("Client",),
-    "api.hub": ("Hub",),
+    "api.hub": ("Hub", "wandb_progress"),
     "api.reading": ("predict", "read_table"),
     "api.running": ("Result", "run"),
     "core.errors": ("InputError", "RunError"),

@@ -1,11 +1,13 @@
-"""`potluck.Hub`."""
+"""Where a run stands, as its repositories and its tracker tell."""
 
 import os
 from pathlib import Path
+from typing import Any
 
 from potluck.core.errors import InputError
 from potluck.engine.hub.repositories import open_repository
 from potluck.engine.hub.settings import check_address, check_run_name
+from potluck.tracking.wandbpeers import read_progress
 
 
 class Hub:
@@ -34,3 +36,12 @@ class Hub:
         """The lowest and the highest inner step of an epoch, or None if it has no checkpoint."""
         steps = [step for found, step in self.tags() if found == epoch]
         return (steps[0], steps[-1]) if steps else None
+
+
+def wandb_progress(project: str, run: str) -> dict[str, Any] | None:
+    """A run's global progress, from its peers' running runs in "ENTITY/PROJECT".
+
+    It has the keys of `Client.status(run)["progress"]`. None means unknown.
+    """
+    progress = read_progress(project, run)
+    return progress.model_dump() if progress else None

@@ -143,6 +143,8 @@ class Trainer:
 
     overseer = Overseer()
     """Follows the step in hand."""
+    steps_taken = 0
+    """By the last fit."""
 
     def __init__(
         self,
@@ -230,7 +232,7 @@ class Trainer:
         weights = self.replica.read()
         if ranks:
             weights, total, weight = sharding.merge_fits(ranks, weights, total, weight)
-        taken = now.number + 1
+        taken = self.steps_taken = now.number + 1
         rows = sum(map(len, order[: taken * settings.accumulate]))
         return Fit(weights, taken, rows, total / weight)
 

@@ -1,11 +1,12 @@
 """Who follows a step while it runs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
-from potluck.core.progress import Goal
+from potluck.core.progress import Goal, PeerProgress
 
 
 class Dropped(RunError):
@@ -21,6 +22,19 @@ class Work:
     samples_per_second: float
     loss: Callable[[], float | None]
     """The mean loss. Reading it waits for a GPU, so that is left to whoever needs it."""
+
+    def record(self, peer: str, epoch: int, time: float) -> PeerProgress:
+        loss = self.loss()
+        return PeerProgress(
+            peer=peer,
+            epoch=epoch,
+            inner_step=self.steps,
+            samples=self.samples,
+            samples_per_second=self.samples_per_second,
+            loss=loss if loss is not None and math.isfinite(loss) else None,
+            time=time,
+            client_mode=True,
+        )
 
 
 class Overseer:

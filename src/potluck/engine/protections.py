@@ -66,6 +66,11 @@ def check_protections(recipe: "Recipe") -> None:
 
 def _refuse_conflicts(recipe: "Recipe") -> None:
     aggregation = recipe.aggregation
+    if recipe.hub and recipe.hub.peers and (aggregation.secure or recipe.privacy):
+        raise InputError(
+            "hub.peers publishes each site's own model, which [privacy] and aggregation.secure "
+            "exist to hide. Remove hub.peers: the global model can still be published."
+        )
     if aggregation.secure and aggregation.rule != "mean":
         raise InputError(
             f'aggregation.rule = "{aggregation.rule}" has to see each site\'s update, which '

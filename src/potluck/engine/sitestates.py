@@ -33,6 +33,9 @@ class SiteStates:
                 "Restore it from a backup, or start a new run."
             ) from error
 
+    def has(self, errand: Errand) -> bool:
+        return errand.base is None or self._path(errand.site, errand.base).exists()
+
     def save(self, errand: Errand, stamp: str, state: dict[str, Message]) -> None:
         path = self._path(errand.site, stamp)
         path.parent.mkdir(parents=True, exist_ok=True)

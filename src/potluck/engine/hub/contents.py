@@ -29,7 +29,12 @@ PEER_STATE = "peer.safetensors"
 def write_global(plan: Plan, state: State, round: int, folder: Path) -> None:
     """A model's folder, and beside it all that the strategy carries between rounds."""
     save_model(plan, state.weights, round, folder)
-    contents = {"format": FORMAT, "agreed": plan.agreed, "state": vars(without_memories(state))}
+    contents = {
+        "format": FORMAT,
+        "agreed": plan.agreed,
+        "strategy": plan.recipe.strategy.name,
+        "state": vars(without_memories(state)),
+    }
     messages.save(contents, folder / GLOBAL_STATE)
 
 
@@ -75,7 +80,8 @@ def published_state(plan: Plan, fresh: State, repository: Repository, tag: Tag) 
             raise InputError(f"hub.start: the {name} of {where} are those of another model.")
     if contents.get("agreed") != plan.agreed:
         log.warning("%s was trained with other labels or scaling than these sites agree on.", where)
-    return State(**{name: found[name] for name in vars(fresh)})
+    is_same = contents.get("strategy") == plan.recipe.strategy.name
+    return State(**(found if is_same else {name: found[name] for name in vars(fresh)}))
 
 
 def _layout(weights: Message) -> object:

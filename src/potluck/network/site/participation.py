@@ -23,6 +23,7 @@ from potluck.network.site.datasets import read_dataset
 from potluck.network.site.keeper import SiteKeeper
 from potluck.network.site.ownmodel import keep_own_model, loads_own_model
 from potluck.network.site.policy import Policy, Registered
+from potluck.network.site.relay import Relay
 from potluck.network.site.requests import Request
 from potluck.network.site.spending import Spending
 
@@ -47,6 +48,7 @@ class Participation:
         for protection in self._host.protections:
             if isinstance(protection, Secure):
                 protection.keeper = SiteKeeper(request)
+        self._relay = Relay(recipe, allowed, self._site, folder, self._host.states)
         self._host.warn_of_small_sites()
         self._folder = folder
         self._answer: Callable[[Call, Errand], Answers] = self._host.answer
@@ -61,6 +63,9 @@ class Participation:
         """Rows are gone once they have become examples, so another agreement needs a new start."""
         return self._agreed in (None, job.agreed and job.agreed.digest)
 
+    def close(self) -> None:
+        self._relay.finish()
+
     def answer(self, job: Job, blobs: dict[str, Path], overseer: Overseer | None = None) -> Message:
         if job.round > self._recipe.rounds:
             raise RunError(f"The approved run has no round {job.round}.")
@@ -69,16 +74,19 @@ class Participation:
             self._agreed = job.agreed.digest
             self._threads = threads_per_rank(self._host)
         if self._agreed:
-            self._host.trainer.overseer = overseer or Overseer()
+            self._host.trainer.overseer = self._relay
         torch.set_num_threads(self._threads)
         shared, *own = (messages.load(blobs[blob.digest]) for blob in job.arguments)
         call = Call(job.step, job.round, job.number, shared, job.until)
         errand = Errand(self._site, job.base, job.committed, own[0] if own else {})
-        answers = self._answer(call, errand)
+        answers = self._answer(call, self._relay.begin(job, errand, overseer or Overseer()))
         if loads_own_model(call):
             weights = self._host.trainer.replica.read()
             keep_own_model(self._folder, weights, job.round, self._host.agreed)
         note = answers.notes[self._site]
+        if note["examples"] and job.step.startswith("strategy.") and self._relay.publishes:
+            trainer, stamp = self._host.trainer, call.stamp if note["saved"] else None
+            self._relay.trained(stamp, trainer.steps_taken, trainer.replica.read())
         return {"note": note, "fields": answers.fields, "fingerprint": self._fingerprint}
 
 

@@ -125,9 +125,9 @@ class SiteProcess:
         for assignment in assignments:
             run, folder = assignment.run, run_folder(self._home, assignment.run)
             if assignment.state == "failed":  # it may be resumed, perhaps after a repair here
-                self._parts.pop(run, None)
+                self._leave(run)
             if assignment.state in ("done", "cancelled") and (folder / "order.json").exists():
-                self._parts.pop(run, None)
+                self._leave(run)
                 if not (folder / "ended").exists():
                     for name in ("inbox", "outbox", "states", "secrets", CHECKPOINT):
                         disk.remove(folder / name)
@@ -160,7 +160,7 @@ class SiteProcess:
                 return
             except (Exception, SystemExit) as error:  # a run's own code may call sys.exit
                 if is_full_disk(error):
-                    self._parts.pop(job.run, None)
+                    self._leave(job.run)
                     raise OSError(errno.ENOSPC, "its disk is full") from error
                 self._fail(job, request, policy, error)
                 return
@@ -184,8 +184,13 @@ class SiteProcess:
         part = self._parts.get(job.run)
         demands = policy.datasets[request.signed.order.dataset].demands
         if part is None or not part.fits(job) or part.demands != demands:
+            self._leave(job.run)
             part = self._parts[job.run] = Participation(request, policy, self._machine)
         return part
+
+    def _leave(self, run: str) -> None:
+        if part := self._parts.pop(run, None):
+            part.close()
 
     def _send(self, job: Job, reply: Kept) -> None:
         self._activity = "uploading"
@@ -200,7 +205,7 @@ class SiteProcess:
             self._report(job, Failure(reason=f"{error!s:.1000}"))
 
     def _fail(self, job: Job, request: Request, policy: Policy, error: BaseException) -> None:
-        self._parts.pop(job.run, None)
+        self._leave(job.run)
         trace = "".join(traceback.format_exception(error))
         path = request.folder / "error.log"
         path.write_text(trace, encoding="utf-8", errors="replace")

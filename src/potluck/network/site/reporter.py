@@ -11,7 +11,7 @@ from pathlib import Path
 from potluck.core import disk, messages
 from potluck.core.errors import PotluckError
 from potluck.core.messages import Message
-from potluck.core.progress import Goal, PeerProgress
+from potluck.core.progress import Goal
 from potluck.engine.overseeing import Dropped, Overseer, Work
 from potluck.network.connection import Connection
 from potluck.network.home import Home
@@ -107,16 +107,7 @@ class Reporter(Overseer):
         """Dated by the coordinator's clock, so that this machine's may be wrong."""
         if not (self._advice and (work := self._work)):
             return None
-        loss = work.loss()
-        text = PeerProgress(
-            peer=self._home.name,
-            epoch=self._job.round - 1,
-            inner_step=work.steps,
-            samples=work.samples,
-            samples_per_second=work.samples_per_second,
-            loss=loss if loss is not None and math.isfinite(loss) else None,
-            time=self._advice.time + time.monotonic() - self._advised,
-            client_mode=True,
-        ).model_dump_json()
+        now = self._advice.time + time.monotonic() - self._advised
+        text = work.record(self._home.name, self._job.round - 1, now).model_dump_json()
         signature = self._connection.key.sign("progress", f"{self._job.id} {text}")
         return SignedProgress(text=text, signature=signature)

@@ -1,0 +1,82 @@
+"""Peers' progress in a Weights & Biases project: each logs its own, and anybody adds them up."""
+
+import hashlib
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from potluck.core.progress import GlobalProgress, PeerProgress, global_progress
+from potluck.tracking.wandbruns import import_wandb, open_run
+
+log = logging.getLogger(__name__)
+
+SECONDS_BETWEEN_ROWS = 5.0
+RETRY_SECONDS = 60.0
+LAST_ROWS = 20
+
+
+class PeerLog:
+    """A thread logs the newest record now and then, so an outage holds nothing up."""
+
+    def __init__(self, project: str, folder: Path, run: str, peer: str) -> None:
+        import_wandb()
+        id = hashlib.sha256(f"{run} {peer}".encode()).hexdigest()[:16]
+        self._opening = project, folder, id, peer, {"run": run, "role": "peer", "peer": peer}
+        self._row: dict[str, Any] | None = None
+        self._ended = threading.Event()
+        self._thread = threading.Thread(target=self._persist, daemon=True)
+        self._thread.start()
+
+    def note(self, record: PeerProgress, target: int | None) -> None:
+        self._row = record.model_dump(exclude={"peer"}) | {"target": target}
+
+    def finish(self) -> None:
+        self._ended.set()
+
+    def _persist(self) -> None:
+        while not self._ended.is_set():
+            try:
+                with open_run(*self._opening) as run:
+                    self._feed(run)
+            except Exception as error:
+                log.warning("Weights & Biases failed, and training goes on: %s", error)
+                self._ended.wait(RETRY_SECONDS)
+
+    def _feed(self, run: Any) -> None:
+        logged, is_last = None, False
+        while not is_last:
+            is_last = self._ended.wait(SECONDS_BETWEEN_ROWS)
+            if (row := self._row) is not logged:
+                run.log(logged := row)
+
+
+def read_progress(project: str, run: str) -> GlobalProgress | None:
+    """None if it is unknown. A run that cannot be read is left out, and spoils no other."""
+    wandb = import_wandb()
+    try:
+        wanted = {"state": "running", "config.run": run, "config.role": "peer"}
+        peers = list(wandb.Api().runs(project, filters=wanted))
+    except Exception as error:
+        log.warning("Weights & Biases did not answer: %s", error)
+        return None
+    found: list[tuple[PeerProgress, object]] = []
+    for peer in peers:
+        try:
+            found += _records(peer)
+        except Exception as error:
+            log.warning("A run of %s cannot be read, and is left out: %s", project, error)
+    target = max(found, key=lambda entry: entry[0].time)[1] if found else None
+    records = [record for record, _ in found]
+    return global_progress(records, time.time(), target=target if type(target) is int else None)
+
+
+def _records(peer: Any) -> Iterator[tuple[PeerProgress, object]]:
+    """`history` would only sample the rows, and could miss the last."""
+    for row in peer.scan_history(min_step=max(0, peer.lastHistoryStep - LAST_ROWS)):
+        fields = {name: row.get(name) for name in PeerProgress.model_fields}
+        with suppress(ValueError):
+            yield PeerProgress(**fields | {"peer": peer.config["peer"]}), row.get("target")
