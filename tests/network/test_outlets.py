@@ -37,7 +37,7 @@ def test_publishing_needs_each_machines_consent_and_the_download_permission(fede
     assert "potluck serve --outside" in fed.status(run).detail
     assert not hub.commits
 
-    fed.restart(outside=[REPO])
+    fed.restart(outside={REPO: None})
     fed.wait(run)
     assert hub.files("lab/model", "1.3.0")["model.safetensors"] == model_bytes(fed.pull(run))
     until(lambda: "1.2.6" in hub.tags["lab/peer-north"])  # 48 rows in batches of 8
@@ -80,7 +80,7 @@ def test_a_peer_that_loses_its_state_goes_on_from_its_repository_mid_epoch(fed, 
 
 
 def test_a_new_run_takes_up_both_optimisers_where_an_old_one_left_them(federate, hub):
-    fed = federate(outside=[REPO])
+    fed = federate(outside={REPO: None})
     fed.site("north").add({}, {}, {"hf://lab/peer-north": None})
     whole = fed.submit(rounds=4, **DILOCO)
     first = fed.submit(rounds=2, hub={"repo": REPO, "peers": PEERS}, **DILOCO)
@@ -99,7 +99,7 @@ def test_progress_is_rebuilt_from_what_peers_log_to_wandb(federate, monkeypatch,
     address = f"wandb://{PROJECT}"
     monkeypatch.setattr("potluck.network.site.relay.SECONDS_BETWEEN_NOTES", 0)
     with wandb_offline(monkeypatch, tmp_path):
-        fed = federate(outside=[address])
+        fed = federate(outside={address: None})
         for name in ("north", "south"):
             fed.site(name).add({}, {}, {address: None})
         fed.site("west")  # whose owner has not opted in

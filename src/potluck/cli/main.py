@@ -36,8 +36,8 @@ for command in (
     *(submitting.cancel, submitting.resume, submitting.pull, hub.hub, scores.scores),
 ):
     app.command()(command)
-for command in (demanding.demand, pinning.pin, pinning.unpin, pinning.pins):
-    owning.site.command()(command)
+for site_command in (demanding.demand, pinning.pin, pinning.unpin, pinning.pins):
+    owning.site.command()(site_command)
 app.add_typer(owning.site, name="site")
 
 
