@@ -103,6 +103,12 @@ class Recipe(Settings):
         own = self.groups[group]
         return self.model_copy(update={"data": own.data, "task": own.task, "groups": {}})
 
+    def with_data(self, group: str | None, data: DataSettings) -> "Recipe":
+        if group is None:
+            return self.model_copy(update={"data": data})
+        changed = self.groups[group].model_copy(update={"data": data})
+        return self.model_copy(update={"groups": self.groups | {group: changed}})
+
     def group_of(self, site: str) -> str | None:
         """A real site's group, once `submit` has named each one's sites."""
         return next((name for name, own in self.groups.items() if site in (own.sites or ())), None)

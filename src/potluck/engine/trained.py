@@ -39,7 +39,7 @@ def save_model(
 
     Unless it is the model of one `site`, its private tensors are as the sites started with them.
     """
-    group = plan.groups.get(site) if site else None
+    group = plan.groups.get(site, plan.recipe.group_of(site)) if site else None
     objective = plan.objective.of(group)
     own = plan.of(group or next(iter(plan.recipe.groups), None))
     recipe = own.recipe

@@ -43,13 +43,18 @@ class Runs:
         return self.connection.ask("GET", "/datasets", list[Offer])
 
     def submit(self, recipe: "Recipe", code_readers: Sequence[str] = ()) -> str:
+        from potluck.network.grouping import datasets_of, with_members
         from potluck.network.recipes import base_model_folder, pack_recipe  # which imports PyTorch
 
-        if recipe.data.dataset is None:
-            raise InputError(
-                "The recipe needs data.dataset, the name under which the sites registered their "
-                f"data. {suggest('', sorted({offer.name for offer in self.offers()}))}"
-            )
+        for group in recipe.groups or [None]:
+            if recipe.of(group).data.dataset is None:
+                key = f"groups.{group}.data.dataset" if group else "data.dataset"
+                raise InputError(
+                    f"The recipe needs {key}, the name under which the sites registered their "
+                    f"data. {suggest('', sorted({offer.name for offer in self.offers()}))}"
+                )
+        if recipe.groups:
+            recipe = with_members(recipe, self._willing_sites)
         tables, bundle = pack_recipe(recipe)
         order = validate(
             Order,
@@ -57,8 +62,8 @@ class Runs:
             submitter=self.name,
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             nonce=secrets.token_hex(8),
-            dataset=recipe.data.dataset,
-            sites=recipe.federation.sites or self._willing_sites(recipe.data.dataset, recipe),
+            dataset=datasets_of(recipe),
+            sites=recipe.federation.sites or self._willing_sites(recipe),
             open=bool(recipe.federation.quorum and not recipe.federation.sites),
             recipe=tables,
             code=bundle and bundle.digest,
@@ -141,8 +146,8 @@ class Runs:
                 time.sleep(pause)
         return transfer.download(self.connection, route, blob, path)
 
-    def _willing_sites(self, dataset: str, recipe: "Recipe") -> list[str]:
-        offers = self.offers()
+    def _willing_sites(self, recipe: "Recipe") -> list[str]:
+        dataset, offers = recipe.data.dataset or "", self.offers()
         holders = [offer for offer in offers if offer.name == dataset]
         if not holders:
             known = sorted({offer.name for offer in offers})

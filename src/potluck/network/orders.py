@@ -20,7 +20,8 @@ class Order(Wire):
     submitter: Name
     created: Short
     nonce: Short
-    dataset: Name
+    dataset: Name | dict[Name, Name]
+    """One name for all sites, or with groups, each site's."""
     sites: Annotated[list[Name], Field(min_length=1, max_length=MAX_SITES)]
     open: bool
     """Whether sites that offer the dataset later may join."""
@@ -28,6 +29,14 @@ class Order(Wire):
     code: Digest | None
     code_readers: list[Grantee]
     """Who may read and run the code, besides its author and the sites above."""
+
+    @property
+    def datasets(self) -> list[str]:
+        return [self.dataset] if isinstance(self.dataset, str) else sorted({*self.dataset.values()})
+
+    def dataset_at(self, site: str) -> str:
+        """It is empty, as no name is, for a site that is in none of the groups."""
+        return self.dataset if isinstance(self.dataset, str) else self.dataset.get(site, "")
 
     def shares_code_with(self, member: str) -> bool:
         return self.code is None or not {member, EVERYONE}.isdisjoint(

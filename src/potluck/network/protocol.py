@@ -236,7 +236,8 @@ class RunStatus(Wire):
     state: RunState
     detail: str
     submitter: Name
-    dataset: Name
+    dataset: Short
+    """Its name, or those of several."""
     created: str
     rounds: int
     rounds_done: int

@@ -19,6 +19,7 @@ from potluck.engine.hub.settings import SCHEME
 from potluck.engine.recipe import Recipe, parse_recipe
 from potluck.models.blueprint import NETWORKS
 from potluck.network.bundles import Bundle
+from potluck.network.grouping import require_datasets_of
 from potluck.network.orders import SignedOrder
 from potluck.network.protocol import Dataset
 
@@ -35,9 +36,10 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 def pack_recipe(recipe: Recipe) -> tuple[dict[str, Any], Bundle | None]:
     """The settings that travel, and the code that they name."""
     tables = {key: value for key, value in recipe.tables().items() if key not in _MACHINE_KEYS}
-    tables["data"] = {k: v for k, v in tables["data"].items() if k in TRAVELLING_DATA_KEYS}
-    if not isinstance(tables["data"].get("validation"), float):
-        del tables["data"]["validation"]
+    for part in _parts(tables).values():
+        part["data"] = {k: v for k, v in part["data"].items() if k in TRAVELLING_DATA_KEYS}
+        if not isinstance(part["data"].get("validation"), float):
+            del part["data"]["validation"]
     _refuse_folders(recipe)
     for key in _LEDGER_KEYS:
         tables.get("privacy", {}).pop(key, None)
@@ -50,7 +52,7 @@ def pack_recipe(recipe: Recipe) -> tuple[dict[str, Any], Bundle | None]:
     if folder := init_folder(recipe):
         tables["model"]["init"] = _travelling_name(folder)
     files_outside = [wanted for wanted in recipe.task.outside() if "://" not in wanted]
-    for table, key in _texts(tables["task"]):
+    for table, key in _texts({name: part.get("task") for name, part in _parts(tables).items()}):
         if table[key] in files_outside:
             table[key] = Path(table[key]).name
     if file := held_out_file(recipe):
@@ -142,7 +144,7 @@ class Allowed:
                 raise InputError("contributions.held_out is a path, which a run cannot name.")
             return [*services_of(recipe), *([file] if file else [])]
         own = recipe.hub and recipe.hub.peer_address(self.site)
-        return [*recipe.task.outside(), *([own] if own else [])]
+        return [*recipe.of(recipe.group_of(self.site)).task.outside(), *([own] if own else [])]
 
 
 class ReceivedRecipe:
@@ -151,14 +153,14 @@ class ReceivedRecipe:
     def __init__(self, signed: SignedOrder) -> None:
         self._signed = signed
         self.tables = tables = copy.deepcopy(signed.order.recipe)
-        data = tables.get("data")
-        if not isinstance(data, dict) or data.get("dataset") != signed.order.dataset:
-            raise InputError("The recipe's data.dataset is not the run's dataset.")
-        stray = [f"data.{key}" for key in data.keys() - TRAVELLING_DATA_KEYS]
-        stray += ["data.validation"] * isinstance(data.get("validation"), str | dict)
+        stray = [key for key in _MACHINE_KEYS if key in tables]
+        for prefix, part in _parts(tables).items():
+            data = part["data"]
+            stray += [f"{prefix}data.{key}" for key in data.keys() - TRAVELLING_DATA_KEYS]
+            stray += [f"{prefix}data.validation"] * isinstance(data.get("validation"), str | dict)
         if isinstance(privacy := tables.get("privacy"), dict):
             stray += [f"privacy.{key}" for key in _LEDGER_KEYS if key in privacy]
-        if stray := stray + [key for key in _MACHINE_KEYS if key in tables]:
+        if stray:
             raise InputError(f"A recipe from the network cannot set {min(stray)}.")
         for table, key in _code_settings(tables):
             if table[key].rpartition(":")[0] not in (signed.bundle.files if signed.bundle else ()):
@@ -175,14 +177,16 @@ class ReceivedRecipe:
         self.preview = parse_recipe(tables | stand_ins, Path(os.devnull))
         """The recipe, with built-in stand-ins for a task or strategy that is the user's own."""
         _refuse_folders(self.preview)
+        require_datasets_of(self.preview, signed.order)
         quorum, sites = self.preview.federation.quorum or 0, len(signed.order.sites)
         if quorum > sites and not signed.order.open:
             raise InputError(f"federation.quorum is {quorum}, but the run asks {sites} sites.")
 
     def check_schema(self, dataset: Dataset, site: str) -> None:
+        task = self.preview.of(self.preview.group_of(site)).task
         for part, columns in dataset.parts.items():
             known = set(map(fold, columns))
-            for column in [] if self.own_task else self.preview.task.named_columns():
+            for column in [] if self.own_task else task.named_columns():
                 if fold(column) not in known:
                     raise InputError(
                         f"The {part} part of {dataset.name!r} at {site} has no column {column!r}. "
@@ -239,6 +243,17 @@ def parse_outside(assignments: list[str]) -> dict[str, Path | None]:
 
 def is_base_model(name: str) -> bool:
     return name not in NETWORKS and not is_reference(name)
+
+
+def _parts(tables: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The tables that hold a `data`: the recipe and its groups, by the start of their keys."""
+    groups = tables.get("groups")
+    named = groups.items() if isinstance(groups, dict) else ()
+    parts = {"": tables} | {f"groups.{name}.": group for name, group in named}
+    for prefix, part in parts.items():
+        if not isinstance(part, dict) or not isinstance(part.get("data"), dict):
+            raise InputError(f"A recipe from the network needs {prefix:.80}data.dataset.")
+    return parts
 
 
 def _is_own(tables: Mapping[str, Any], name: str, key: str) -> bool:

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from potluck.core.errors import InputError, RunError
 from potluck.data.readers import ReadSettings, source_path
+from potluck.data.settings import DataSettings
 from potluck.engine.checkpoints import Record
 from potluck.engine.recipe import Recipe
 from potluck.engine.rounds import Progress
@@ -67,7 +68,7 @@ def rehearse(
             stage.open_site(homes[site], data, submitter, threads)
         runs = Runs(submitter)
         stack.callback(runs.connection.close)
-        run = runs.submit(_as_submitted(recipe, list(sites)))
+        run = runs.submit(_as_submitted(recipe, sites))
         if (stored := stage.store.runs.get(run)) and stored.order.code:
             stage.store.runs.approve_code(stored.signed, stored.order.code, OPERATOR)
         _follow(runs, run, stage, recipe.rounds, progress)
@@ -79,19 +80,29 @@ def rehearse(
     return summary
 
 
-def _as_submitted(recipe: Recipe, sites: list[str]) -> Recipe:
+def _as_submitted(recipe: Recipe, sites: Mapping[str, SiteData]) -> Recipe:
+    groups = {
+        name: group.model_copy(
+            update={
+                "data": _as_registered(group.data),
+                "sites": [site for site, data in sites.items() if data.group == name],
+            }
+        )
+        for name, group in recipe.groups.items()
+    }
+    everyone = {"sites": list(sites), "quorum": None, "deadline": None}
+    federation = recipe.federation.model_copy(update=everyone)
+    changes = {"data": _as_registered(recipe.data), "groups": groups, "federation": federation}
+    return recipe.model_copy(update=changes)
+
+
+def _as_registered(settings: DataSettings) -> DataSettings:
     data: dict[str, Any] = {"dataset": DATASET}
-    if recipe.data.partition:  # the parts are already drawn and split
+    if settings.partition:  # the parts are already drawn and split
         data |= {"validation": 0.0, "sample": 1.0, "limit": None, "test_only": []}
-    elif not isinstance(recipe.data.validation, float):
+    elif not isinstance(settings.validation, float):
         data["validation"] = 0.0
-    everyone = {"sites": sites, "quorum": None, "deadline": None}
-    return recipe.model_copy(
-        update={
-            "data": recipe.data.model_copy(update=data),
-            "federation": recipe.federation.model_copy(update=everyone),
-        }
-    )
+    return settings.model_copy(update=data)
 
 
 def _follow(runs: Runs, run: str, stage: "_Stage", rounds: int, progress: Progress) -> None:
@@ -177,20 +188,22 @@ class _Stage:
 
     def _sources(self, home: Home, data: SiteData) -> tuple[dict[Part, str], dict[str, Any]]:
         """A site's own files where it has any, or else its share of the partition, written out."""
-        settings, site = self._recipe.data, home.name
+        settings, site = self._recipe.of(data.group).data, home.name
         if settings.partition:
             paths = {part: home.path / f"{part}.parquet" for part in PARTS if part in data.rows}
             for part, path in paths.items():
                 pq.write_table(data.rows[part].table, path)
             return {part: str(path) for part, path in paths.items()}, {}
         named: dict[Part, Any] = {
-            "train": settings.sites or {"site-1": settings.path},
+            "train": settings.sites or {data.group or "site-1": settings.path},
             "validation": settings.validation,
             "test": settings.test,
         }
         sources = {}
         for part, given in named.items():
-            by_site = {COMMON_TEST: given} if isinstance(given, str) else given
+            by_site = (
+                {site if data.group else COMMON_TEST: given} if isinstance(given, str) else given
+            )
             if isinstance(by_site, dict) and site in by_site:
                 on_hub = source_path(by_site[site], settings.root) is None
                 local = settings.root / Path(by_site[site]).expanduser()

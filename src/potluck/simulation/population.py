@@ -43,7 +43,7 @@ def _read_groups(recipe: Recipe) -> Population:
     whole, members = Population(), {}
     for group in recipe.groups:
         with in_group(group):
-            part = _read_sources(simulated_group(recipe, group), prefix=group)
+            part = _read_sources(recipe.of(group), group)
         if COMMON_TEST in part.sites:  # no site's model fits another's, so each takes these rows
             part.sites = dict(part.sites)
             common = part.sites.pop(COMMON_TEST).splits
@@ -59,16 +59,8 @@ def _read_groups(recipe: Recipe) -> Population:
     return whole
 
 
-def simulated_group(recipe: Recipe, group: str) -> Recipe:
-    """One group's recipe, in which a source that is not divided is a site of the group's name."""
-    own = recipe.of(group)
-    if own.data.partition or not own.data.path:
-        return own
-    data = own.data.model_copy(update={"sites": {group: own.data.path}, "path": None})
-    return own.model_copy(update={"data": data})
-
-
-def _read_sources(recipe: Recipe, prefix: str | None = None) -> Population:
+def _read_sources(recipe: Recipe, group: str | None = None) -> Population:
+    """Sites that have no name of their own are named after their group."""
     data = recipe.data
     if not (data.sites or data.path):
         raise InputError(
@@ -78,9 +70,9 @@ def _read_sources(recipe: Recipe, prefix: str | None = None) -> Population:
     for site, source in (data.sites or {}).items():
         reader.add_site(site, source, f"data.sites.{site}")
     if data.path and data.partition:
-        reader.add_partition(data.path, data.partition, prefix)
+        reader.add_partition(data.path, data.partition, group)
     elif data.path:
-        reader.add_site("site-1", data.path, "data.path")
+        reader.add_site(group or "site-1", data.path, "data.path")
     for split, sources in (("validation", data.validation), ("test", data.test)):
         if isinstance(sources, str):
             reader.add_held_out(COMMON_TEST, split, sources, f"data.{split}")

@@ -61,14 +61,19 @@ class Grouped(Task):
 
     def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> "Together":
         members = {}
-        for group, task in self.tasks.items():
+        for group in (group for group in self.tasks if group in agreed):
             with in_group(group):
-                objective: Any = task.objective(agreed[group], model, root)
+                objective: Any = self.tasks[group].objective(agreed[group], model, root)
             members[group] = Member(group, objective, self.equip)
         together = Together(members)
         if BASE in agreed:
             _require_same_base(model.name, outline(together.own.pretrained), agreed[BASE])
         return together
+
+
+def agreement_of(agreed: Agreement, group: str) -> Agreement:
+    """All that the sites of one group need."""
+    return {key: agreed[key] for key in (group, BASE)}
 
 
 def _require_same_base(name: str, ours: Mapping[str, str], theirs: Mapping[str, str]) -> None:

@@ -14,7 +14,7 @@ class Access:
         self.run = run
         self.member = member
         self.stands = store.runs.stands(run.id)
-        self._offers = store.datasets.named(run.order.dataset)
+        self._offers = store.datasets.asked_for(run.order)
 
     @property
     def steers(self) -> bool:

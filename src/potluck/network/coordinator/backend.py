@@ -65,6 +65,7 @@ class Remote:
         self._calls = folder / "call"
         self._own_strategy = own_strategy
         self._agreed: tuple[Blob, Path] | None = None
+        self._agreed_apart: dict[str, tuple[Blob, Path]] = {}
 
     @property
     def absent(self) -> set[str]:
@@ -72,6 +73,12 @@ class Remote:
 
     def adopt(self, agreed: Agreement | None) -> None:
         self._agreed = None if agreed is None else _publish(agreed, self._folder / "agreed")
+        self._agreed_apart = {}
+
+    def adopt_apart(self, sites: list[str], agreed: Agreement) -> None:
+        """Tell some sites only a part of what was agreed."""
+        published = _publish(agreed, self._folder / f"agreed-{_digest(sites)}")
+        self._agreed_apart |= dict.fromkeys(sites, published)
 
     def deliver(
         self,
@@ -106,7 +113,8 @@ class Remote:
     ) -> Slot:
         folder = self._calls / _digest(errand.site)
         arguments = [shared, _publish(errand.send, folder / "own")] if errand.send else [shared]
-        agreed = None if call.step == "census.count" else self._agreed
+        own = self._agreed_apart.get(errand.site, self._agreed)
+        agreed = None if call.step == "census.count" else own
         work = {
             "run": self._roster.run,
             "step": call.step,

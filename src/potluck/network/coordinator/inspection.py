@@ -19,7 +19,7 @@ from potluck.core.weights import Weights
 from potluck.engine.calls import Note
 from potluck.engine.plan import Plan
 from potluck.engine.privacy.ledger import StoredSpend
-from potluck.network.protocol import Digest, Wire
+from potluck.network.protocol import Digest, Short, Wire
 
 MAX_HEADER_BYTES = 32 * 2**20
 MAX_DEPTH = 32
@@ -62,6 +62,7 @@ class _Counts(Wire, extra="forbid"):
     validation_rows: Rows
     test_rows: Rows
     dropped_rows: Rows
+    group: Short | None = None
 
 
 class _OwnMetric(Wire):
@@ -161,7 +162,8 @@ def measuring_trial(plan: Plan) -> Trial:
 
     def trial(fields: Mapping[str, Any]) -> None:
         try:
-            names = objective.metrics(fields["tally"]).keys()
+            (group,) = fields["tally"] if plan.recipe.groups else [None]
+            names = objective.of(group).metrics(fields["tally"]).keys()
         except Exception:
             raise BadReply("its tally is not one of this task") from None
         if fields["own"].keys() != own or fields["metrics"].keys() - own != names:

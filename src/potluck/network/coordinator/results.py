@@ -60,7 +60,8 @@ def _summary(access: Access, text: str) -> str:
     summary: dict[str, Any] = json.loads(text) | {"status": access.run.state}
     if withheld := access.withholding("metrics"):
         summary |= {"metrics": {}, "reports": {}, "best": None, "metrics_withheld_by": withheld}
-        summary.pop("global", None)
+        for pooled in ("global", "groups", "unseen"):
+            summary.pop(pooled, None)
         summary["sites"] = {k: v for k, v in summary["sites"].items() if k not in withheld}
         for site in withheld:
             summary.get("privacy", {}).get("sites", {}).pop(site, None)

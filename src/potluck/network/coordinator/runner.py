@@ -34,6 +34,7 @@ from potluck.network.coordinator.store import Store
 from potluck.network.fulldisk import is_full_disk
 from potluck.network.protocol import Right, RunState
 from potluck.network.recipes import Allowed, ReceivedRecipe
+from potluck.tasks.grouped import agreement_of
 from potluck.tracking.outlets import Outlets
 
 log = logging.getLogger(__name__)
@@ -107,6 +108,8 @@ class Runner(threading.Thread):
         self.backend.local = recipe.local
         plan = self._plan(recipe)
         self.backend.adopt(plan.agreed)
+        for group, own in recipe.groups.items():  # no site learns another group's labels
+            self.backend.adopt_apart(own.sites or [], agreement_of(plan.agreed, group))
         if not recipe.aggregation.secure:
             self.backend.trials["evaluation.measure"] = measuring_trial(plan)
         folder = RunFolder(self._folder / "out")
@@ -138,7 +141,7 @@ class Runner(threading.Thread):
         if (self._folder / "plan.json").exists():
             stored = read_stored(self._folder / "plan.json")
             self.backend.fingerprints |= stored["fingerprints"]
-            return Plan(recipe, stored["counts"], stored["agreed"])
+            return Plan(recipe, stored["counts"], stored["agreed"], stored.get("unseen", ()))
         self.backend.adopt(None)
         settings = self._roster.settings
         asked = self._store.runs.stands(self._id)
@@ -175,6 +178,7 @@ class Runner(threading.Thread):
             "format": FORMAT,
             "counts": dict(plan.counts),
             "agreed": plan.agreed,
+            "unseen": list(plan.unseen),
             "fingerprints": self.backend.fingerprints,
         }
         disk.write_text(self._folder / "plan.json", json.dumps(stored))

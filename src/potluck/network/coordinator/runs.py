@@ -52,10 +52,15 @@ class Datasets:
             WHERE NOT revoked ORDER BY datasets.name, site"""
         return [Offer.model_validate_json(row[0]) for row in self._database.rows(query)]
 
-    def named(self, name: str) -> dict[str, Offer]:
+    def asked_for(self, order: Order) -> dict[str, Offer]:
         """By site, revoked ones included: their last word still binds what was trained on them."""
-        rows = self._database.rows("SELECT site, offer FROM datasets WHERE name = ?", name)
-        return {site: Offer.model_validate_json(offer) for site, offer in rows}
+        query = "SELECT site, offer FROM datasets WHERE name = ?"
+        return {
+            site: Offer.model_validate_json(offer)
+            for name in order.datasets
+            for site, offer in self._database.rows(query, name)
+            if order.dataset_at(site) == name
+        }
 
     def names_at(self, site: str) -> set[str]:
         return {

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 
+from potluck.core.errors import abbreviate
 from potluck.network.coordinator.access import Access
 from potluck.network.coordinator.runner import CANNOT_WRITE, Runner
 from potluck.network.coordinator.runs import Stand
@@ -51,7 +52,7 @@ def run_status(scheduler: Scheduler, access: Access) -> RunStatus:
         state=state,
         detail=detail,
         submitter=run.order.submitter,
-        dataset=run.order.dataset,
+        dataset=abbreviate(run.order.datasets, 4),
         created=datetime.fromtimestamp(run.submitted, UTC).isoformat(timespec="seconds"),
         rounds=run.order.recipe["rounds"],
         rounds_done=runner.rounds_done if runner else run.rounds_done,

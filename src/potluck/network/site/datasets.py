@@ -66,7 +66,8 @@ def data_settings(registered: Registered, recipe: Recipe) -> DataSettings:
 
 def read_dataset(registered: Registered, recipe: Recipe, site: str) -> tuple[SiteData, str]:
     """The site's splits for a run, and a digest of all that was read."""
-    data, task = data_settings(registered, recipe), recipe.task
+    group = recipe.group_of(site)
+    data, task = data_settings(registered, recipe.of(group)), recipe.of(group).task
     if "validation" in registered.sources:
         data = data.model_copy(update={"validation": 0.0})
     rows = {
@@ -79,7 +80,7 @@ def read_dataset(registered: Registered, recipe: Recipe, site: str) -> tuple[Sit
         made = make_site(rows.pop("train"), task, data, recipe.seed, site)
     for part, read in rows.items():
         made = add_split(made, part, read, task, data, recipe.seed, site)
-    made = _holding_back(made, registered.demands.min_count)
+    made = _holding_back(replace(made, group=group), registered.demands.min_count)
     return made, hashlib.sha256(repr(prints).encode()).hexdigest()
 
 

@@ -63,7 +63,7 @@ class Desk:
         verdict = request.judge(policy)
         if verdict.state != "declined":
             order = request.signed.order
-            standing = policy.datasets[order.dataset].approves_in_advance(order.submitter)
+            standing = policy.datasets[request.dataset].approves_in_advance(order.submitter)
             if standing and order.submitter not in policy.pins:
                 with changing_policy(self.home) as policy:
                     pin_first_seen(policy, request)

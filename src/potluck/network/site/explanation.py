@@ -21,7 +21,7 @@ _ALWAYS_LEAVES = [
 def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
     """Lines by heading. They come from this site's own reading of the signed order."""
     order, received = request.signed.order, request.recipe
-    recipe, permissions = received.preview, policy.datasets[order.dataset].public.permissions
+    recipe, permissions = _own_recipe(request), policy.datasets[request.dataset].public.permissions
     pin = policy.pins.get(order.submitter)
     checked = "which you pinned" if pin and pin.confirmed else "which you have not confirmed"
     others = [site for site in order.sites if site != request.home.name]
@@ -30,7 +30,8 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
             f"{order.submitter}, with the key {fingerprint(request.signed.key)}, {checked}."
         ],
         "What will run": [
-            f"{recipe.rounds} rounds of training on your dataset {order.dataset!r}.",
+            f"{recipe.rounds} rounds of training on your dataset {request.dataset!r}.",
+            *_place(received.preview, request.home.name),
             *(
                 f"{name}: {_settings(table)}"
                 for name, table in (recipe.tables() | _own_tables(request)).items()
@@ -56,9 +57,9 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
             f"It protects: {words['protects']}",
             f"Against: {words['against']}",
             *(f"Not covered. {line}" for line in words["not_covered"]),
-            *describe_spending(request.home, order.dataset),
+            *describe_spending(request.home, request.dataset),
         ]
-    if demands := policy.datasets[order.dataset].demands.describe():
+    if demands := policy.datasets[request.dataset].demands.describe():
         sections["What you demand, and it offers"] = demands
     if recipe.contributions and (validator := recipe.contributions.validator):
         sections["Who gets it"].append(
@@ -86,6 +87,23 @@ def _coordinator(recipe: Recipe, strangers: list[str]) -> list[str]:
             f"You have not pinned the keys of {abbreviate(strangers)}, so the coordinator could "
             "pose as them: see `potluck site pins`."
         )
+    return lines
+
+
+def _own_recipe(request: Request) -> Recipe:
+    whole = request.recipe.preview
+    return whole.of(whole.group_of(request.home.name))
+
+
+def _place(recipe: Recipe, site: str) -> list[str]:
+    lines = []
+    if group := recipe.group_of(site):
+        lines.append(
+            f"You are in the group {group!r} of: {abbreviate(list(recipe.groups))}. All share the "
+            "encoder. Your task's head stays here, and other groups are not told your labels."
+        )
+    if isinstance(recipe.evaluate.unseen, list) and site in recipe.evaluate.unseen:
+        lines.append("You are an unseen site: you measure the model, and send no update.")
     return lines
 
 
@@ -117,10 +135,10 @@ def _leaving(request: Request) -> list[str]:
         if is_own:
             lines.append(f"Whatever the submitter's own {name} sends.")
             continue
-        owner = type(getattr(received.preview, name))
+        owner = type(getattr(_own_recipe(request), name))
         for _, method in inspect.getmembers(owner, lambda m: hasattr(m, "reducers")):
             lines.append((inspect.getdoc(method) or ", ".join(method.reducers)).split("\n\n")[0])
-    outside = [] if received.own_task else received.preview.task.outside()
+    outside = [] if received.own_task else _own_recipe(request).task.outside()
     lines += [f"Rows or generated text may go to {url}." for url in outside if "://" in url]
     lines += [] if received.preview.privacy else ["Your training loss."]
     return [*lines, *_ALWAYS_LEAVES]

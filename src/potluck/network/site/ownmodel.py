@@ -41,7 +41,8 @@ def write_own_model(request: Request, folder: Path) -> None:
     except (OSError, messages.DamagedMessage) as error:
         raise InputError(f"{path} is damaged. Restore it from a backup.") from error
     recipe = request.recipe.open(request.folder / "root", Allowed(policy.models, policy.outside))
-    if registered := policy.datasets.get(request.signed.order.dataset):
-        recipe = recipe.model_copy(update={"data": data_settings(registered, recipe)})
+    if registered := policy.datasets.get(request.dataset):
+        group = recipe.group_of(request.home.name)
+        recipe = recipe.with_data(group, data_settings(registered, recipe.of(group)))
     plan = Plan(recipe, {}, kept["agreed"])
     save_model(plan, kept["weights"], kept["round"], folder, request.home.name)

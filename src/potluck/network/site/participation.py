@@ -35,7 +35,7 @@ class Participation:
         self._site, folder = request.home.name, request.folder
         allowed = Allowed(policy.models, policy.outside, self._site)
         recipe = self._recipe = request.recipe.open(folder / "root", allowed, **machine)
-        registered = policy.datasets[request.signed.order.dataset]
+        registered = policy.datasets[request.dataset]
         data, digest = read_dataset(registered, recipe, self._site)
         _require_same_data(folder / "data.sha256", digest)
         # Keyed with a signature, it lets nobody test a guess at the data.

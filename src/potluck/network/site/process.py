@@ -182,7 +182,7 @@ class SiteProcess:
 
     def _participation(self, request: Request, policy: Policy, job: Job) -> Participation:
         part = self._parts.get(job.run)
-        demands = policy.datasets[request.signed.order.dataset].demands
+        demands = policy.datasets[request.dataset].demands
         if part is None or not part.fits(job) or part.demands != demands:
             self._leave(job.run)
             part = self._parts[job.run] = Participation(request, policy, self._machine)
@@ -210,7 +210,7 @@ class SiteProcess:
         path = request.folder / "error.log"
         path.write_text(trace, encoding="utf-8", errors="replace")
         self._say(job.run, f"Run {job.run} failed here: {error} (see {path})", logging.WARNING)
-        readers = policy.datasets[request.signed.order.dataset].public.permissions.logs
+        readers = policy.datasets[request.dataset].public.permissions.logs
         shared = trace[-100_000:].encode(errors="replace").decode() if readers else ""
         self._report(job, Failure(reason=f"{_without_data(error):.1000}", log=shared))
 

@@ -37,6 +37,11 @@ class Request:
     def recipe(self) -> ReceivedRecipe:
         return ReceivedRecipe(self.signed)
 
+    @property
+    def dataset(self) -> str:
+        """The name of the one that this site is asked for."""
+        return self.signed.order.dataset_at(self.home.name)
+
     def judge(self, policy: Policy) -> Verdict:
         """From the site's own files alone. The reason is told to the coordinator."""
         try:
@@ -46,7 +51,7 @@ class Request:
         if obstacle := self.obstacle(policy):
             return Verdict(reason=f"{obstacle:.1000}")
         order = self.signed.order
-        standing = policy.datasets[order.dataset].approves_in_advance(order.submitter)
+        standing = policy.datasets[self.dataset].approves_in_advance(order.submitter)
         stands = standing and order.submitter in policy.pins
         if not (policy.decisions.get(self.id) or stands):
             return Verdict(reason=AWAITS_OWNER)
@@ -80,7 +85,7 @@ class Request:
             ("download", recipe.hub, "publishes the model"),
             ("metrics", recipe.tracking.wandb, "logs metrics to Weights & Biases"),
         ]
-        permissions = policy.datasets[order.dataset].public.permissions
+        permissions = policy.datasets[self.dataset].public.permissions
         is_own = order.submitter == self.home.name
         for right, is_used, deed in needs:
             if is_used and not (is_own or permissions.grant(right, order.submitter)):
@@ -96,16 +101,16 @@ class Request:
             raise InputError("The signed order is for another run, federation or site.")
         if (self.folder / "ended").exists():
             raise InputError("The run has ended.")
-        registered = policy.datasets.get(order.dataset)
+        registered = policy.datasets.get(self.dataset)
         if registered is None:
-            raise InputError(f"The site has no dataset {order.dataset!r}.")
+            raise InputError(f"The site has no dataset {self.dataset!r}.")
         expected: str | None
         if order.submitter == site:
             expected = fingerprint(self.home.key.public)
         elif registered.public.permissions.grant("train", order.submitter):
             expected = pin.fingerprint if (pin := policy.pins.get(order.submitter)) else None
         else:
-            raise InputError(f"{order.submitter} may not train on {order.dataset!r}.")
+            raise InputError(f"{order.submitter} may not train on {self.dataset!r}.")
         if expected not in (None, fingerprint(self.signed.key)):
             raise InputError(f"The run is not signed with the key pinned for {order.submitter}.")
         if policy.decisions.get(self.id) is False:

@@ -51,7 +51,9 @@ def publish_dataset(server: Server, asker: Asker, dataset: Dataset) -> None:
     store.datasets.publish(offer)
     for run in store.runs.unfinished():
         order = run.order
-        suits = order.dataset == offer.name and offer.grants("train", order.submitter)
+        suits = order.dataset_at(asker.name) == offer.name and offer.grants(
+            "train", order.submitter
+        )
         if suits and order.asks(asker.name) and asker.name not in store.runs.stands(run.id):
             store.runs.ask_late(run.id, [asker.name], asker.name)
     server.nudge()
@@ -77,14 +79,13 @@ def submit(server: Server, asker: Asker, signed: SignedOrder) -> RunStatus:
     if len(waiting) >= MAX_UNFINISHED_RUNS:
         raise InputError(f"{asker.name} has {len(waiting)} unfinished runs. Cancel some first.")
     received = ReceivedRecipe(signed)
-    offers, revoked = store.datasets.named(order.dataset), store.members.revoked()
+    offers, revoked = store.datasets.asked_for(order), store.members.revoked()
     for site in order.sites:
+        dataset = order.dataset_at(site)
         if site not in offers or site in revoked:
-            raise InputError(f"No site {site!r} has a dataset {order.dataset!r}.")
+            raise InputError(f"No site {site!r} has a dataset {dataset!r}.")
         if not offers[site].grants("train", asker.name):
-            raise HTTPException(
-                403, f"{site} does not let {asker.name} train on {order.dataset!r}."
-            )
+            raise HTTPException(403, f"{site} does not let {asker.name} train on {dataset!r}.")
         received.check_schema(offers[site], site)
     store.runs.add(signed)
     server.nudge()
