@@ -1,0 +1,153 @@
+"""An owner's demands and budget, which the site itself enforces."""
+
+import pytest
+from support import runs
+from support.clinics import patients
+from support.federation import until
+
+from potluck.core import messages
+from potluck.core.errors import InputError, RunError
+from potluck.engine.calls import Call, Errand
+from potluck.engine.privacy.protection import SPENT
+from potluck.engine.recipefile import recipe_from
+from potluck.network.site.demands import Demands
+from potluck.network.site.explanation import explain
+from potluck.network.site.outbox import Outbox
+from potluck.network.site.owner import read_datasets
+from potluck.network.site.participation import Participation
+from potluck.network.site.policy import read_policy
+from potluck.network.site.spending import open_ledger
+
+PRIVATE = {"privacy": {"epsilon": 2}}
+SECURE = {"aggregation": {"secure": True}}
+SITE = {"privacy": {"epsilon": 2, "unit": "site"}}
+
+
+@pytest.mark.parametrize(
+    ("demands", "lacking", "reason", "enough"),
+    [
+        ({"secure": True}, {}, "aggregation.secure = true", SECURE),
+        ({"epsilon": 2}, {}, "epsilon at most 2", PRIVATE),
+        ({"epsilon": 2}, {"privacy": {"epsilon": 2.1}}, "epsilon at most 2", PRIVATE),
+        ({"epsilon": 2}, {"privacy": {"epsilon": 2, "delta": 0.1}}, "at most 1e-05", PRIVATE),
+        ({"epsilon": 2}, SITE, 'unit = "record"', PRIVATE),
+        ({"budget": 5}, {"privacy": {"epsilon": 6}}, "epsilon at most 5", PRIVATE),
+        ({"epsilon": 2, "unit": "site"}, SITE, "secure = true", SITE | SECURE),
+        ({"min_cohort": 3}, {"strategy": {"sites_per_round": 2}}, "per_round is 2", {}),
+        ({"min_cohort": 3}, {"federation": {"quorum": 2}}, "quorum is 2", {}),
+        ({"min_cohort": 3}, {"data": {"test_only": ["c"]}}, "number of sites is 2", {}),
+    ],
+)
+def test_each_demand(demands, lacking, reason, enough):
+    def check(tables):
+        recipe = recipe_from({"task": {"kind": "classification"}} | tables, {})
+        Demands(**demands).check(recipe, ["a", "b", "c"])
+
+    check(enough)
+    with pytest.raises(InputError, match=reason):
+        check(lacking)
+
+
+def test_the_command_adds_drops_and_keeps_demands(fed, cli):
+    owner = fed.owner("north")
+
+    def demand(*options):
+        return cli("site", "demand", *options, "--home", owner.home.path)
+
+    assert "None." in demand().out
+    demand("--budget", 5, "--secure")
+    shown = demand("--min-count", 9, "--drop", "secure").out
+    assert "ε = 5 over all runs" in shown
+    assert "Secure" not in shown
+    for wrong in (["--epsilon", 0], ["--unit", "row"], ["--drop", "all"], ["--min-cohort", 0]):
+        assert demand(*wrong).status == 2
+    assert demand("--drop", "budget", "--unit", "site").status == 2
+    again = read_datasets(owner.home, {"train": [f"clinic={fed.folder / 'north.csv'}"]}, {}, None)
+    owner.add(again, {}, {})
+    assert read_policy(owner.home).datasets["clinic"].demands == Demands(budget=5, min_count=9)
+
+
+def test_a_site_declines_what_lacks_privacy_and_stops_at_its_budget(fed):
+    north, _ = fed.site("north"), fed.site("south")
+    north.demand(None, {"budget": 2.5}, [])
+    plain = fed.submit()
+    assert "demands [privacy]" in until(
+        lambda: "declined" in (d := fed.doing(plain, "north")) and d
+    )
+    with pytest.raises(InputError, match="demands"):
+        north.approve(plain, None)
+
+    fed.wait(first := fed.submit(privacy={"epsilon": 2, "ledger": "mine.json", "budget": 2}))
+    stated = runs.summary(pulled := fed.pull(first))["privacy"]
+    ledger = open_ledger(north.home, "clinic", "record")
+    assert 1.99 < ledger.total("clinic") == stated["sites"]["north"]["epsilon"] <= 2
+    assert {line["metric"] for line in runs.records(pulled, split="train")} == {"epsilon"}
+
+    stopped = fed.wait(second := fed.submit(**PRIVATE), "failed")
+    assert (stopped.rounds_done, "budget of 'clinic' is used up" in stopped.detail) == (1, True)
+    assert 2 < ledger.total("clinic") <= 2.5
+    told = str(explain(north.desk.request(second), read_policy(north.home)))
+    assert all(words in told for words in ("Not covered. Preprocessing", "Spent so far", "2.5"))
+    assert "training loss" not in told
+
+    north.demand(None, {"budget": 4}, [])
+    fed.sam.resume(second)
+    fed.wait(second)
+    assert runs.summary(fed.pull(second))["privacy"] == stated
+
+
+def test_a_site_counts_for_itself_whatever_it_is_told(fed):
+    north = fed.owner("north")
+    request = north.desk.request(fed.submit(rounds=2, **PRIVATE))
+    agreed = {
+        "target": {"kind": "classes", "column": "ill", "labels": ["no", "yes"]},
+        "inputs": {
+            "kind": "table",
+            "features": [{"name": "age", "mean": 50, "scale": 10}],
+            "left_out": {},
+            "notes": [],
+        },
+    }
+
+    def ask(step, **send):
+        """Each time as after a restart, and told that nothing has been spent."""
+        part = Participation(request, read_policy(north.home), {"device": "cpu"})
+        part._host.adopt(agreed)
+        send["weights"] = part._host.trainer.replica.read()
+        own = {SPENT: [], "potluck.turns": 2} if step == "strategy.train" else {}
+        return part._answer(Call(step, 1, 1, send), Errand("north", None, None, own))
+
+    replies = [ask("strategy.train") for _ in range(3)]
+    moved = [any(t.any() for t in reply.fields["delta"].values()) for reply in replies]
+    assert moved == [True, True, False]
+    assert 1.99 < open_ledger(north.home, "clinic", "record").total("clinic") <= 2
+    with pytest.raises(RunError, match="only held-out rows"):
+        ask("evaluation.measure", split="train")
+
+
+def test_rare_names_and_small_measurements_stay_at_the_site(fed, monkeypatch):
+    sent, keep = [], Outbox.keep
+
+    def spy(self, job, reply):
+        if self._folder.is_relative_to(fed.folder / "north"):
+            sent.append((job.step, repr(messages.pack(reply)[0])))
+        return keep(self, job, reply)
+
+    monkeypatch.setattr(Outbox, "keep", spy)
+    rare = {"smoker": "pipe", "ill": "gravely"}
+    for site in ("north", "south"):
+        rows = patients(site)
+        owner = fed.site(site, rows=[row | rare for row in rows[:12]] + rows[12:])
+        if site == "north":
+            north = owner
+            north.demand(None, {"min_count": 13}, [])
+    fed.wait(run := fed.submit(rounds=1))
+    assert "evaluation.measure" not in dict(sent)
+    assert ["yes" in str(sent), "pipe" in str(sent), "gravely" in str(sent)] == [True, False, False]
+    pulled = fed.pull(run)
+    assert all(name in (pulled / "model" / "README.md").read_text() for name in rare.values())
+    assert [bool(site["metrics"]) for site in runs.summary(pulled)["sites"].values()] == [
+        False,
+        True,
+    ]
+    assert "minimum count of 13" in fed.wait(fed.submit(data={"limit": 15}), "failed").detail
