@@ -25,7 +25,7 @@ def parse(unit, **tables):
     ("unit", "tables", "advice"),
     [
         ("record", {"model": {"name": "resnet18"}}, "batch norm .* GroupNorm"),
-        ("record", {"task": {"kind": "self-supervised"}}, 'compares .* unit = "site"'),
+        ("record", {"task": {"kind": "self-supervised"}}, 'compares .*unit = "site"'),
         ("record", {"strategy": {"name": "pgfed"}}, 'gradients .* "fedavg"'),
         ("record", {"strategy": {"name": "ditto"}}, "personal.private"),
         ("record", {"personal": {"finetune": {}}}, "personal.private"),
@@ -55,7 +55,10 @@ def test_a_refusal_names_the_nearest_thing_that_works(unit, tables, advice):
 
 
 def test_every_built_in_strategy_has_been_judged():
-    """A new one fails here until somebody has checked what it reads and sends."""
+    """A new one fails here until somebody has checked what it reads and sends.
+
+    The last three run only on the self-supervised task, which is refused.
+    """
 
     def accepted(name):
         try:
@@ -64,7 +67,7 @@ def test_every_built_in_strategy_has_been_judged():
             return False
 
     covered = {"fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "scaffold", "diloco"}
-    assert set(filter(accepted, STRATEGIES)) == covered
+    assert set(filter(accepted, STRATEGIES)) == covered | {"fedssl", "fedu", "fedema"}
 
 
 def test_simulated_sites_stop_at_their_budget_over_several_runs(clinics, tmp_path):

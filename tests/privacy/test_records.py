@@ -221,7 +221,8 @@ def test_many_small_sites_do_not_train_at_once_without_noise():
 @pytest.mark.parametrize(
     "more",
     [
-        {"strategy": {"name": "scaffold"}},
+        {"strategy": {"name": "scaffold"}, "aggregation": {"secure": True}},
+        {"strategy": {"name": "diloco"}, "local": {"steps": 3}, "aggregation": {"rule": "median"}},
         {"strategy": {"name": "fedprox", "sites_per_round": 2}, "workers": 2},
         {"compression": {"method": "int8"}, "personal": {"private": ["head"]}},
     ],

@@ -51,6 +51,22 @@ def test_the_noise_on_the_sum_has_the_stated_scale(more):
     assert "Not the coordinator" in stated["against"]
 
 
+@pytest.mark.parametrize(("quorum", "shares"), [({}, 1), ({"quorum": 2}, 2)])
+def test_under_a_secure_sum_each_site_adds_its_share(quorum, shares, monkeypatch, tmp_path):
+    deviations, noised = [], secrecy.noised
+    monkeypatch.setattr(
+        secrecy, "noised", lambda *given: deviations.append(given[1]) or noised(*given)
+    )
+    model, sites = idle(4)
+    settings = {"aggregation": {"secure": True}, "federation": quorum, "out": tmp_path / "run"}
+    result = lines.train(model, sites, rounds=1, privacy=SITE, **settings)
+    noise = result.summary["privacy"]["sites"]["site-1"]["spent"][0]["noise"]
+    assert deviations == [pytest.approx(noise * (shares / 4) ** 0.5)] * 4
+    change = (result.model.weight - model.weight).detach()
+    assert change.std() == pytest.approx(noise * shares**0.5 / 4, rel=0.03)
+    assert {line["metric"] for line in runs.records(tmp_path / "run")} == {"epsilon"}
+
+
 def test_sampling_sites_amplifies_nothing(tmp_path):
     strategy = {"sites_per_round": 2}
     result = lines.train(*idle(12), rounds=8, strategy=strategy, privacy=SITE, out=tmp_path / "run")

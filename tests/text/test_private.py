@@ -77,7 +77,7 @@ def test_lora_takes_the_mean_of_clipped_conversations(tiny, tmp_path, monkeypatc
     monkeypatch.setattr(
         clipping.Together, "add", lambda *given: (add(*given), packed.append(given[3].tokens))
     )
-    model = {"name": tiny("llama"), "lora": {"rank": 2, "dropout": 0}}
+    model = {"name": tiny("llama"), "lora": {"rank": 2, "average": "factors"}}
     local = {"optimizer": "sgd", "lr": 2.0, "epochs": 2, "batch_size": 8}
     local |= {"clip": 0, "schedule": "constant", "warmup": 0}
     given = tables(tmp_path, CHAT | {"packing": packing}, model, local=local, device="cpu")

@@ -197,7 +197,7 @@ class Visit:
         self.round = call.round
         self.data = host.sites[errand.site]
         self.spent: list[dict[str, Any]] | None = None
-        """Set in a private run, in which it takes the place of the training loss."""
+        """Set in a private run."""
         self._fits: list[tuple[int, float]] = []
         self._host = host
         self._call = call
@@ -289,7 +289,7 @@ class Visit:
             loss=sum(loss * examples for examples, loss in self._fits),
         )
         if self.spent is not None:
-            note.update({"examples": 0, "loss": 0.0, "spent": self.spent})
+            note["spent"] = self.spent
         return note
 
     def _save_state(self) -> bool:

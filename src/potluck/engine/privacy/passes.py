@@ -133,12 +133,13 @@ class Passes:
 
     def _together(self) -> Together:
         """For tables and images, and for LoRA on a decoder that packs its rows."""
-        model: Any = self._trainer.replica.model
-        loss, together = type(self._trainer.objective).loss, Together(model)
+        objective: Any = self._trainer.objective
+        model = self._trainer.replica.model
+        loss, together = type(objective).loss, Together(model)
         if loss in (SupervisedObjective.loss, DatasetObjective.loss):
             return together
         linear = all(type(layer) is nn.Linear for layer in together.layers)
         packs = loss is DecoderObjective.loss and packing.is_packing(model)
-        if linear and packs and not model.is_gradient_checkpointing:
+        if linear and packs and not objective.pretrained.settings.gradient_checkpointing:
             return together
         raise Unsuited

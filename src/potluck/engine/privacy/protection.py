@@ -81,6 +81,7 @@ class Privacy(Protection):
         visit, others = cast("Visit", site), dict(arguments)
         account = Account(self, site.name, others.pop(_TURNS), parse(others.pop(SPENT)))
         reply = self.take_turn(visit, step, others, inner, account)
+        visit.withhold_training()  # its loss has no noise, so not even a secure sum may hold it
         visit.spent = as_json(account.spent)
         return reply
 

@@ -13,6 +13,8 @@ from potluck.engine.devices import CPU
 
 CHUNK = 2**20
 """Noise is made this many values at a time, which bounds the extra memory."""
+REACH = 9
+"""No noise is this many standard deviations from 0, given 53 random bits."""
 
 
 def uniform(count: int, device: torch.device = CPU) -> Tensor:

@@ -14,6 +14,7 @@ from potluck.aggregation.protection import (
     Request,
 )
 from potluck.aggregation.reducers import Mean
+from potluck.aggregation.secure.demands import Demanding
 from potluck.core.errors import InputError
 from potluck.core.messages import Message
 from potluck.core.steps import Outcome, Reply
@@ -62,7 +63,8 @@ class SitePrivacy(Privacy):
         if not self.recipe.aggregation.secure:
             return Reply(delta=delta)
         share = spend.noise * clip / math.sqrt(fewest)
-        return Reply(delta=_noised(delta, share))
+        ceiling = clip + secrecy.REACH * share
+        return Demanding(fewest=fewest, ceiling=ceiling, delta=_noised(delta, share))
 
     def call(
         self, fed: Coordination, request: Request, inner: Callable[[Request], Outcome]
