@@ -48,7 +48,7 @@ def root(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (ModelSettings(name="resnet"), "Did you mean 'resnet18'"),
+        (ModelSettings(name="resnet-18"), "Did you mean 'resnet18'"),
         (ModelSettings(name="linear", hidden=[3]), "model.hidden"),
         (ModelSettings(args={"depth": 3}), "model.args"),
         (ModelSettings(name="lenet"), "expects images"),
