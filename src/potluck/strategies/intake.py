@@ -7,15 +7,17 @@ and a site sets its scaler when it first takes part twice in a row.
 """
 
 from abc import abstractmethod
+from collections.abc import Callable
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
-from potluck.core.errors import InputError
+from potluck.core.errors import InputError, suggest
 from potluck.core.settings import Positive
 from potluck.core.setup import Setup
-from potluck.core.strategy import Fit, Site
+from potluck.core.strategy import Fit, Iteration, Site
+from potluck.core.validation import validate
 from potluck.core.weights import Weights
 from potluck.strategies.fedavg import FedAvg
 
@@ -48,13 +50,18 @@ class Intake(FedAvg):
                     f"Set task.method to {' or '.join(_METHODS_WITH[part])}, or use fedavg."
                 )
 
-    def fit(self, site: Site, weights: Weights) -> Fit:
+    def fit(
+        self,
+        site: Site,
+        weights: Weights,
+        edit_gradients: Callable[[Iteration], None] | None = None,
+    ) -> Fit:
         start = weights
         if own := site.state.get("trained"):
             of_encoder, of_predictor = self.take_in(site, weights, own)
             start |= _blend(weights, _encoder(own), of_encoder)
             start |= _blend(weights, own.without(_encoder(own)), of_predictor)
-        fit = site.fit(start)
+        fit = site.fit(start, edit_gradients=edit_gradients)
         site.state["trained"] = fit.weights.parameters
         self.note(site, start, fit.weights.parameters)
         return fit
@@ -140,6 +147,20 @@ class FedEma(Intake):
 
     def note(self, site: Site, start: Weights, trained: Weights) -> None:
         site.state["round"] = site.round
+
+
+def _choose(given: Any) -> Any:
+    rules = {"fedema": FedEma, "fedu": FedU, "fedssl": FedSsl}
+    table = given if isinstance(given, dict) else {"name": given}
+    if (name := str(table.get("name"))) not in rules:
+        raise ValueError(f"there is no rule {name!r}. {suggest(name, rules)}")
+    if "sites_per_round" in table:
+        raise ValueError("set sites_per_round in [strategy] itself.")
+    return validate(rules[name], table, "strategy.intake")
+
+
+Rule = Annotated[SerializeAsAny[Intake], BeforeValidator(_choose)]
+"""One of these strategies, by its name or its table, for another to run its local work through."""
 
 
 def _encoder(weights: Weights) -> Weights:

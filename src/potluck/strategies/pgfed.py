@@ -6,6 +6,7 @@ an offset f_j - g_j . theta_j. One deviation: the optimiser starts afresh each r
 FedAvg, where the authors' code keeps its momentum.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,9 +16,11 @@ from potluck.aggregation.reducers import Gather, Mean
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.core.settings import Positive, Share
+from potluck.core.setup import Setup
 from potluck.core.steps import Federation, Outcome, Reply, step
 from potluck.core.strategy import Iteration, Site, State, Strategy
 from potluck.core.weights import Weights
+from potluck.strategies.intake import Rule
 
 
 class PGFed(Strategy):
@@ -30,6 +33,12 @@ class PGFed(Strategy):
     """The learning rate of the mixture's weights."""
     momentum: Share = 0.0
     """The share of its last mixed gradient that a site keeps. Above 0, this is PGFedMo."""
+    intake: Rule | None = None
+    """For a self-supervised task: how a site takes in the global model, such as "fedema"."""
+
+    def check(self, setup: Setup) -> None:
+        if self.intake:
+            self.intake.check(setup)
 
     def start(self, weights: Weights) -> State:
         """Gradients and offsets are the last cohort's. `alpha` has only the entries that moved."""
@@ -91,7 +100,8 @@ class PGFed(Strategy):
                 for name, gradient in now.gradients.items():
                     gradient.add_(push[name])
 
-        fit = site.fit(weights, edit_gradients=steer)
+        train = partial(self.intake.fit, site) if self.intake else site.fit
+        fit = train(weights, edit_gradients=steer)
         site.state["model"] = fit.weights
         found = site.gradient(fit.weights)
         return Reply(
