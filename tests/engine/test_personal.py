@@ -55,7 +55,9 @@ def test_finetuning_starts_from_the_last_model_and_leaves_no_trace_in_the_run(tm
         w = plain
         for _ in range(2):
             w = w - 0.05 * lines.gradient(site, w)
-        np.testing.assert_allclose(own(tmp_path, site)["weight"][0], w, rtol=1e-10)
+        np.testing.assert_allclose(tuned.site_model(site).weight.detach()[0], w, rtol=1e-10)
+    with pytest.raises(InputError, match=r"Give potluck\.run an out"):
+        lines.train(rounds=1, personal=personal).site_model("a")
 
 
 def test_the_whole_gradient_weighs_uneven_batches_by_their_rows():

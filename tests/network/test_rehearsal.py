@@ -21,6 +21,8 @@ def rehearse_and_simulate(cli, recipe, *settings):
     assert cli("run", recipe, "--out", "simulated", *changes).status == 0
     rehearsed, simulated = Path("rehearsed"), Path("simulated")
     torch.testing.assert_close(tensors(rehearsed), tensors(simulated), atol=1e-5, rtol=0)
+    for own in (f"sites/{folder.name}" for folder in simulated.glob("sites/*")):
+        torch.testing.assert_close(tensors(rehearsed, own), tensors(simulated, own))
     assert summary(rehearsed)["metrics"] == pytest.approx(summary(simulated)["metrics"])
     assert summary(rehearsed)["bytes_up"] == summary(simulated)["bytes_up"]
     assert len(records(rehearsed)) == len(records(simulated))

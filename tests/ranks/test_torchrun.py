@@ -24,6 +24,12 @@ TABLE = {
     "data": {"path": "south.csv"},
     "task": {"kind": "classification", "label": "ill"},
 }
+PERSONAL = {
+    "rounds": 3,
+    "strategy": {"name": "pgfed"},
+    "local": {"batch_size": 7},
+    "personal": {"private": "head", "finetune": {"epochs": 2}},
+}
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -137,6 +143,7 @@ def machines(tmp_path_factory):
         "spy": TABLE | {"model": spy, "local": {"batch_size": 32, "weight_decay": 0.1}},
         "single-rows": TABLE | {"local": {"batch_size": 1, "accumulate": 3}},
         "idle-rank": TABLE | {"local": {"batch_size": 1}, "precision": "fp16"},
+        "personal": TABLE | PERSONAL,
         "dies": faulty("dies"),
     }
     recipes["spy"]["data"] = {"path": "south.csv", "validation": 0.225}
@@ -160,6 +167,13 @@ def on_one_rank(machines, name, out):
     folder, recipes = machines
     potluck.run(recipes[name], data={"root": str(folder)}, out=out)
     return out
+
+
+def test_pgfeds_whole_gradient_and_a_sites_own_model_are_as_on_one_rank(machines, tmp_path):
+    two, one = machines[0] / "personal", on_one_rank(machines, "personal", tmp_path)
+    assert_alike(two, one)
+    own = (runs.tensors(run, "sites/site-1") for run in (two, one))
+    torch.testing.assert_close(*own, rtol=1e-4, atol=1e-5)
 
 
 def test_a_chat_model_weighs_tokens_and_cuts_its_batches_as_on_one_rank(machines, tmp_path):

@@ -52,7 +52,7 @@ def killed(recipe, out, when, **options):
                 os.kill(victim, signal.SIGKILL)
 
         sys.addaudithook(watch)
-        potluck.run(recipe, out=out, **SETTINGS, **options)
+        potluck.run(recipe, out=out, **SETTINGS | options)
 
     process = multiprocessing.get_context("fork").Process(target=run)
     process.start()
@@ -100,6 +100,23 @@ def test_a_kill_in_the_middle_of_a_checkpoint_with_torn_writes(
 
     assert runs.result(tmp_path) == runs.result(unbroken)
     assert not list(tmp_path.rglob("*.draft"))
+
+
+@pytest.mark.parametrize("strategy", [{"name": "pgfed", "momentum": 0.5}, {"name": "ditto"}])
+def test_sites_own_models_survive_kills(recipe, tmp_path, strategy):
+    options = {
+        "workers": 1,
+        "strategy": strategy | {"sites_per_round": 2},
+        "personal": {"private": "3.bias", "finetune": {"steps": 2}},
+    }
+    whole, broken = tmp_path / "whole", tmp_path / "broken"
+    potluck.run(recipe, out=whole, **SETTINGS | options)
+    # Before a round's commit, among the sites' fine-tuned states, and among their folders.
+    for place in (".round-2", ".round-3", "3-1000001", ".sites.draft/south"):
+        assert killed(recipe, broken, lambda event, path, place=place: place in path, **options)
+    potluck.run(recipe, out=broken, **SETTINGS | options)
+    assert runs.result(broken) == runs.result(whole)
+    assert len(list(broken.glob("sites/*"))) == 3
 
 
 def test_baselines_resume_too(recipe, tmp_path):

@@ -2,8 +2,9 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ from potluck.api.modules import Datasets, OwnModule, own_population
 from potluck.core.errors import InputError
 from potluck.engine.devices import borrowed_process
 from potluck.engine.local import OptimizerFactory
+from potluck.engine.plan import Plan
 from potluck.engine.recipe import parse_recipe
 from potluck.engine.recipefile import overlay, recipe_from
+from potluck.engine.sitemodels import open_model
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import simulate
 from potluck.tasks.custom import Loss
@@ -29,6 +32,11 @@ class Result:
     """The last model's, on the test rows or else on all sites' validation rows."""
     model: nn.Module = field(repr=False)
     """The last model, on the CPU and in evaluation mode. A module passed in is left as it was."""
+    _sites: Callable[[str], nn.Module] = field(repr=False)
+
+    def site_model(self, site: str) -> nn.Module:
+        """A site's own model after a personalised run that was given `out`."""
+        return self._sites(site)
 
 
 def run(
@@ -85,4 +93,13 @@ def run(
             progress=progress_bar,
         )
         model = summary.plan.objective.load(folder / "model").eval()
-    return Result(summary.values, summary.values["metrics"], model)
+    sites_at = partial(_load_site_model, summary.plan, None if out is None else folder.resolve())
+    return Result(summary.values, summary.values["metrics"], model, sites_at)
+
+
+def _load_site_model(plan: Plan, run: Path | None, site: str) -> nn.Module:
+    if run is None:
+        raise InputError("Sites' own models are kept in the run's folder. Give potluck.run an out.")
+    folder = open_model(run, site=site).folder
+    with borrowed_process():
+        return plan.objective.of(plan.groups.get(site)).load(folder).eval()

@@ -111,7 +111,7 @@ class Summary:
             "sites": sites,
             "reports": reports,
         }
-        if plan.personal.differs(plan.objective):
+        if plan.is_judged_by_own_models:
             results["personal"] = True
         if headline and "shared" in headline:
             results["global"] = headline["shared"]["pooled"]

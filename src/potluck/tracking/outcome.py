@@ -61,7 +61,7 @@ def _show_scores(summary: Mapping[str, Any]) -> None:
         ],
     )
     if summary.get("personal"):
-        say("Each site that trained has a federated model of its own, and is measured on that.\n")
+        say("The federated figures are those of each site's own model on its own rows.\n")
     if summary["site_means"]:
         say("* A mean over sites, weighted by rows.\n")
     leading = _leading(summary["metrics"])
