@@ -8,8 +8,10 @@ from support import lines, runs
 from torch import nn
 
 import potluck
-from potluck import InputError, Mean, Reply, Strategy, step
+from potluck import InputError, Mean, Reply, Strategy, Weights, step
 from potluck.engine.sitemodels import site_folder
+from potluck.strategies.fedavg import FedAvg
+from potluck.strategies.products import averaging_products
 
 
 def biased():
@@ -90,6 +92,7 @@ def test_each_site_is_measured_on_its_own_model_beside_the_global(clinics, tmp_p
 
 
 def test_with_a_private_head_only_a_sites_model_is_whole(clinics, cli, tmp_path):
+    assert "Private: 3.weight, 3.bias" in cli("check", clinics, "--set=personal.private=head").out
     assert cli("run", clinics, "--out", "run", "--set", "personal.private=head").status == 0
     north, west = own(tmp_path / "run", "north"), own(tmp_path / "run", "west")
     differing = [name for name in north if not north[name].equal(west[name])]
@@ -125,3 +128,9 @@ def test_any_site_name_has_a_folder_of_its_own(tmp_path):
     folders = [site_folder(tmp_path, name) for name in names]
     assert {folder.resolve().parent for folder in folders} == {tmp_path}
     assert len({folder.name.casefold() for folder in folders}) == len(names)
+
+
+def test_products_cannot_be_averaged_with_one_factor_at_the_sites():
+    strategy = averaging_products(FedAvg())
+    with pytest.raises(InputError, match="both factors"):
+        strategy.start(Weights({"q.lora_A.weight": torch.ones(2, 3)}))

@@ -234,3 +234,13 @@ def test_metrics_and_lone_sites_are_those_of_own_models_on_own_rows(clinics, cli
 def test_a_setting_that_would_switch_the_method_off_is_refused(name, key, value):
     with pytest.raises(InputError, match=f"strategy.{key} is {value}"):
         lines.train(strategy={"name": name, key: value})
+
+
+def test_no_robust_rule_pretends_to_guard_pgfeds_gradients():
+    with pytest.raises(InputError, match="cannot guard the gradients"):
+        lines.train(strategy="pgfed", aggregation={"rule": "median"})
+
+
+def test_a_gradient_that_overflows_names_its_site():
+    with pytest.raises(RunError, match=r"'a' failed in round 1.*gradient is not finite"):
+        lines.train(strategy="pgfed", local={"lr": 1e200})

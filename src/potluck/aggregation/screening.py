@@ -54,6 +54,11 @@ class Screening(Protection):
                 f'aggregation.rule = "{rule}" cannot guard this strategy\'s {others[0]}, which '
                 'must be an exact mean. Set rule = "mean", or use fedprox.'
             )
+        if any("gradient" in step.reducers for step in steps):
+            raise InputError(
+                f'aggregation.rule = "{rule}" cannot guard the gradients that this strategy passes '
+                'from site to site. Set rule = "mean", or use ditto.'
+            )
 
     def check_sites(self, sites: Collection[str], cohort: int) -> None:
         fewest, least = robust.fewest_sites(self._settings), min(cohort, self._quorum or cohort)

@@ -21,9 +21,8 @@ from potluck.tracking.terminal import results, say, show_table, text
 def check_recipe(recipe: Recipe, as_json: bool) -> None:
     population = read_population(recipe)
     plan, host = prepare(recipe, population, states=Path())  # no step here keeps state
-    shared = host.trainer.replica.read()
-    if recipe.groups:
-        shared = shared.without(host.trainer.replica.private)
+    private = host.trainer.replica.private
+    shared = host.trainer.replica.read().without(private)
     parameters = sum(tensor.numel() for tensor in shared.parameters.values())
     review = _review_text(plan.objective, host)
     groups = {name: _review_group(name, host) for name in recipe.groups}
@@ -55,8 +54,10 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
     for heading, description in plan.objective.describe().items():
         say(f"{heading}: {description}")
     megabytes = sum(tensor.nbytes for tensor in shared.values()) / 1e6
-    kind = "shared" if groups else "trained"
+    kind = "shared" if private else "trained"
     say(f"Model: {recipe.model.name}, {parameters:,} {kind} parameters ({megabytes:.2g} MB)")
+    if recipe.personal.private:
+        say(f"Private: {abbreviate(list(private))}")
     if review:
         _show_text(review)
     for name, (description, own) in groups.items():

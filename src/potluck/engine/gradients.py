@@ -38,6 +38,8 @@ def whole_gradient(
             now.model.get_buffer(name).copy_(value)
     mean = total / (count * (scaler.get_scale() if scaler else 1))
     gradients = mean.map(lambda tensor: tensor.to(CPU).contiguous())
+    if not (math.isfinite(loss) and all(tensor.isfinite().all() for tensor in gradients.values())):
+        raise FloatingPointError("its gradient is not finite. Lower local.lr, or set local.clip.")
     return Gradient(loss / count, gradients.typed_like(weights.parameters))
 
 

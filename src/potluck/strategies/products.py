@@ -31,6 +31,10 @@ def averaging_products(strategy: Strategy) -> Strategy:
         )
 
     class AveragingProducts(kind):  # type: ignore[misc]
+        def start(self, weights: Weights) -> Any:
+            _require_pairs(weights)
+            return super().start(weights)
+
         def round(self, state: State, fed: Federation) -> Any:
             return super().round(state, cast(Federation, _Merging(fed, state.weights)))
 
@@ -42,6 +46,15 @@ def averaging_products(strategy: Strategy) -> Strategy:
         train.__doc__ = kind.train.__doc__  # what an owner is told will leave the site
 
     return cast(Strategy, AveragingProducts(**dict(strategy)))
+
+
+def _require_pairs(shared: Weights) -> None:
+    downs = {name.replace(".lora_A.", ".lora_B.") for name in shared if ".lora_A." in name}
+    if downs != {name for name in shared if ".lora_B." in name}:
+        raise InputError(
+            'model.lora.average = "products" needs both factors of an adapter, and '
+            'personal.private keeps one at the sites. Set it to "factors".'
+        )
 
 
 class _Merging:

@@ -12,6 +12,16 @@ from potluck.network.site.policy import Policy
 from potluck.network.site.requests import Request
 from potluck.network.site.spending import describe_spending
 
+_SHOWN_TABLES = (
+    "task",
+    "model",
+    "strategy",
+    "personal",
+    "local",
+    "data",
+    "aggregation",
+    "compression",
+)
 _ALWAYS_LEAVES = [
     "How many rows you have, and a digest by which the run knows your data again.",
     "Metrics on your held-out rows, with the sums and histograms of scores behind them.",
@@ -35,8 +45,7 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
             *(
                 f"{name}: {_settings(table)}"
                 for name, table in (recipe.tables() | _own_tables(request)).items()
-                if name
-                in ("task", "model", "strategy", "local", "data", "aggregation", "compression")
+                if name in _SHOWN_TABLES and _settings(table)
             ),
         ],
         "What will leave your site": _leaving(request),
