@@ -50,6 +50,7 @@ def test_an_unseen_site_fine_tunes_like_the_others(clinics):
     ("settings", "message"),
     [
         ({"evaluate": {"unseen": ["north", "south", "west"]}}, "No site trains"),
+        ({"evaluate": {"unseen": "west"}, "contributions": {"validator": "west"}}, "is unseen"),
         ({"evaluate": {"unseen": 1}}, "evaluate.unseen is 1"),
         ({"evaluate": {"unseen": 0.5}, "strategy": {"sites_per_round": 3}}, "only 2 sites train"),
         (

@@ -207,6 +207,7 @@ def test_check_describes_each_group(recipe, cli):
         ("groups.questions.data.test.north=colours.jsonl", "In groups.questions:"),
         ("groups.colours.task.positive=pink", "In groups.colours: task.positive"),
         ("evaluate.metrics=mine.py:score", "evaluate.metrics cannot"),
+        ("contributions.held_out=more.jsonl", "Name a site as contributions.validator"),
         ("evaluate.unseen=eats", "Did you mean 'east'"),
     ],
 )

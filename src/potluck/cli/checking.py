@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from potluck.core.errors import abbreviate
 from potluck.engine.host import Host
+from potluck.engine.plan import Plan
 from potluck.engine.recipe import Recipe
 from potluck.engine.sitedata import SPLITS
 from potluck.simulation.population import read_population
@@ -25,7 +26,7 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
     shared = host.trainer.replica.read().without(private)
     parameters = sum(tensor.numel() for tensor in shared.parameters.values())
     review = _review_text(plan.objective, host)
-    groups = {name: _review_group(name, host) for name in recipe.groups}
+    groups = {name: _review(_member(host, name).own, host, name) for name in recipe.groups}
     if as_json:
         report = {
             "sites": plan.describe_sites(),
@@ -36,7 +37,7 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
             "warnings": plan.objective.warnings(),
         }
         if groups:
-            report["groups"] = {name: {"text": own.figures} for name, (_, own) in groups.items()}
+            report["groups"] = {name: {"text": own.figures} for name, own in groups.items()}
         print(json.dumps(report | ({"text": review.figures} if review else {}), indent=2))
         return
     rows = [
@@ -60,14 +61,8 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
         say(f"Private: {abbreviate(list(private))}")
     if review:
         _show_text(review)
-    for name, (description, own) in groups.items():
-        say(f"\nGroup {name}: {recipe.groups[name].task.kind}", "bold")
-        for heading, words in {
-            "Sites": abbreviate(list(plan.of(name).counts)),
-            **description,
-        }.items():
-            say(f"{heading}: {words}")
-        _show_text(own)
+    for name, own in groups.items():
+        _show_group(name, plan.of(name), host, own)
 
 
 @dataclass(frozen=True)
@@ -79,14 +74,6 @@ class _Review:
 
 def _review_text(objective: Objective, host: Host) -> _Review | None:
     return _review(objective, host, None) if isinstance(objective, TextObjective) else None
-
-
-def _review_group(group: str, host: Host) -> tuple[dict[str, str], _Review]:
-    trainer = host.trainers[group]
-    objective = cast(Member, trainer.objective).own
-    private = sum(tensor.numel() for tensor in trainer.replica.private.parameters.values())
-    description = objective.describe() | {"Private": f"{private:,} parameters at each site"}
-    return description, _review(objective, host, group)
 
 
 def _review(objective: TextObjective, host: Host, group: str | None) -> _Review:
@@ -102,6 +89,19 @@ def _review(objective: TextObjective, host: Host, group: str | None) -> _Review:
     )
     figures |= {"max_length": objective.max_length, "memory_bytes": round(memory)}
     return _Review(figures, objective.example(splits["train"][0]))
+
+
+def _member(host: Host, group: str) -> Member:
+    return cast(Member, host.trainers[group].objective)
+
+
+def _show_group(name: str, plan: Plan, host: Host, review: _Review) -> None:
+    private = host.trainers[name].replica.private.parameters
+    say(f"\nGroup {name}: {plan.recipe.task.kind}, at {abbreviate(list(plan.counts))}", "bold")
+    for heading, description in _member(host, name).own.describe().items():
+        say(f"{heading}: {description}")
+    say(f"Private: {sum(tensor.numel() for tensor in private.values()):,} parameters at each site")
+    _show_text(review)
 
 
 def _show_text(review: _Review) -> None:

@@ -53,6 +53,7 @@ def _group(name: str, plan: Plan, scores: Mapping[str, Scores], results: Results
                 own, plan.sizes(split), plan.recipe.evaluate, dict.fromkeys(own, name)
             ),
         }
+    group["trained_on_validation"] = plan.recipe.data.train_on_validation
     if group["metrics"] and "baselines" in results:
         group["baselines"] = {kind: within(m, name) for kind, m in results["baselines"].items()}
     return group

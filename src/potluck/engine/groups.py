@@ -11,6 +11,7 @@ from potluck.core.errors import InputError
 from potluck.core.settings import OneOrMore, Settings
 from potluck.core.validation import check_keys, validate
 from potluck.data.settings import DataSettings
+from potluck.engine.sitedata import Counts
 from potluck.tasks.contract import Task
 
 _SOURCES = ("sites", "path", "partition", "test", "test_only")
@@ -39,6 +40,11 @@ def parse_groups(
     sources += ["validation"] * isinstance(common.get("validation"), str | Mapping)
     if sources:
         raise InputError(f"With groups, data.{sources[0]} belongs under [groups.NAME.data].")
+    if isinstance(scores := tables.get("contributions"), Mapping) and "held_out" in scores:
+        raise InputError(
+            "With groups, the coordinator has no head with which to score contributions.held_out. "
+            "Name a site as contributions.validator."
+        )
     validate(DataSettings, common, "data")
     groups = {name: _parse_group(name, own, common, parse_task) for name, own in given.items()}
     require_one_group_each({name: group.sites or [] for name, group in groups.items()})
@@ -54,6 +60,23 @@ def require_one_group_each(members: Mapping[str, list[str]]) -> None:
                     f"Site {site!r} is in the groups {homes[site]!r} and {group!r}, but a site "
                     "has one task. Give one of the two another name."
                 )
+
+
+def homes(groups: Mapping[str, Group], counts: Mapping[str, Counts]) -> dict[str, str]:
+    """Each site's group, as it has said itself."""
+    return {site: own.get("group", "") for site, own in counts.items()} if groups else {}
+
+
+def check_members(groups: Mapping[str, Group], counts: Mapping[str, Counts]) -> None:
+    found = homes(groups, counts)
+    named = {site: name for name, group in groups.items() for site in group.sites or ()}
+    for site, group in found.items():
+        if group not in groups or named.get(site, group) != group:
+            raise InputError(f"Site {site!r} has the data of another group than its own.")
+        if not counts[site]["train_rows"]:
+            raise InputError(f"Site {site!r} has no training rows, which its own head needs.")
+    if empty := groups.keys() - found.values():
+        raise InputError(f"No site of groups.{min(empty)} takes part. Take the group out.")
 
 
 def _parse_group(

@@ -9,6 +9,7 @@ from potluck.core.errors import InputError, suggest
 from potluck.core.setup import Setup
 from potluck.engine.calls import Backend
 from potluck.engine.federation import Round
+from potluck.engine.groups import check_members, homes
 from potluck.engine.personal import Personal
 from potluck.engine.protections import protections_of
 from potluck.engine.recipe import Recipe
@@ -33,7 +34,7 @@ class Plan:
     @cached_property
     def groups(self) -> dict[str, str]:
         """Each site's group, if the recipe has any."""
-        return _groups(self.counts) if self.recipe.groups else {}
+        return homes(self.recipe.groups, self.counts)
 
     def of(self, group: str | None) -> "Plan":
         """The plan of one group, as if there were no others."""
@@ -104,10 +105,9 @@ def make_plan(
     census: dict[str, Counts] = dict(fed.call(Census().count, fed.sites)["counts"])
     fed.sizes = _rows(census, "train")
     counts = represented or census
-    if recipe.groups:
-        fed.groups = _groups(counts)
-        _check_groups(recipe, counts)
-    unseen = choose_unseen(recipe.evaluate.unseen, counts, recipe.seed, _must_fit(recipe))
+    fed.groups = homes(recipe.groups, counts)
+    check_members(recipe.groups, counts)
+    unseen = choose_unseen(recipe, counts)
     training = len(_rows(counts, "train", unseen))
     _check_sites(recipe, counts.keys(), training)
     for protection in protections:
@@ -130,25 +130,6 @@ def _rows(counts: Mapping[str, Counts], split: Split, unseen: Sequence[str] = ()
     for site in unseen:
         rows.pop(site, None)
     return rows
-
-
-def _groups(counts: Mapping[str, Counts]) -> dict[str, str]:
-    return {site: own.get("group", "") for site, own in counts.items()}
-
-
-def _must_fit(recipe: Recipe) -> bool:
-    return bool(recipe.groups or recipe.personal.private) or recipe.personal.finetune is not None
-
-
-def _check_groups(recipe: Recipe, counts: Mapping[str, Counts]) -> None:
-    groups = _groups(counts)
-    for site, group in groups.items():
-        if group not in recipe.groups or recipe.group_of(site) not in (None, group):
-            raise InputError(f"Site {site!r} has the data of another group than its own.")
-        if not counts[site]["train_rows"]:
-            raise InputError(f"Site {site!r} has no training rows, which its own head needs.")
-    if empty := recipe.groups.keys() - groups.values():
-        raise InputError(f"No site of groups.{min(empty)} takes part. Take the group out.")
 
 
 def _check_private(recipe: Recipe, counts: Mapping[str, Counts]) -> None:

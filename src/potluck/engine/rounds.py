@@ -22,7 +22,7 @@ from potluck.engine.private import set_apart
 from potluck.engine.protections import Memories, memories_in, protections_of, with_memories
 from potluck.engine.replica import Replica
 from potluck.engine.sitedata import COMMON_TEST
-from potluck.engine.unseen import UNSEEN, Newcomers, measured_split
+from potluck.engine.unseen import UnseenSites
 
 log = logging.getLogger(__name__)
 
@@ -49,6 +49,7 @@ class Coordinator:
         self.backend = backend
         self.checkpoints = checkpoints
         self.evaluation = Evaluation(plan.recipe.evaluate, plan.recipe.data.root)
+        self._unseen = UnseenSites(plan)
         self._sizes = plan.sizes("train")
         self._trainers = list(self._sizes)
         self._protections = protections_of(plan.recipe)
@@ -87,11 +88,8 @@ class Coordinator:
                 self._keep_own_models(fed, state)
                 if recipe.personal.finetune is not None:
                     return self.evaluate(fed, state, tuned=True)
-                if self.plan.unseen and not self.plan.personal.has_global_model(
-                    self.plan.objective
-                ):
-                    unseen = self._measure_unseen(fed, state, own=True)
-                    return (scores or self.evaluate(fed, state)) | unseen
+                if own := self._unseen.measure(fed, self.evaluation, state, finished=True):
+                    return (scores or self.evaluate(fed, state)) | own
             # `rounds` may have been lowered to a round that was not due for evaluation.
             return scores or self.evaluate(fed, state)
 
@@ -105,10 +103,7 @@ class Coordinator:
         fed.skip_calls()
         with suppress(NoReplies):
             self.plan.personal.finish(fed, state, self._trainers)
-        with suppress(NoReplies):
-            Newcomers().settle(
-                fed, self.plan.personal, self.plan.objective, state, self.plan.unseen
-            )
+        self._unseen.settle(fed, state)
         self.kept = dict(fed.stamps)
 
     def federation(self, round: int) -> Round:
@@ -136,21 +131,7 @@ class Coordinator:
             if sites := list(self.plan.sizes(split)):
                 with suppress(NoReplies):  # under a quorum, training does not wait for testers
                     scores[split] = self._measure(fed, state, split, sites, tuned)
-        if self.plan.unseen and (tuned or self.plan.personal.has_global_model(self.plan.objective)):
-            scores |= self._measure_unseen(fed, state, own=tuned)
-        return scores
-
-    def _measure_unseen(self, fed: Round, state: State, own: bool) -> dict[str, Scores]:
-        plan, send = self.plan, {"weights": state.weights, "personal": own}
-
-        def each(site: str) -> dict[str, str]:
-            return {"split": measured_split(plan.counts[site])}
-
-        with suppress(NoReplies):
-            return {
-                UNSEEN: self.evaluation.ask(fed, plan.objective, plan.unseen, send=send, each=each)
-            }
-        return {}
+        return scores | self._unseen.measure(fed, self.evaluation, state, finished=tuned)
 
     def _measure(
         self, fed: Round, state: State, split: str, sites: list[str], tuned: bool

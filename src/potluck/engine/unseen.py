@@ -1,33 +1,35 @@
 """Unseen sites: they never take part in a round, and show what a newcomer would get."""
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Protocol
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Protocol
 
 from potluck.core.errors import InputError, suggest
 from potluck.core.seeds import generator
 from potluck.core.steps import Federation, Reply, step
 from potluck.core.strategy import Iteration, Site, State
 from potluck.core.weights import Weights
+from potluck.engine.attendance import NoReplies
+from potluck.engine.evaluation import Evaluation, Scores
 from potluck.engine.local import Trainer
-from potluck.engine.personal import Personal
 from potluck.engine.sitedata import COMMON_TEST, Counts, Split
-from potluck.tasks.contract import Objective
+
+if TYPE_CHECKING:
+    from potluck.engine.plan import Plan
+    from potluck.engine.recipe import Recipe
 
 UNSEEN = "unseen"
 """In place of a split, for their scores."""
 
 
-def choose_unseen(
-    wanted: float | list[str] | None, counts: Mapping[str, Counts], seed: int, must_fit: bool
-) -> list[str]:
-    """With `must_fit`, they train a model of their own before they are measured."""
-    if not wanted:
+def choose_unseen(recipe: "Recipe", counts: Mapping[str, Counts]) -> list[str]:
+    if not (wanted := recipe.evaluate.unseen):
         return []
     able = sorted(site for site, own in counts.items() if own["train_rows"] and site != COMMON_TEST)
     if isinstance(wanted, float):
         count = max(1, math.floor(round(wanted * len(able), 9)))
-        chosen = set(generator(seed, UNSEEN).permutation(able)[:count].tolist())
+        chosen = set(generator(recipe.seed, UNSEEN).permutation(able)[:count].tolist())
     elif unknown := (chosen := set(wanted)).difference(able):
         raise InputError(
             f"evaluate.unseen: no site {min(unknown)!r} has training rows. "
@@ -35,17 +37,63 @@ def choose_unseen(
         )
     unseen = [site for site in counts if site in chosen]
     for site in unseen:
-        if must_fit and measured_split(counts[site]) == "train":
-            raise InputError(
-                f"The unseen site {site!r} trains a model of its own, and holds out no rows to "
-                "measure it on. Raise data.validation."
-            )
+        _check_site(recipe, site, counts[site])
     return unseen
+
+
+def _check_site(recipe: "Recipe", site: str, counts: Counts) -> None:
+    fits = recipe.groups or recipe.personal.private or recipe.personal.finetune is not None
+    if (fits or recipe.privacy) and measured_split(counts) == "train":
+        raise InputError(
+            f"The unseen site {site!r} holds out no rows, and in this run it cannot be measured "
+            "on its training rows. Raise data.validation."
+        )
+    if recipe.contributions and recipe.contributions.validator == site:
+        raise InputError(
+            f"contributions.validator: {site!r} is unseen, and so has no say in the rounds. "
+            "Name another site."
+        )
 
 
 def measured_split(counts: Counts) -> Split:
     """Where a site holds nothing out, the global model has not seen its training rows either."""
     return "test" if counts["test_rows"] else "validation" if counts["validation_rows"] else "train"
+
+
+class UnseenSites:
+    """The coordinator's side. Under a quorum, a run goes on without their answers."""
+
+    def __init__(self, plan: "Plan") -> None:
+        self._plan = plan
+
+    def settle(self, fed: Federation, state: State) -> None:
+        """After the last round, each makes a model of its own from the global weights."""
+        plan, send = self._plan, {"weights": state.weights}
+        if not plan.unseen:
+            return
+        with suppress(NoReplies):
+            if not self._have_whole_model:
+                fed.call(Newcomers().fit_private_parts, plan.unseen, send=send)
+            fed.call(plan.personal.keep, plan.unseen, send=send)
+
+    def measure(
+        self, fed: Federation, evaluation: Evaluation, state: State, finished: bool
+    ) -> dict[str, Scores]:
+        """The global model, if it is whole; or once they are `finished`, their own."""
+        plan, send = self._plan, {"weights": state.weights, "personal": finished}
+
+        def each(site: str) -> dict[str, str]:
+            return {"split": measured_split(plan.counts[site])}
+
+        if plan.unseen and (finished or self._have_whole_model):
+            with suppress(NoReplies):
+                scores = evaluation.ask(fed, plan.objective, plan.unseen, send=send, each=each)
+                return {UNSEEN: scores}
+        return {}
+
+    @property
+    def _have_whole_model(self) -> bool:
+        return self._plan.personal.has_global_model(self._plan.objective)
 
 
 class Newcomer(Site, Protocol):
@@ -54,20 +102,7 @@ class Newcomer(Site, Protocol):
 
 
 class Newcomers:
-    def settle(
-        self,
-        fed: Federation,
-        personal: Personal,
-        objective: Objective,
-        state: State,
-        sites: Sequence[str],
-    ) -> None:
-        """At the coordinator, after the last round: each makes its own of the global weights."""
-        if not sites:
-            return
-        if not personal.has_global_model(objective):
-            fed.call(self.fit_private_parts, sites, send={"weights": state.weights})
-        fed.call(personal.keep, sites, send={"weights": state.weights})
+    """Their own side."""
 
     @step()
     def fit_private_parts(self, site: Newcomer, weights: Weights) -> Reply:

@@ -48,9 +48,9 @@ class Runs:
 
         for group in recipe.groups or [None]:
             if recipe.of(group).data.dataset is None:
-                key = f"groups.{group}.data.dataset" if group else "data.dataset"
+                setting = f"groups.{group}.data.dataset" if group else "data.dataset"
                 raise InputError(
-                    f"The recipe needs {key}, the name under which the sites registered their "
+                    f"The recipe needs {setting}, the name under which the sites registered their "
                     f"data. {suggest('', sorted({offer.name for offer in self.offers()}))}"
                 )
         if recipe.groups:

@@ -23,8 +23,10 @@ def show_outcome(summary: Mapping[str, Any]) -> None:
         for name, group in summary["groups"].items():
             own = {site: seen[site] for site in group["sites"] if site in seen}
             if group["metrics"]:
-                say(f"Group {name} ({group['task']})", "bold")
-                _show_scores({**summary, **group, "sites": own})
+                say(f"Group {name} ({group['task']}), each site with its own model", "bold")
+                _show_scores({**summary, **group, "sites": own, "personal": False})
+                if "baselines" in summary:
+                    say("")
     elif summary["metrics"]:
         _show_scores({**summary, "sites": seen})
     _show_unseen({name: site["metrics"] for name, site in sites.items() if name not in seen})
@@ -67,7 +69,8 @@ def _show_scores(summary: Mapping[str, Any]) -> None:
     leading = _leading(summary["metrics"])
     sites = {name: site for name, site in summary["sites"].items() if site["metrics"]}
     if 1 < len(sites) <= MOST_SITES_SHOWN:
-        shown = {m: {} for m in _MODELS if any(m in _models(s) for s in [summary, *sites.values()])}
+        scored = [_models(entry) for entry in (summary, *sites.values())]
+        shown: dict[str, Any] = {m: {} for m in _MODELS if any(m in found for found in scored)}
         validated = any("test_rows" not in site for site in sites.values())
         own_rows = f"validation rows{flattered}" if flattered and validated else "held-out rows"
         show_table(

@@ -56,8 +56,9 @@ class Demands(Settings):
         own_noise = self.unit == "site" and (self.epsilon or self.budget)
         if (self.secure or own_noise) and not recipe.aggregation.secure:
             lacks.append("aggregation.secure = true")
+        unseen = recipe.evaluate.unseen if isinstance(recipe.evaluate.unseen, list) else []
         limits = {
-            "the number of sites": len(set(sites) - set(recipe.data.test_only)),
+            "the number of sites": len(set(sites) - {*recipe.data.test_only, *unseen}),
             "strategy.sites_per_round": recipe.strategy.sites_per_round,
             "federation.quorum": recipe.federation.quorum,
         }
