@@ -59,7 +59,7 @@ def train(options, bad, **settings):
 
 
 def rules(options):
-    bad = {"site-3": "flips", "site-7": "flips"}
+    bad = {"site-03": "flips", "site-07": "flips"}
     clean, _ = train(options, {})
     print(f"{'clean mean':<14}{clean:>6.1f}", flush=True)
     met = True
@@ -78,10 +78,10 @@ def rules(options):
 
 
 def scores(options):
-    bad = {"site-3": "noise", "site-5": "zeros", "site-7": "replays"}
+    bad = {"site-03": "noise", "site-05": "zeros", "site-07": "replays"}
     met = True
     for compression in (None, {"method": "int2"}):
-        settings = {"contributions": {"validator": "site-1"}, "compression": compression}
+        settings = {"contributions": {"validator": "site-01"}, "compression": compression}
         _, findings = train(options, bad, rounds=20, **settings)
         shares, reason = findings["contributions"], "it copies the last global update"
         honest = [share for site, share in shares.items() if site not in bad]
@@ -90,7 +90,9 @@ def scores(options):
         print(f"  honest   {mean(honest):.3f} ({min(honest):.3f} to {max(honest):.3f})")
         print(*(f"  {kind:<9}{shares[site]:.3f}" for site, kind in bad.items()), sep="\n")
         print(f"  rounds flagged as a copy, of 19: {copies}", flush=True)
-        met &= max(shares["site-3"], shares["site-5"]) < mean(honest) and set(copies) == {"site-7"}
+        met &= max(shares["site-03"], shares["site-05"]) < mean(honest) and set(copies) == {
+            "site-07"
+        }
     return met
 
 
