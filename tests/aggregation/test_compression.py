@@ -7,6 +7,7 @@ from torch import nn
 import potluck
 from potluck.aggregation.codecs import codec
 from potluck.engine.host import Visit
+from potluck.strategies.fedavg import FedAvg
 
 LOCAL = {"lr": 0.05, "batch_size": 16, "momentum": 0}
 
@@ -65,6 +66,20 @@ def test_buffers_travel_exactly():
 def test_the_way_down_can_stay_exact(tmp_path):
     lines.train(rounds=2, compression={"method": "int8", "down": "none"}, out=tmp_path)
     assert runs.summary(tmp_path)["bytes_down"] == 2 * 3 * 3 * 8
+
+
+class Apart(FedAvg):
+    def round(self, state, fed):
+        out = fed.call(self.train, fed.sample(), each=lambda site: {"weights": state.weights})
+        return self.update(state, out["delta"])
+
+
+def test_weights_for_one_site_are_compressed_as_those_for_all(tmp_path):
+    for name, strategy in (("each", Apart()), ("all", FedAvg())):
+        lines.train(
+            rounds=4, strategy=strategy, compression={"method": "int2"}, out=tmp_path / name
+        )
+    assert runs.result(tmp_path / "each") == runs.result(tmp_path / "all")
 
 
 class Whole(potluck.Strategy):

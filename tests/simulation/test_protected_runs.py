@@ -11,7 +11,6 @@ from support import runs
 from support.saboteurs import PROTECTED
 
 import potluck
-from potluck.strategies import STRATEGIES
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
 
@@ -56,8 +55,6 @@ def test_a_run_that_is_killed_and_continued_with_workers_ends_the_same(clinics, 
 
 @pytest.mark.parametrize("strategy", ["fedprox", "fedadam", "scaffold", "pgfed", "diloco"])
 def test_int8_saves_bytes_and_changes_little_under_any_strategy(clinics, tmp_path, strategy):
-    if strategy not in STRATEGIES:
-        pytest.skip("not there")
     settings = {"strategy": strategy, "workers": 1, "local": {"steps": 4, "lr": 0.02}}
     for name, compression in (("plain", None), ("int8", {"method": "int8"})):
         potluck.run(clinics, out=tmp_path / name, compression=compression, **settings)

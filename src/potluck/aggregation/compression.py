@@ -1,7 +1,7 @@
 """Fewer bytes in both directions, with error feedback, under any strategy.
 
 Up, a site adds what the encoding lost to its next update (Karimireddy et al. 2019,
-arXiv:1901.09847). Down, sites hold a copy of the Weights that all are sent, and the coordinator
+arXiv:1901.09847). Down, sites hold a copy of the Weights that they are sent, and the coordinator
 encodes the way from that copy to the real ones, so what one round loses is in the next round's
 change. Buffers travel exactly: a rounded variance could be negative.
 """
@@ -16,14 +16,16 @@ from potluck.aggregation.codecs import Codec, codec
 from potluck.aggregation.flat import flatten, hollow, shape_digest, unflatten
 from potluck.aggregation.protection import Arguments, Coordination, Declaration, Protection, Request
 from potluck.aggregation.settings import CompressionSettings
+from potluck.core import messages
 from potluck.core.errors import InputError
 from potluck.core.messages import Message
 from potluck.core.steps import Outcome, Reducer, Reply
 from potluck.core.strategy import Site
 from potluck.core.weights import Weights
 
-_DOWN = "potluck.down"
-"""The argument that stands for all shared Weights: each whole, or as a change to a site's copy."""
+_SHARED, _OWN = "potluck.shared", "potluck.own"
+"""The arguments that stand for the Weights that all sites get, and for those that one gets.
+Each is there whole, or as a change to the site's copy."""
 
 
 class Compression(Protection):
@@ -51,13 +53,16 @@ class Compression(Protection):
         inner: Callable[[Arguments], Reply],
     ) -> Reply:
         key = f"potluck.compression.{step.name}"
-        kept = site.state.get(key, {"copies": {}, "lost": {}})
-        arguments = dict(arguments)
+        kept = site.state.get(key, {"lost": {}})
         copies = {
-            name: sent if isinstance(sent, Weights) else self._advance(kept["copies"][name], sent)
-            for name, sent in arguments.pop(_DOWN, {}).items()
+            group: {
+                name: sent if isinstance(sent, Weights) else self._advance(kept[group][name], sent)
+                for name, sent in arguments.get(group, {}).items()
+            }
+            for group in (_SHARED, _OWN)
         }
-        reply = inner(arguments := copies | arguments)
+        others = {name: value for name, value in arguments.items() if name not in copies}
+        reply = inner(arguments := copies[_SHARED] | others | copies[_OWN])
         shapes, lost = _shapes_in(arguments), dict(kept["lost"])
         for field in step.updates:
             update = reply.fields[field]
@@ -70,53 +75,61 @@ class Compression(Protection):
             reply.fields[field] = _encoded(self._up, vector, update)
             if reply.weight:
                 lost[field] = vector.sub_(self._up.decode(reply.fields[field]["code"], len(vector)))
-        site.state[key] = {"copies": copies, "lost": lost}
+        site.state[key] = {**copies, "lost": lost}
         return reply
 
     def call(
         self, fed: Coordination, request: Request, inner: Callable[[Request], Outcome]
     ) -> Outcome:
         memory = fed.memory(self)
-        last = memory.get(request.step.name, {"copies": {}, "holders": []})
-        shapes, holders = _shapes_in(request.send), set(last["holders"]) & set(request.sites)
-        shared = {k: v for k, v in request.send.items() if self._down and isinstance(v, Weights)}
-        copies, changes = self._catch_up(last["copies"] if holders else {}, shared)
-        send = {name: value for name, value in request.send.items() if name not in shared}
+        last = memory.get(request.step.name, {"copies": {}, "holders": {}})
+        holders = last["holders"].keys() & request.sites
+        shapes, owned = _shapes_in(request.send), {}
+        send, copies, changes = self._catch_up(request.send, last["copies"] if holders else {})
         if alike := len(holders) in (0, len(request.sites)):
-            send[_DOWN] = changes
+            send[_SHARED] = changes
 
         def each(site: str) -> Arguments:
-            shapes.update(_shapes_in(own := request.each(site)))
-            return own if alike else {**own, _DOWN: changes if site in holders else copies}
+            shapes.update(_shapes_in(arguments := request.each(site)))
+            own, owned[site], own_changes = self._catch_up(arguments, last["holders"].get(site, {}))
+            if own_changes:
+                own[_OWN] = own_changes
+            if not alike:
+                own[_SHARED] = changes if site in holders else copies
+            return own
 
         reducers = {
             field: Decoding(reducer, self._up, shapes) if field in request.step.updates else reducer
             for field, reducer in request.reducers.items()
         }
         out = inner(replace(request, send=send, each=each, reducers=reducers))
-        memory[request.step.name] = {"copies": copies, "holders": out.sites}
+        memory[request.step.name] = {"copies": copies, "holders": {s: owned[s] for s in out.sites}}
         return out
 
     def forget(self, memory: dict[str, Message], site: str) -> None:
         for last in memory.values():
-            last["holders"] = [holder for holder in last["holders"] if holder != site]
+            last["holders"].pop(site, None)
 
     def received(self, fed: Coordination, request: Request) -> Arguments:
         """The shared arguments of a call that has just ended, as its sites saw them."""
         return {**request.send, **fed.memory(self)[request.step.name]["copies"]}
 
     def _catch_up(
-        self, copies: Mapping[str, Weights], wanted: Mapping[str, Weights]
-    ) -> tuple[dict[str, Weights], dict[str, Message]]:
-        """The sites' next copies, and what takes them there."""
-        after, changes = dict(wanted), dict[str, Message](wanted)
-        for name, weights in wanted.items():
-            copy = copies.get(name)
-            if self._down and copy and shape_digest(copy) == shape_digest(weights):
-                way = flatten(weights.parameters).sub_(flatten(copy.parameters))
-                changes[name] = _encoded(self._down, way, weights)
+        self, arguments: Arguments, copies: Mapping[str, Weights]
+    ) -> tuple[dict[str, Message], dict[str, Weights], dict[str, Message]]:
+        """The arguments that stay as they are, a site's next copies, and what takes it there."""
+        others, after, changes = {}, {}, dict[str, Message]()
+        for name, wanted in arguments.items():
+            if not (self._down and isinstance(wanted, Weights)):
+                others[name] = wanted
+            elif (copy := copies.get(name)) and shape_digest(copy) == shape_digest(wanted):
+                way = flatten(wanted.parameters).sub_(flatten(copy.parameters))
+                changes[name] = _encoded(self._down, way, wanted)
                 after[name] = self._advance(copy, changes[name])
-        return after, changes
+            else:
+                changes[name] = wanted
+                after[name] = messages.copy(wanted)  # a strategy may change its own in place
+        return others, after, changes
 
     def _advance(self, copy: Weights, change: Message) -> Weights:
         if self._down is None:
