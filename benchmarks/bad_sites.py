@@ -44,9 +44,9 @@ class WithBadSites(FedAvg):
         return potluck.Reply(delta=delta, weight=site.size)
 
 
-def train(options, bad, **settings):
+def train(options, bad, data=(), **settings):
     """The test accuracy in percent, and the findings."""
-    data = {"root": options.data} | (
+    data = {"root": options.data, **dict(data)} | (
         {"partition": {"by": "iid", "sites": 10}} if options.iid else {}
     )
     with tempfile.TemporaryDirectory() as folder:
@@ -80,13 +80,18 @@ def rules(options):
 def scores(options):
     bad = {"site-03": "noise", "site-05": "zeros", "site-07": "replays"}
     met = True
-    for compression in (None, {"method": "int2"}):
-        settings = {"contributions": {"validator": "site-01"}, "compression": compression}
-        _, findings = train(options, bad, rounds=20, **settings)
+    balanced = {"held_out": "t10k-images-idx3-ubyte.gz"}  # no accuracy is taken from these runs
+    for title, contributions, compression in [
+        ("scored by the coordinator", balanced, None),
+        ("the same, with int2", balanced, {"method": "int2"}),
+        ("scored by a site that trains", {"validator": "site-01"}, None),
+    ]:
+        settings = {"contributions": contributions, "compression": compression}
+        _, findings = train(options, bad, {"test": None}, rounds=20, **settings)
         shares, reason = findings["contributions"], "it copies the last global update"
         honest = [share for site, share in shares.items() if site not in bad]
         copies = {s: len(why[reason]) for s, why in findings["outliers"].items() if reason in why}
-        print(f"compression: {compression}")
+        print(title)
         print(f"  honest   {mean(honest):.3f} ({min(honest):.3f} to {max(honest):.3f})")
         print(*(f"  {kind:<9}{shares[site]:.3f}" for site, kind in bad.items()), sep="\n")
         print(f"  rounds flagged as a copy, of 19: {copies}", flush=True)
