@@ -1,6 +1,6 @@
 """What bad sites do to a run on Fashion-MNIST, and whether rules and scores find them out.
 
-Usage: python benchmarks/bad_sites.py rules|scores FASHION_MNIST_FOLDER [--iid] [--seed 0]
+Usage: python benchmarks/bad_sites.py rules|scores FASHION_MNIST_FOLDER [--iid] [--exclude]
 
 The folder holds the four IDX files (Debian: dataset-fashion-mnist). `rules` exits with 1 unless the
 mean fails and each rule ends within 3 points of the clean run. `scores` does so unless noise and
@@ -64,8 +64,9 @@ def rules(options):
     print(f"{'clean mean':<14}{clean:>6.1f}", flush=True)
     met = True
     for rule in ["mean", *RULES]:
+        aggregation = {"rule": rule, "exclude_outliers": options.exclude and rule != "mean"}
         try:
-            accuracy, findings = train(options, bad, aggregation={"rule": rule})
+            accuracy, findings = train(options, bad, aggregation=aggregation)
         except potluck.RunError as error:
             print(f"{rule:<14}{error}", flush=True)
             met &= rule == "mean"
@@ -106,6 +107,7 @@ def main():
     parser.add_argument("what", choices=["rules", "scores"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--iid", action="store_true", help="give all sites the same mix of classes")
+    parser.add_argument("--exclude", action="store_true", help="set aggregation.exclude_outliers")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
     logging.disable(logging.WARNING)

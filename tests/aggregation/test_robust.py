@@ -88,6 +88,15 @@ def test_a_bad_site_is_named(tmp_path, caplog, compression, fault, reason, round
     assert reason in caplog.text
 
 
+def test_an_outlier_can_be_left_out_before_the_rule():
+    rule = {"rule": "median", "exclude_outliers": True}
+    result = lines.train(
+        rounds=1, local=LOCAL, strategy=Saboteurs(bad={"c": "flip"}), aggregation=rule
+    )
+    honest = np.mean([lines.gradient(site, lines.START) for site in "ab"], 0)
+    np.testing.assert_allclose(lines.slope(result), lines.START - 0.05 * honest)
+
+
 def test_a_stale_update_has_no_effect_even_after_a_resume(tmp_path):
     settings = {"strategy": Saboteurs(bad={"c": "stale"}), "aggregation": {"rule": "median"}}
     first = lines.slope(lines.train(rounds=1, local=LOCAL, out=tmp_path, **settings))
@@ -111,6 +120,7 @@ def test_a_round_with_no_sound_update_fails():
         ({"federation": {"quorum": 2}}, "may have 2"),
         ({"strategy": "scaffold"}, "control_delta.*use fedprox"),
         ({"aggregation": {"rule": "median", "faulty": 1}}, "faulty is only for"),
+        ({"aggregation": {"exclude_outliers": True}}, "needs a robust rule"),
         ({"aggregation": {"bound": 1}}, "bound is only for"),
     ],
 )

@@ -12,11 +12,15 @@ from dataclasses import dataclass
 from statistics import median
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from potluck.aggregation.settings import AggregationSettings
 from potluck.aggregation.stack import Stack
+
+FAR = 3
+"""An update stands out if it is so many times as far from the median update as is usual."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,12 @@ class Spread:
             if columns.start < stack.parameter_count:
                 squares += (values.double() - middle[columns]).square_().sum(1)
         return cls(middle, dict(zip(sites, squares.sqrt().tolist(), strict=True)))
+
+    @property
+    def far(self) -> list[str]:
+        """The sites that stand out. Two are always equally far from their median."""
+        usual = median(self.distances.values())
+        return [site for site, distance in self.distances.items() if distance > FAR * usual]
 
 
 def faulty_among(settings: AggregationSettings, sites: int) -> int:
@@ -72,7 +82,8 @@ def combine(
 
 
 def _trimmed(values: Tensor, cut: int) -> Tensor:
-    return values.sort(0).values[cut : len(values) - cut].mean(0)
+    ordered = torch.from_numpy(np.sort(values.numpy(), axis=0))  # several times as fast as torch
+    return ordered[cut : len(values) - cut].mean(0)
 
 
 def _krum(stack: Stack, spread: Spread, faulty: int) -> list[str]:

@@ -26,11 +26,11 @@ from potluck.core.weights import Weights
 
 log = logging.getLogger(__name__)
 
-FAR = 3
-"""An update stands out if it is so many times as far from the median update as is usual."""
 IMPLAUSIBLE = 100
-"""One that is so many times the usual length, and longer than the model itself, is refused."""
+"""An update that is so many times the usual length, and longer than the model, is refused."""
 REMEMBERED_UPDATES = 4096
+
+_FAR = "it is far from the others"
 
 
 class Screening(Protection):
@@ -78,21 +78,22 @@ class Screening(Protection):
             out = inner(replace(request, reducers=apart | {"delta": stacking}))
             stack, lengths = out["delta"], stacking.lengths
             refused = self._refusals(fed, request, out, stacking)
-            if len(refused) == len(out.sites):
-                site, reason = next(iter(refused.items()))
-                raise RunError(
-                    f"Round {fed.round} has no update to use. That of {site!r} was refused, since "
-                    f"{reason}. If the sites are sound, lower local.lr or set local.clip."
-                )
-            sound = {site: lengths[site] for site in out.sites if site not in refused}
-            working = {site: size for site, size in sound.items() if out.weights[site]} or sound
-            refused |= self.judge(fed, request, stack, working, refused)
+            sound = [site for site in out.sites if site not in refused]
+            voters = [site for site in sound if out.weights[site]] or sound
+            refused |= self.judge(fed, request, stack, {s: lengths[s] for s in voters}, refused)
+            spread = robust.Spread.of(stack, [site for site in voters if site not in refused])
+            for site, distance in spread.distances.items():
+                fed.log("distance", distance, site)
+            if self._settings.exclude_outliers and spread.far:
+                refused |= dict.fromkeys(spread.far, _FAR)
+                spread = robust.Spread.of(stack, [site for site in voters if site not in refused])
+            else:
+                for site in spread.far:
+                    self.flag(fed, site, _FAR)
             for site, reason in refused.items():
                 fed.refuse(site, reason)
                 self._note(fed, site, reason)
             weights = {site: w for site, w in out.weights.items() if site not in refused}
-            spread = robust.Spread.of(stack, [site for site in working if site in weights])
-            self._name_outliers(fed, spread.distances)
             fields = {
                 name: _refold(reducer, out[name].__getitem__, weights)
                 for name, reducer in request.reducers.items()
@@ -149,16 +150,13 @@ class Screening(Protection):
                 refused[site] = "it is stale: the same was sent for an earlier model"
         for digest in list(seen)[:-REMEMBERED_UPDATES]:
             del seen[digest]
+        if len(refused) == len(out.sites):
+            site, reason = next(iter(refused.items()))
+            raise RunError(
+                f"Round {fed.round} has no update to use. That of {site!r} was refused, since "
+                f"{reason}. If the sites are sound, lower local.lr or set local.clip."
+            )
         return refused
-
-    def _name_outliers(self, fed: Coordination, distances: Mapping[str, float]) -> None:
-        if len(distances) < 3:
-            return
-        usual = median(distances.values())
-        for site, distance in distances.items():
-            fed.log("distance", distance, site)
-            if distance > FAR * usual:
-                self.flag(fed, site, "it is far from the others")
 
     def _note(self, fed: Coordination, site: str, reason: str) -> bool:
         """Returns whether this is the first time."""

@@ -16,6 +16,8 @@ class AggregationSettings(Settings):
     """The bad sites in a round that "trimmed-mean" and "krum" withstand. The default is a fifth."""
     bound: Positive | None = None
     """The longest update that "norm-bound" lets through. The default is the round's median."""
+    exclude_outliers: bool = False
+    """Whether updates that stand out are left out, before the rule combines the others."""
     secure: bool = False
     """Whether sites mask what they send, so that the coordinator learns only sums."""
 
@@ -23,6 +25,8 @@ class AggregationSettings(Settings):
     def _check(self) -> Self:
         if self.faulty and self.rule not in ("trimmed-mean", "krum"):
             raise ValueError('faulty is only for the rules "trimmed-mean" and "krum". Remove it.')
+        if self.exclude_outliers and self.rule == "mean":
+            raise ValueError('exclude_outliers needs a robust rule. Set rule = "trimmed-mean".')
         if self.bound and self.rule != "norm-bound":
             raise ValueError('bound is only for the rule "norm-bound". Remove it.')
         return self
