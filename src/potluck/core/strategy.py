@@ -42,6 +42,7 @@ class Iteration:
     model: nn.Module
     parameters: Weights
     """The model's own trainable tensors, on the site's device."""
+    optimizer: Any = None
     batch: Any = None
     number: int = 0
     """Counts from 0 in each fit."""

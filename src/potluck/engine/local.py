@@ -197,7 +197,7 @@ class Trainer:
             scaler.scale(parameters[0].new_zeros(()))  # starts it, even on a rank without rows
 
         steps = math.ceil(len(order) / settings.accumulate)
-        now = Iteration(model, self.replica.parameters)
+        now = Iteration(model, self.replica.parameters, optimizer)
         losses: list[tuple[Tensor, float]] = []
         for now.number in range(course.first, steps):
             self.overseer.check()

@@ -1,8 +1,9 @@
 """Who follows a step while it runs."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
+
+from torch import Tensor
 
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
@@ -20,18 +21,18 @@ class Work:
     steps: int
     samples: int
     samples_per_second: float
-    loss: Callable[[], float | None]
-    """The mean loss. Reading it waits for a GPU, so that is left to whoever needs it."""
+    losses: Tensor | float
+    """Summed over the steps. Reading it waits for a GPU, so that is left to whoever needs it."""
 
     def record(self, peer: str, epoch: int, time: float) -> PeerProgress:
-        loss = self.loss()
+        loss = float(self.losses) / self.steps
         return PeerProgress(
             peer=peer,
             epoch=epoch,
             inner_step=self.steps,
             samples=self.samples,
             samples_per_second=self.samples_per_second,
-            loss=loss if loss is not None and math.isfinite(loss) else None,
+            loss=loss if math.isfinite(loss) else None,
             time=time,
             client_mode=True,
         )

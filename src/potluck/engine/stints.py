@@ -2,28 +2,33 @@
 
 import math
 import time
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from potluck.core.messages import Message
 from potluck.core.progress import Goal
 from potluck.core.strategy import Fit, Iteration
 from potluck.core.weights import Weights
+from potluck.engine import moments
 from potluck.engine.local import Course, Hooks, Trainer
 from potluck.engine.overseeing import Work
 from potluck.tasks.contract import Examples
 
 
-@dataclass
 class Stint:
-    """It runs the training loop in legs, with a checkpoint between each and the next."""
+    """Stands in for a trainer during one fit."""
 
-    trainer: Trainer
-    goal: Goal
-    number: int
-    """The fit's place among those of its step."""
+    def __init__(self, trainer: Trainer, goal: Goal, number: int) -> None:
+        """`number` is the fit's place among those of its step."""
+        self._trainer = trainer
+        self._goal = goal
+        self._number = number
+        self._samples = self._samples_before = 0
+        self._losses: Tensor | float = 0.0
+        """Summed over the steps."""
+        self._started = time.monotonic()
 
     def fit(
         self,
@@ -34,86 +39,65 @@ class Stint:
         hooks: Hooks,
         course: Course,
     ) -> Fit:
-        moments = {} if course.moments is None else course.moments
-        done = self._resume(moments) or Fit(weights, 0, 0, 0.0)
-        course = replace(course, moments=moments, planned=self._planned(course, len(order)))
-        watch = _Watch(self, order, course.settings.accumulate, hooks, done)
-        hooks = replace(hooks, after_step=watch.after_step)
-        while True:
-            leg = replace(course, first=done.steps)
-            done = _joined(done, self.trainer.fit(done.weights, examples, order, round, hooks, leg))
-            if not watch.has_paused:
-                return done
-            saved = vars(done) | {"moments": moments, "number": self.number}
-            self.trainer.overseer.save(
-                saved | {"generators": _generators(self.trainer.compute.device)}
-            )
+        weights, course = self._resume(weights, course)
+        course = replace(course, planned=self._planned(course, len(order)))
+        earlier = float(self._losses)
+        hooks = replace(hooks, after_step=partial(self._after_step, order, hooks, course))
+        fit = self._trainer.fit(weights, examples, order, round, hooks, course)
+        return replace(fit, loss=fit.loss + (earlier - fit.loss * course.first) / fit.steps)
 
     def _planned(self, course: Course, batches: int) -> int:
         """The steps expected of one site. Before a deadline that is unknown, so the rate holds."""
-        settings, goal = course.settings, self.goal
+        settings, goal = course.settings, self._goal
         if goal.samples:
             batches = min(batches, math.ceil(goal.samples / goal.peers / settings.batch_size))
         elif goal.seconds:
             return 1
         return math.ceil(batches / settings.accumulate)
 
-    def _resume(self, moments: dict[str, Message]) -> Fit | None:
-        saved, ranks = self.trainer.overseer.load(), self.trainer.ranks
-        saved = ranks.broadcast(saved) if ranks else saved
-        if not saved or saved["number"] != self.number:
-            return None
-        moments.update(saved["moments"])
-        _restore_generators(saved["generators"], self.trainer.compute.device)
-        return Fit(saved["weights"], saved["steps"], saved["examples"], saved["loss"])
-
-
-class _Watch:
-    """After each step, it decides whether the fit goes on, pauses for a checkpoint, or ends."""
-
-    def __init__(
-        self, stint: Stint, order: list[Tensor], accumulate: int, hooks: Hooks, done: Fit
-    ) -> None:
-        self.has_paused = False
-        self._stint = stint
-        self._order = order
-        self._accumulate = accumulate
-        self._own_hook = hooks.after_step
-        self._samples = self._samples_before = done.examples
-        self._losses: Tensor | float = done.loss * done.steps
-        self._started = time.monotonic()
-
-    def after_step(self, now: Iteration) -> None:
-        if self._own_hook:
-            self._own_hook(now)
-        trainer, goal = self._stint.trainer, self._stint.goal
-        overseer, ranks = trainer.overseer, trainer.ranks
+    def _after_step(self, order: list[Tensor], own: Hooks, course: Course, now: Iteration) -> None:
+        if own.after_step:
+            own.after_step(now)
+        overseer, ranks, goal = self._trainer.overseer, self._trainer.ranks, self._goal
+        first, end = (course.settings.accumulate * (now.number + n) for n in (0, 1))
         seconds = time.monotonic() - self._started
-        work = self._count(now, seconds)
+        work = self._count(now, order[first:end], seconds)
         ends = overseer.is_enough(work, goal) or seconds >= (goal.seconds or math.inf)
-        pauses = overseer.wants_checkpoint(goal)
-        if ranks:
-            ends, pauses = ranks.broadcast([ends, pauses])
-        ends = ends or now.stopped or work.steps * self._accumulate >= len(self._order)
-        self.has_paused = pauses and not ends
-        if ends or pauses:
+        if ranks.broadcast(ends) if ranks else ends:
             now.stop()
+        if not now.stopped and end < len(order) and overseer.wants_checkpoint(goal):
+            self._save(now)
 
-    def _count(self, now: Iteration, seconds: float) -> Work:
-        steps, first = now.number + 1, now.number * self._accumulate
-        self._samples += sum(map(len, self._order[first : first + self._accumulate]))
+    def _count(self, now: Iteration, batches: list[Tensor], seconds: float) -> Work:
+        self._samples += sum(map(len, batches))
         speed = (self._samples - self._samples_before) / max(seconds, 1e-6)
-        if now.loss is None:
-            return Work(steps, self._samples, speed, lambda: None)
-        losses = self._losses = self._losses + now.loss.float()
-        return Work(steps, self._samples, speed, lambda: float(losses) / steps)
+        if now.loss is not None:
+            self._losses = self._losses + now.loss.float()
+        return Work(now.number + 1, self._samples, speed, self._losses)
 
+    def _save(self, now: Iteration) -> None:
+        checkpoint = {
+            "number": self._number,
+            "weights": self._trainer.replica.read(),
+            "moments": moments.read(now.optimizer, now.parameters),
+            "steps": now.number + 1,
+            "samples": self._samples,
+            "losses": float(self._losses),
+            "generators": _generators(self._trainer.compute.device),
+        }
+        self._trainer.overseer.save(checkpoint)
 
-def _joined(before: Fit, leg: Fit) -> Fit:
-    """A leg counts steps and examples from the start of the fit, but its loss is its own."""
-    if not before.steps:
-        return leg
-    return replace(leg, loss=leg.loss + (before.loss - leg.loss) * before.steps / leg.steps)
+    def _resume(self, weights: Weights, course: Course) -> tuple[Weights, Course]:
+        saved, ranks = self._trainer.overseer.load(), self._trainer.ranks
+        saved = ranks.broadcast(saved) if ranks else saved
+        if not saved or saved["number"] != self._number:
+            return weights, course
+        self._samples = self._samples_before = saved["samples"]
+        self._losses = saved["losses"]
+        _restore_generators(saved["generators"], self._trainer.compute.device)
+        kept = {} if course.moments is None else course.moments
+        kept.update(saved["moments"])
+        return saved["weights"], replace(course, moments=kept, first=saved["steps"])
 
 
 def _generators(device: torch.device) -> dict[str, Tensor]:
