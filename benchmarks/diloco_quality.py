@@ -43,8 +43,8 @@ def prepare(text, folder):
 
 def train(folder, out, settings):
     data = {"root": str(folder), "validation": "validation.txt"} | settings.get("data", {})
-    settings = {"device": "cpu", "precision": "fp32"} | settings | {"data": data}
-    return potluck.run(EXAMPLES / "shakespeare.toml", out=out, workers=1, **settings).summary
+    settings = {"device": "cpu", "precision": "fp32", "workers": 1} | settings | {"data": data}
+    return potluck.run(EXAMPLES / "shakespeare.toml", out=out, **settings).summary
 
 
 def curve(out, bytes_a_round=None):
@@ -115,7 +115,9 @@ def main():
     for arm in options.arm or ARMS:
         settings = ARMS[arm] | {"seed": options.seed}
         for name, value in options.change.items():
-            settings[name] = (settings.get(name) or {}) | value if isinstance(value, dict) else value
+            settings[name] = (
+                (settings.get(name) or {}) | value if isinstance(value, dict) else value
+            )
         print(f"{arm}: {train(data, folders[arm], settings)['metrics']}", flush=True)
     if not options.arm:
         compare(data, folders, options.out)

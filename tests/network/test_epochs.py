@@ -21,13 +21,14 @@ def _patient(monkeypatch):
     monkeypatch.setattr(epochs, "SILENT_SECONDS", 50)  # however busy this machine is
 
 
-def submit(fed, rounds=2, quorum=1, local=None, **strategy):
+def submit(fed, rounds=2, quorum=1, local=None, tables=None, **strategy):
     return fed.submit(
         rounds=rounds,
         data={"validation": 0},
         local={"steps": 100, "batch_size": 8} | (local or {}),
         strategy={"name": "diloco"} | strategy,
         federation={"quorum": quorum},
+        **tables or {},
     )
 
 
@@ -121,13 +122,44 @@ def test_bad_reports_and_updates_are_refused_with_a_reason(fed):
     assert "above the site's 508" in north.send(job, reply).text
 
 
-def test_real_sites_finish_when_told(fed):
-    for name in ("north", "south"):
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {"compression": {"method": "int2"}},
+        {"aggregation": {"secure": True}},
+        {"privacy": {"unit": "site", "epsilon": 8, "delta": 1e-3}},
+    ],
+)
+def test_real_sites_finish_when_told_and_keep_a_private_loss(fed, monkeypatch, tables):
+    heard, check = [], epochs.Epoch._checked
+
+    def listen(self, *report):
+        heard.append(record := check(self, *report))
+        return record
+
+    monkeypatch.setattr(epochs.Epoch, "_checked", listen)
+    monkeypatch.setattr(epochs, "REPORT_SECONDS", 0.05)
+    monkeypatch.setattr(epochs.Epoch, "is_over", told_once_all_have_reported)
+    for name in ("north", "south", "west"):
         fed.site(name)
-    run = submit(fed, rounds=1, quorum=2, local={"steps": 20_000, "batch_size": 1}, seconds=0.3)
-    fed.wait(run)
-    for name in ("north", "south"):
-        assert "progress reports" in {entry["what"] for entry in read_sent(fed.home(name))}
+    local = {"steps": 20_000, "batch_size": 1, "lr": 1e-4}
+    fed.wait(submit(fed, rounds=1, quorum=3, local=local, tables=tables, samples=10**6))
+    assert {record.peer for record in heard} == {"north", "south", "west"}
+    assert max(record.inner_step for record in heard) < 10_000
+    assert {record.loss is None for record in heard} == {"compression" not in tables}
+    assert "progress reports" in {entry["what"] for entry in read_sent(fed.home("north"))}
+
+
+def told_once_all_have_reported(epoch):
+    epoch._is_over |= len(epoch.peers()) == 3
+    return epoch._is_over
+
+
+def test_an_epoch_ends_at_its_deadline(fed):
+    north = HandSite(fed, "north")
+    submit(fed, seconds=0.01)
+    job = north.work_until()
+    until(lambda: ask(fed, north, job)["order"] == "finish")
 
 
 def test_work_that_is_interrupted_goes_on_from_its_checkpoint_to_the_same_bits(fed, monkeypatch):

@@ -144,6 +144,8 @@ def machines(tmp_path_factory):
         "single-rows": TABLE | {"local": {"batch_size": 1, "accumulate": 3}},
         "idle-rank": TABLE | {"local": {"batch_size": 1}, "precision": "fp16"},
         "personal": TABLE | PERSONAL,
+        "diloco": TABLE
+        | {"rounds": 2, "local": {"batch_size": 7}, "strategy": {"name": "diloco", "samples": 30}},
         "dies": faulty("dies"),
     }
     recipes["spy"]["data"] = {"path": "south.csv", "validation": 0.225}
@@ -185,6 +187,10 @@ def test_a_chat_model_weighs_tokens_and_cuts_its_batches_as_on_one_rank(machines
 
 def test_batches_of_one_row_are_shared_out_too(machines, tmp_path):
     assert_alike(machines[0] / "single-rows", on_one_rank(machines, "single-rows", tmp_path))
+
+
+def test_ranks_finish_an_epoch_together_and_keep_their_optimiser(machines, tmp_path):
+    assert_alike(machines[0] / "diloco", on_one_rank(machines, "diloco", tmp_path))
 
 
 def test_a_rank_without_rows_keeps_step_under_loss_scaling(machines, tmp_path):

@@ -61,6 +61,18 @@ def test_a_deadline_that_has_passed_leaves_time_for_one_step():
     np.testing.assert_allclose(lines.slope(found), expected, rtol=1e-9)
 
 
+def test_baselines_get_the_same_samples_and_keep_their_optimiser():
+    strategy = {"name": "diloco", "lr": 1, "momentum": 0, "samples": 21}
+    settings = {"sites": lines.datasets("c"), "data": {"validation": 0.5}, "baselines": True}
+    summary = lines.train(
+        rounds=3, local={"batch_size": 7, "lr": 0.1}, strategy=strategy, **settings
+    ).summary
+    for baseline in summary["baselines"].values():
+        assert baseline["loss"] == pytest.approx(summary["metrics"]["loss"], rel=1e-6)
+    with pytest.raises(potluck.InputError, match=r"strategy\.seconds leaves open"):
+        lines.train(strategy=strategy | {"seconds": 1}, **settings)
+
+
 def test_a_checkpoint_without_its_outer_momentum_is_an_error(tmp_path):
     diloco(1, {"steps": 1}, tmp_path)
     path = tmp_path / "checkpoints" / "round-1.safetensors"

@@ -325,7 +325,10 @@ class Visit:
         hooks = hiding(Hooks(extra_loss, edit_gradients, after_step, loss), private)
         order = self.next_batches(examples, settings, shard)
         goal = self._call.until
-        loop = Stint(self.trainer, goal, len(self._fits)) if goal else self.trainer
+        hidden = bool(recipe.privacy or recipe.aggregation.secure)
+        loop = (
+            Stint(self.trainer, goal, len(self._fits), hides_loss=hidden) if goal else self.trainer
+        )
         fit = loop.fit(weights | private, examples, order, self.round, hooks, course)
         if private:
             self.private = fit.weights.only(private)

@@ -21,11 +21,11 @@ class Work:
     steps: int
     samples: int
     samples_per_second: float
-    losses: Tensor | float
-    """Summed over the steps. Reading it waits for a GPU, so that is left to whoever needs it."""
+    losses: Tensor | float | None
+    """Summed over the steps, unless it is private. Only reading it waits for a GPU."""
 
     def record(self, peer: str, epoch: int, time: float) -> PeerProgress:
-        loss = float(self.losses) / self.steps
+        loss = math.nan if self.losses is None else float(self.losses) / self.steps
         return PeerProgress(
             peer=peer,
             epoch=epoch,

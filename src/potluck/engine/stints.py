@@ -20,11 +20,12 @@ from potluck.tasks.contract import Examples
 class Stint:
     """Stands in for a trainer during one fit."""
 
-    def __init__(self, trainer: Trainer, goal: Goal, number: int) -> None:
+    def __init__(self, trainer: Trainer, goal: Goal, number: int, *, hides_loss: bool) -> None:
         """`number` is the fit's place among those of its step."""
         self._trainer = trainer
         self._goal = goal
         self._number = number
+        self._hides_loss = hides_loss
         self._samples = self._samples_before = 0
         self._losses: Tensor | float = 0.0
         """Summed over the steps."""
@@ -73,7 +74,9 @@ class Stint:
         speed = (self._samples - self._samples_before) / max(seconds, 1e-6)
         if now.loss is not None:
             self._losses = self._losses + now.loss.float()
-        return Work(now.number + 1, self._samples, speed, self._losses)
+        return Work(
+            now.number + 1, self._samples, speed, None if self._hides_loss else self._losses
+        )
 
     def _save(self, now: Iteration) -> None:
         checkpoint = {

@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import mean
 
 from potluck.aggregation.reducers import Gather
+from potluck.core.errors import InputError
 from potluck.core.steps import Federation, Reply, step
 from potluck.core.strategy import Site, State, Strategy
 from potluck.core.weights import Weights
@@ -27,6 +28,7 @@ from potluck.engine.sitestates import SiteStates
 from potluck.simulation.inprocess import InProcess
 from potluck.simulation.lonetables import LoneTables
 from potluck.simulation.machine import Machines
+from potluck.strategies.diloco import DiLoCo
 from potluck.strategies.fedavg import FedAvg
 from potluck.tasks.contract import Examples
 
@@ -37,18 +39,34 @@ Seat = Callable[[Coordinator, str], AbstractContextManager[Coordinator]]
 class Alone(Strategy):
     """Every site trains a model of its own, and shares nothing."""
 
+    keep: str | None = None
+
     def round(self, state: State, fed: Federation) -> State:
         fed.call(self.train, fed.sample(), send={"start": state.weights})
         return state
 
     @step()
     def train(self, site: Site, start: Weights) -> Reply:
-        site.state["weights"] = site.fit(site.state.get("weights", start)).weights
+        site.state["weights"] = site.fit(site.state.get("weights", start), keep=self.keep).weights
         return Reply()
 
     @step(weights=Gather())
     def show(self, site: Site) -> Reply:
         return Reply(weights=site.state["weights"])
+
+
+def batches_a_round(plan: Plan) -> int | None:
+    """At each site, unless the recipe counts epochs."""
+    local, strategy = plan.recipe.local, plan.recipe.strategy
+    if not isinstance(strategy, DiLoCo):
+        return local.steps
+    if strategy.seconds:
+        raise InputError(
+            "The baselines get as many batches as the sites, which strategy.seconds leaves open. "
+            "Set strategy.samples or local.steps in its place."
+        )
+    share = (strategy.samples or math.inf) / plan.cohort_size / local.batch_size
+    return math.ceil(min(share, local.steps or math.inf))
 
 
 class Baselines:
@@ -65,6 +83,7 @@ class Baselines:
             site: split for split in ("validation", "test") for site in plan.sizes(split)
         }
         self._sites = self._with_pool(host.sites)
+        self._keeps_optimizer = isinstance(plan.recipe.strategy, DiLoCo)
         # One pass over the pool is far quicker than one for each site, and gives the same
         # metrics, except for the user's own, which may be means over sites.
         pools = plan.objective.scores_rows_apart and not plan.recipe.evaluate.metrics
@@ -72,7 +91,10 @@ class Baselines:
 
     def alone(self, tables: LoneTables | None = None) -> Scores:
         """Text and images are prepared alike everywhere. Tables need each site's own way."""
-        strategy, sizes = Alone(), self._plan.sizes("train")
+        strategy, sizes = (
+            Alone(keep="inner" if self._keeps_optimizer else None),
+            self._plan.sizes("train"),
+        )
         sites = tables.for_training() if tables else self._sites
         seat = self._table_seats(tables) if tables else lambda run, site: nullcontext(run)
         split, personal = self._plan.headline_split, self._plan.is_judged_by_own_models
@@ -99,7 +121,8 @@ class Baselines:
     def pooled(self) -> Scores:
         sizes = self._plan.sizes("train")
         pool = {POOL: sum(sizes.values())}
-        with self._train("pooled", FedAvg(), self._sites, pool, len(sizes)) as run:
+        strategy = DiLoCo(lr=1, momentum=0) if self._keeps_optimizer else FedAvg()
+        with self._train("pooled", strategy, self._sites, pool, len(sizes)) as run:
             state, _ = run.checkpoints.load(run.checkpoints.rounds_done)
             own = self._site_scores(run, state.weights, list(self._own_split))
             return Scores(pooled=self._overall(run, state.weights), sites=own, site_means=[])
@@ -123,7 +146,8 @@ class Baselines:
     ) -> Iterator[Coordinator]:
         recipe = unprotected(self._plan.recipe)
         participation = Fraction(self._plan.cohort_size, len(self._plan.sizes("train")))
-        steps = recipe.local.steps and recipe.local.steps * steps_factor
+        steps = batches_a_round(self._plan)
+        steps = steps and steps * steps_factor
         recipe = recipe.model_copy(
             update={
                 "rounds": math.ceil(recipe.rounds * participation),

@@ -18,7 +18,7 @@ from potluck.engine.sitemodels import save_site_models
 from potluck.engine.sitestates import SiteStates
 from potluck.engine.summary import Summary
 from potluck.engine.team import Source, Team, make_host, threads_per_rank
-from potluck.simulation.baselines import Baselines
+from potluck.simulation.baselines import Baselines, batches_a_round
 from potluck.simulation.cohort.path import Route
 from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND
 from potluck.simulation.crowd import Crowd
@@ -72,6 +72,8 @@ def simulate(
     keep_freed_memory()
     rows = population.sites
     plan, host = prepare(recipe, population, folder.private / "sites")
+    if baselines:
+        batches_a_round(plan)  # refuses a budget that cannot be matched
     tables = LoneTables.of(plan, rows) if baselines else None
     del rows
     if not plan.sizes(plan.headline_split):

@@ -74,6 +74,9 @@ class DiLoCo(Strategy):
             state = state.replace(dealt=dealt + len(shards) * int(max(out.weights.values())))
         else:
             out = fed.call(self.train, fed.sample(), send=send, until=goal)
+        if self.samples or self.seconds:
+            for site, weight in out.weights.items():
+                fed.log("weight", weight, site)
         return self.update(state, out["delta"])
 
     @step(delta=Mean())

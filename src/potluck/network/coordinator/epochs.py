@@ -74,7 +74,11 @@ class Epoch:
             )
 
     def note_replies(self, samples: Mapping[str, int]) -> None:
-        self._replied = {site: int(min(n, self.most_samples)) for site, n in samples.items()}
+        """Under secure aggregation a reply counts no samples, so the last report stands."""
+        with self._lock:
+            for site, count in samples.items():
+                reported = self._records[site].samples if site in self._records else 0
+                self._replied[site] = int(min(count or reported, self.most_samples))
 
     def is_over(self) -> bool:
         """By what was reported, not estimated, so that a site that has died cannot end it."""
