@@ -14,6 +14,7 @@ from potluck.engine.evaluation import EvaluateSettings
 from potluck.engine.local import LocalSettings
 from potluck.engine.recipe import Recipe
 from potluck.strategies import STRATEGIES
+from potluck.strategies.atc.settings import AssignSettings, ContrastSettings
 
 ROOT = Path(__file__).parents[2]
 
@@ -50,7 +51,17 @@ def test_the_metric_example(clinics):
 
 
 @pytest.mark.parametrize(
-    "kind", [Recipe, DataSettings, Partition, LocalSettings, EvaluateSettings, *STRATEGIES.values()]
+    "kind",
+    [
+        Recipe,
+        DataSettings,
+        Partition,
+        LocalSettings,
+        EvaluateSettings,
+        AssignSettings,
+        ContrastSettings,
+        *STRATEGIES.values(),
+    ],
 )
 def test_every_setting_is_in_the_manual(kind):
     manual = "".join(page.read_text("utf-8") for page in (ROOT / "docs").glob("*.md"))

@@ -14,8 +14,9 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import hard_strategies, runs
+from support import atc, hard_strategies, runs
 from support.clinics import write_clinics
+from support.groups import write_groups
 from support.saboteurs import PROTECTED
 from support.strategies import FOR_TABLES
 
@@ -27,6 +28,15 @@ ISOLATED = Path(__file__).parents[2] / "benchmarks" / "isolated.sh"
 EVERY_STRATEGY = [*FOR_TABLES, "hard_strategies.py:Personal", "hard_strategies.py:TwoExchanges"]
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+
+
+def atc_job(folder, deaths):
+    """A worker dies between the two exchanges of a round."""
+    from text.tiny import write_model
+
+    recipe = write_groups(folder / "groups", write_model("bert", folder / "bert"))
+    shutil.copy(atc.__file__, recipe.parent)
+    return atc.settings("atc.py:Mortal", deaths=str(deaths)) | {"recipe": str(recipe), "threads": 1}
 
 
 def make_jobs(folder, deaths):
@@ -51,6 +61,7 @@ def make_jobs(folder, deaths):
         }
 
     jobs = {name: job(recipe, 10, name, 2) for name in EVERY_STRATEGY}
+    jobs["atc"] = atc_job(folder, deaths)
     jobs["protected"] = job(recipe, 10, "fedavg", 3) | PROTECTED
     return jobs | {"cohort": job(many, 1, "fedprox", 20), "doomed": job(recipe, 1, "fedavg", 1)}
 
@@ -63,8 +74,10 @@ def finished(tmp_path_factory):
     folder, deaths = tmp_path_factory.mktemp("hidden"), tmp_path_factory.mktemp("deaths")
     jobs = make_jobs(folder, deaths)
     outs = {name: folder / f"run-{number}" for number, name in enumerate(jobs)}
+    files = {"doomed": "123", "atc": ["site-dies"]}
     orders = [
-        jobs[name] | {"out": str(outs[name]), "deaths": 3 if name == "doomed" else 1}
+        jobs[name]
+        | {"out": str(outs[name]), "deaths": [f"{deaths}/{n}" for n in files.get(name, "1")]}
         for name in jobs
     ]
     (folder / "jobs.json").write_text(json.dumps(orders))
@@ -85,7 +98,7 @@ def ending(out):
 @needs_ray
 def test_runs_on_a_cluster_that_loses_workers_equal_those_in_process(finished, tmp_path):
     """One test, so that parallel test processes do not each start a cluster."""
-    for name in [*EVERY_STRATEGY, "protected", "cohort"]:
+    for name in [*EVERY_STRATEGY, "protected", "cohort", "atc"]:
         job, out = finished[name]
         potluck.run(**job, out=tmp_path / out.name, workers=1)
         machine = runs.summary(out)["machine"]
@@ -93,6 +106,7 @@ def test_runs_on_a_cluster_that_loses_workers_equal_those_in_process(finished, t
         assert (machine["ray"], machine["workers"]) == (True, 2), name
         assert (machine["path"] == "cohort") == (name == "cohort")
         assert runs.result(out) == runs.result(tmp_path / out.name), name
+    assert atc.result(out) == atc.result(tmp_path / out.name)
     assert "3 Ray workers in a row were lost" in ending(finished["doomed"][1])["error"]
 
 

@@ -1,6 +1,7 @@
 """Which built-in strategies suit the clinics' tables."""
 
 from potluck.strategies import STRATEGIES
+from potluck.strategies.atc.strategy import ATC
 from potluck.strategies.intake import Intake
 
-FOR_TABLES = [name for name, kind in STRATEGIES.items() if not issubclass(kind, Intake)]
+FOR_TABLES = [name for name, kind in STRATEGIES.items() if not issubclass(kind, Intake | ATC)]

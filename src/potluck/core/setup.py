@@ -17,6 +17,8 @@ class Setup:
     task: Settings
     sizes: Mapping[str, int]
     """The number of training rows at each site that trains."""
+    groups: Mapping[str, str]
+    """Each site's group, if the recipe has `[groups]`."""
     cohort_size: int
     build: Callable[[], nn.Module]
     """A new model on the CPU, in evaluation mode, as the sites start with it."""

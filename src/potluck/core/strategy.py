@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
@@ -113,6 +113,9 @@ class Site(Protocol):
     def rng(self, purpose: str) -> np.random.Generator:
         """Randomness that depends only on the seed, the round, the site and the purpose."""
 
+    def discard_state(self) -> None:
+        """Save nothing of what this step has done to the state so far."""
+
     def load(self, weights: Weights) -> nn.Module:
         """The site's model with these weights, in evaluation mode, until its next use."""
 
@@ -154,6 +157,13 @@ class Strategy(Settings):
     """A built-in strategy, or "file.py:Class"."""
     sites_per_round: Count | None = None
     """How many sites are drawn for each round. The default is all."""
+
+    exposes: ClassVar[str] = ""
+    """How it gives rows away, if it does. Each owner then has to approve each run."""
+
+    def files(self) -> list[str]:
+        """The settings' paths that the coordinator reads. A real one's owner registers them."""
+        return []
 
     def check(self, setup: Setup) -> None:
         """Raise `InputError` if the settings do not fit the run. No site has trained yet."""

@@ -140,7 +140,7 @@ class Host:
         if owner == "task" and self.recipe.groups:
             found = self.recipe.of(self.sites[site].group).task
         step: Callable[..., Reply] = getattr(found, method, None)  # type: ignore[assignment]
-        if not hasattr(step, "reducers"):
+        if not hasattr(step, "reducers") or not self.recipe.strategy.calls(name):
             raise RunError(f"This recipe has no step {name!r}.")
         return step
 
@@ -230,6 +230,9 @@ class Visit:
     @cached_property
     def state(self) -> dict[str, Message]:
         return self._host.load_state(self._errand)
+
+    def discard_state(self) -> None:
+        vars(self).pop("state", None)
 
     @contextmanager
     def _only_reading(self) -> Iterator[None]:

@@ -72,6 +72,7 @@ class Plan:
             root=recipe.data.root,
             task=recipe.task,
             sizes=self.sizes("train"),
+            groups=self.groups,
             cohort_size=self.cohort_size,
             build=lambda: Replica(self.objective, recipe.seed).model,
         )

@@ -55,6 +55,9 @@ def pack_recipe(recipe: Recipe) -> tuple[dict[str, Any], Bundle | None]:
     for table, key in _texts({name: part.get("task") for name, part in _parts(tables).items()}):
         if table[key] in files_outside:
             table[key] = Path(table[key]).name
+    for table, key in _texts(tables["strategy"]):
+        if table[key] in recipe.strategy.files():
+            table[key] = Path(table[key]).name
     if file := held_out_file(recipe):
         tables["contributions"]["held_out"] = file.name
     return tables, Bundle.collect(files) if files else None
@@ -142,7 +145,9 @@ class Allowed:
             file = recipe.contributions and recipe.contributions.held_out
             if file and file != Path(file).name:
                 raise InputError("contributions.held_out is a path, which a run cannot name.")
-            return [*services_of(recipe), *([file] if file else [])]
+            if paths := [path for path in recipe.strategy.files() if path != Path(path).name]:
+                raise InputError(f"The strategy's {paths[0]!r} is a path, which a run cannot name.")
+            return [*services_of(recipe), *([file] if file else []), *recipe.strategy.files()]
         own = recipe.hub and recipe.hub.peer_address(self.site)
         return [*recipe.of(recipe.group_of(self.site)).task.outside(), *([own] if own else [])]
 

@@ -71,6 +71,7 @@ def rehearse(
         run = runs.submit(_as_submitted(recipe, sites))
         if (stored := stage.store.runs.get(run)) and stored.order.code:
             stage.store.runs.approve_code(stored.signed, stored.order.code, OPERATOR)
+        stage.approve(run)
         _follow(runs, run, stage, recipe.rounds, progress)
         runs.pull(run, out)
         for site, home in homes.items():
@@ -132,6 +133,7 @@ class _Stage:
         self._stack = stack
         self._processes: dict[Path, subprocess.Popen[bytes]] = {}
         self._homes = 0
+        self._sites: list[Home] = []
         tables, self._bundle = pack_recipe(recipe)
         self._models = {}
         if is_base_model(tables["model"]["name"]):
@@ -142,8 +144,9 @@ class _Stage:
         stack.callback(self.store.database.close)
         models = [f"--model={name}={path or ''}" for name, path in self._models.items()]
         outside = [f"--outside={address}" for address in services_of(recipe)]
-        if held_out := held_out_file(recipe):
-            outside.append(f"--outside={held_out.name}={held_out}")
+        files = [recipe.data.root / Path(file).expanduser() for file in recipe.strategy.files()]
+        for file in filter(None, [held_out_file(recipe), *files]):
+            outside.append(f"--outside={file.name}={file}")
         self._start("serve", f"--store={self.store.path}", "--port=0", *models, *outside)
         deadline = time.monotonic() + START_SECONDS
         while self.store.setting("url") is None:
@@ -179,6 +182,13 @@ class _Stage:
             Desk(home, connection).publish(policy)
         machine = f"--device={recipe.device}", f"--threads={threads}"
         self._start("site", "start", f"--home={home.path}", *machine)
+        self._sites.append(home)
+
+    def approve(self, run: str) -> None:
+        """As each owner would have to, where a standing approval is not enough."""
+        for home in self._sites if self._recipe.strategy.exposes else ():
+            with changing_policy(home) as policy:
+                policy.decisions[run] = True
 
     def require_alive(self) -> None:
         for log, process in self._processes.items():

@@ -1,6 +1,8 @@
 """How sites learn together: one file for each method, with both of its halves."""
 
 from potluck.core.strategy import Strategy
+from potluck.strategies.atc.mixing import MixingATC
+from potluck.strategies.atc.strategy import ATC
 from potluck.strategies.diloco import DiLoCo
 from potluck.strategies.ditto import Ditto
 from potluck.strategies.fedavg import FedAvg
@@ -25,5 +27,7 @@ STRATEGIES: dict[str, type[Strategy]] = {
         FedU,
         FedEma,
         DiLoCo,
+        ATC,
+        MixingATC,
     )
 }

@@ -25,15 +25,15 @@ def start_nodes(hidden):
 
 
 def run(job, address):
-    deaths = Path(job["model"]["args"]["deaths"])
-    for death in range(job.pop("deaths")):
-        (deaths / str(death)).touch()
+    deaths = list(map(Path, job.pop("deaths")))
+    for death in deaths:
+        death.touch()
     try:
         potluck.run(**job, ray=address)
         error = None
     except potluck.RunError as failure:
         error = str(failure)
-    return {"error": error, "deaths_left": len(list(deaths.iterdir()))}
+    return {"error": error, "deaths_left": sum(death.exists() for death in deaths)}
 
 
 folder = Path(sys.argv[1])

@@ -74,6 +74,8 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
         sections["Who gets it"].append(
             f"{validator} sees each site's update, and reports its loss on its own held-out rows."
         )
+    if recipe.strategy.exposes:
+        sections["It gives your rows away"] = [recipe.strategy.exposes]
     if bundle := request.signed.bundle:
         sections["Its own code"] = [
             "It can read and send anything that this account can. Read it before you approve.",
@@ -145,7 +147,9 @@ def _leaving(request: Request) -> list[str]:
             lines.append(f"Whatever the submitter's own {name} sends.")
             continue
         owner = type(getattr(_own_recipe(request), name))
-        for _, method in inspect.getmembers(owner, lambda m: hasattr(m, "reducers")):
+        for step, method in inspect.getmembers(owner, lambda m: hasattr(m, "reducers")):
+            if not received.preview.strategy.calls(f"{name}.{step}"):
+                continue
             lines.append((inspect.getdoc(method) or ", ".join(method.reducers)).split("\n\n")[0])
     outside = [] if received.own_task else _own_recipe(request).task.outside()
     lines += [f"Rows or generated text may go to {url}." for url in outside if "://" in url]

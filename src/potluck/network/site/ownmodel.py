@@ -40,7 +40,8 @@ def write_own_model(request: Request, folder: Path) -> None:
         kept = messages.load(path)
     except (OSError, messages.DamagedMessage) as error:
         raise InputError(f"{path} is damaged. Restore it from a backup.") from error
-    recipe = request.recipe.open(request.folder / "root", Allowed(policy.models, policy.outside))
+    allowed = Allowed(policy.models, policy.outside, request.home.name)
+    recipe = request.recipe.open(request.folder / "root", allowed)
     if registered := policy.datasets.get(request.dataset):
         group = recipe.group_of(request.home.name)
         recipe = recipe.with_data(group, data_settings(registered, recipe.of(group)))

@@ -53,6 +53,7 @@ class Request:
         order = self.signed.order
         standing = policy.datasets[self.dataset].approves_in_advance(order.submitter)
         stands = standing and order.submitter in policy.pins
+        stands &= not self.recipe.preview.strategy.exposes
         if not (policy.decisions.get(self.id) or stands):
             return Verdict(reason=AWAITS_OWNER)
         if order.code is not None and order.code not in policy.code:

@@ -61,6 +61,10 @@ class Corruption:
         text = torch.cat([sentences[place] for place in torch.randperm(len(sentences))])
         return torch.cat([opening, self._infilled(text), closing])
 
+    def unopened(self, ids: Tensor) -> Tensor:
+        """What a decoder writes: its start token stands for any that open the text."""
+        return torch.cat(self._framed(ids)[1:])
+
     def _infilled(self, text: Tensor) -> Tensor:
         covered = int(COVERED_SHARE * len(text) + torch.rand(()))
         spans: list[int] = []

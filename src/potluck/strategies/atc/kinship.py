@@ -68,3 +68,9 @@ def mix(
             for name, tensor in updates[site].items():
                 mean[name].add_(tensor, alpha=share / whole)
     return mean
+
+
+def mean(models: Mapping[str, Weights], examples: Mapping[str, float] | None = None) -> Weights:
+    """By examples, or else with each site alike."""
+    mixed = mix(models, examples or dict.fromkeys(models, 1), models, 0)
+    return mixed.typed_like(next(iter(models.values())))

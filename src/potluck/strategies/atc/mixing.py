@@ -1,0 +1,86 @@
+"""ATC with the paper's synthetic set, which is mixed from the sites' own text and leaks it."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, cast
+
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from potluck.aggregation.reducers import Gather
+from potluck.core.errors import InputError, RunError
+from potluck.core.settings import Positive
+from potluck.core.setup import Setup
+from potluck.core.steps import Federation, Reply, step
+from potluck.core.strategy import Site, State
+from potluck.core.weights import Weights
+from potluck.strategies.atc.corruption import Corruption
+from potluck.strategies.atc.replies import fitting, shaped
+from potluck.strategies.atc.settings import ContrastSettings
+from potluck.strategies.atc.strategy import ATC
+from potluck.strategies.atc.synthetic import Synthetic, from_tokens, inferring, model_with
+
+
+class MixingATC(ATC):
+    name: str = "atc-mixing"
+    primary: Annotated[Positive, Field(le=1)] = 0.5
+    """The share of each record that is one site's text. The other sites divide the rest."""
+
+    exposes: ClassVar[str] = (
+        "The encoder's state for each token of some of your training texts goes to the "
+        "coordinator, and mixed with those of other sites to every site. Expect that all of "
+        "them can read those texts."
+    )
+
+    def equip(self, model: Any) -> None:
+        super().equip(model)
+        if "masked-lm" not in self.pretexts:
+            model.mlm = model.masked_lm_head()
+
+    def synthesise(self, settings: ContrastSettings, state: State, fed: Federation) -> Synthetic:
+        cohort, model = fed.sample(), model_with(fed.setup, state.weights | state.spare)
+        records = min(settings.records, *(fed.sizes[site] for site in cohort))
+        out = fed.call(
+            self.reveal,
+            cohort,
+            send={"records": records},
+            each=lambda site: {"weights": self.model_for(state, site)},
+        )
+        shape = records, min(settings.length, model.longest), model.width
+        (states,) = fitting(out, hidden=shaped(*shape)).values()
+        if len(states) < 2:
+            raise RunError("Only one site sent its states, and a mix of one is that site's text.")
+        primaries = fed.rng("primaries").integers(len(states), size=records).tolist()
+        hidden = blend([states[site].float() for site in sorted(states)], primaries, self.primary)
+        with inferring(model):
+            tokens = torch.stack([model.mlm(record).argmax(-1) for record in hidden])
+        return Synthetic(hidden=hidden, tokens=tokens, mask=hidden.any(-1).long())
+
+    @step(hidden=Gather())
+    def reveal(self, site: Site, weights: Weights, records: int) -> Reply:
+        """Once, the encoder's state for each token of your first training texts."""
+        settings, model = cast(ContrastSettings, self.contrast), cast(Any, site.load(weights))
+        site.discard_state()
+        length = min(settings.length, model.longest)
+        examples = cast(Any, site).data.examples["train"]
+        first = examples.batch(torch.arange(min(records, settings.records))).inputs["ids"]
+        crop = Corruption.of(model.tokenizer).crop
+        hidden = from_tokens(model, [crop(ids, length) for ids in first])["hidden"]
+        return Reply(hidden=functional.pad(hidden, (0, 0, 0, length - hidden.shape[1])))
+
+    def check_synthetic(self, setup: Setup) -> None:
+        if not self.contrastive or self.contrastive.public is not None:
+            raise InputError(
+                f"{self.name} makes the contrastive loss's records of the sites' own text. "
+                'With strategy.contrast.public, or without that loss, set strategy.name = "atc".'
+            )
+        if setup.cohort_size < 2:
+            raise InputError(f"{self.name} needs two sites in a round, to mix their text.")
+
+
+def blend(states: Sequence[Tensor], primaries: Sequence[int], primary: float) -> Tensor:
+    """Each site's states are [records, length, width], and each record has a primary site."""
+    shares = torch.full((len(states), len(primaries)), (1 - primary) / (len(states) - 1))
+    shares[list(primaries), torch.arange(len(primaries))] = primary
+    return (torch.stack(list(states)) * shares[..., None, None]).sum(0)
