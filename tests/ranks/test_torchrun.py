@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from support import runs
 from support.clinics import write_clinics, write_csv
 from support.deployment import PATIENCE_SECONDS, Deployment
+from support.stripes import write_sites
 from text.tiny import write_model
 
 import potluck
@@ -126,6 +127,7 @@ def machines(tmp_path_factory):
     def faulty(fault):
         return TABLE | {"model": {"name": "mine.py:Faulty", "args": {"fault": fault}}}
 
+    images = write_sites(folder)
     chat = {"kind": "chat", "prompt": "q", "answer": "a", "max_new_tokens": 4, "generate": True}
     spy = {"name": "mine.py:Spy", "args": {"log": str(folder / "passes")}}
     recipes = {
@@ -146,6 +148,10 @@ def machines(tmp_path_factory):
         "personal": TABLE | PERSONAL,
         "diloco": TABLE
         | {"rounds": 2, "local": {"batch_size": 7}, "strategy": {"name": "diloco", "samples": 30}},
+        "views": images(
+            task={"method": "moco-v2"}, data={"test": {"east": "test.npz"}}, evaluate={"every": 3}
+        ),
+        "lone-views": images(local={"batch_size": 3}),
         "dies": faulty("dies"),
     }
     recipes["spy"]["data"] = {"path": "south.csv", "validation": 0.225}
@@ -183,6 +189,14 @@ def test_a_chat_model_weighs_tokens_and_cuts_its_batches_as_on_one_rank(machines
     assert runs.summary(run)["sites"]["site-1"]["validation_rows"] == 5
     assert {"perplexity", "bleu"} <= runs.summary(run)["metrics"].keys()
     assert_alike(run, on_one_rank(machines, "chat", tmp_path), "adapter_model.safetensors")
+
+
+def test_each_rank_compares_its_own_views_and_all_images_vote(machines, tmp_path):
+    run, alone = machines[0] / "views", on_one_rank(machines, "views", tmp_path)
+    first = {"round": 0, "metric": "knn_accuracy"}
+    assert runs.records(run, **first) == runs.records(alone, **first) != []
+    assert runs.summary(run)["status"] == "done"
+    assert "each of 2 ranks" in (machines[0] / "lone-views.error").read_text()
 
 
 def test_batches_of_one_row_are_shared_out_too(machines, tmp_path):

@@ -19,6 +19,7 @@ from support.clinics import write_clinics
 from support.groups import write_groups
 from support.saboteurs import PROTECTED
 from support.strategies import FOR_TABLES
+from support.stripes import write_sites
 
 import potluck
 from potluck.simulation.cluster.connection import share_cluster
@@ -62,6 +63,9 @@ def make_jobs(folder, deaths):
 
     jobs = {name: job(recipe, 10, name, 2) for name in EVERY_STRATEGY}
     jobs["atc"] = atc_job(folder, deaths)
+    images = write_sites(recipe.parent)()
+    jobs["images"] = job(recipe, 10, "pgfed", 2) | {"recipe": images, "local": {"steps": 4}}
+    jobs["images"]["strategy"]["intake"] = "fedema"
     jobs["protected"] = job(recipe, 10, "fedavg", 3) | PROTECTED
     return jobs | {"cohort": job(many, 1, "fedprox", 20), "doomed": job(recipe, 1, "fedavg", 1)}
 
@@ -98,7 +102,7 @@ def ending(out):
 @needs_ray
 def test_runs_on_a_cluster_that_loses_workers_equal_those_in_process(finished, tmp_path):
     """One test, so that parallel test processes do not each start a cluster."""
-    for name in [*EVERY_STRATEGY, "protected", "cohort", "atc"]:
+    for name in [*EVERY_STRATEGY, "images", "protected", "cohort", "atc"]:
         job, out = finished[name]
         potluck.run(**job, out=tmp_path / out.name, workers=1)
         machine = runs.summary(out)["machine"]

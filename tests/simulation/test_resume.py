@@ -13,6 +13,7 @@ import psutil
 import pytest
 from support import runs
 from support.clinics import write_clinics
+from support.stripes import write_sites
 
 import potluck
 
@@ -117,6 +118,17 @@ def test_sites_own_models_survive_kills(recipe, tmp_path, strategy):
     potluck.run(recipe, out=broken, **SETTINGS | options)
     assert runs.result(broken) == runs.result(whole)
     assert len(list(broken.glob("sites/*"))) == 3
+
+
+@pytest.mark.parametrize("method", ["byol", "moco-v2"])
+def test_targets_queues_and_scalers_outlive_kills(tmp_path, method):
+    recipe = write_sites(tmp_path / "data")(task={"method": method})
+    options = {"strategy": {"name": "pgfed", "intake": "fedema", "momentum": 0.5}, "workers": 1}
+    potluck.run(recipe, out=tmp_path / "unbroken", **SETTINGS | options)
+    for name in (".round-2.safetensors.draft", "3-1.safetensors"):
+        assert killed(recipe, tmp_path / "run", lambda _, p, name=name: p.endswith(name), **options)
+    potluck.run(recipe, out=tmp_path / "run", **SETTINGS | options)
+    assert runs.result(tmp_path / "run") == runs.result(tmp_path / "unbroken")
 
 
 def test_baselines_resume_too(recipe, tmp_path):

@@ -93,6 +93,7 @@ class Host:
         compute = Compute.choose(recipe.device, recipe.precision, objective.gains_from_bf16)
         if self.ranks:
             self.ranks.check_device(compute.device)
+            recipe.task.check_batch(recipe.local.batch_size, self.ranks.size)
         groups = [data.group for data in self.sites.values()] if recipe.groups else [None]
         self.trainers = {g: self._trainer(g, objective, compute) for g in dict.fromkeys(groups)}
         self.trainer = self.trainers[groups[0]]

@@ -224,8 +224,8 @@ class Task(Settings):
         """
         return {}
 
-    def check_batch(self, size: int) -> None:
-        """Refuse a `local.batch_size` that the task cannot learn from."""
+    def check_batch(self, size: int, ranks: int = 1) -> None:
+        """Refuse a `local.batch_size` that the task cannot learn from, once ranks share it."""
 
     def image_column(self, rows: Rows) -> str | None:
         """The column of images that the task reads. Rows whose image is unreadable are skipped."""

@@ -22,4 +22,4 @@ class Net(nn.Module):
             for death in sorted(self.deaths.iterdir()):
                 death.unlink()
                 os.kill(os.getpid(), signal.SIGKILL)
-        return self.layers(x)
+        return self.layers(x.flatten(1))

@@ -84,11 +84,12 @@ class SelfSupervised(Task):
         local = {"optimizer": "adam", "batch_size": 128, "drop_last": True, "schedule": "cosine"}
         return {"model": {} if "init" in model else {"name": "cnn"}, "local": local}
 
-    def check_batch(self, size: int) -> None:
-        if size < 2:
+    def check_batch(self, size: int, ranks: int = 1) -> None:
+        if size < 2 * ranks:
+            where = f", at each of {ranks} ranks" * (ranks > 1)
             raise InputError(
-                f"{self.method} compares the images of a batch with each other, so "
-                f"local.batch_size cannot be {size}. Raise it to 2 or more; 128 is usual."
+                f"{self.method} compares the images of a batch with each other{where}, so "
+                f"local.batch_size cannot be {size}. Raise it to {2 * ranks} or more; 128 is usual."
             )
 
     def named_columns(self) -> list[str]:
