@@ -2,10 +2,11 @@ import pytest
 import torch
 from torch import nn
 
+from potluck.models.networks.cnn import CNN
 from potluck.models.networks.lenet import LeNet
 from potluck.models.networks.linear import Linear
 from potluck.models.networks.mlp import MLP
-from potluck.models.networks.resnet import ResNet18
+from potluck.models.networks.resnet import ResNet18, ResNet50
 
 
 def size(model):
@@ -47,6 +48,19 @@ def test_resnet_has_torchvisions_parameters():
     names = model.state_dict().keys()
     assert len(names) == 122
     assert {"conv1.weight", "layer2.0.downsample.1.running_var", "fc.bias"} <= names
+
+
+def test_resnet50_has_torchvisions_size_and_2048_features():
+    with torch.device("meta"):
+        assert size(ResNet50(3, 224, 224, 1000)) == 25_557_032
+        assert ResNet50(3, 32, 32, None)(torch.zeros(2, 3, 32, 32)).shape == (2, 2048)
+
+
+@pytest.mark.parametrize("shape", [(1, 1, 1), (1, 28, 28), (3, 65, 33), (3, 224, 224)])
+def test_the_cnn_stays_small_for_any_images(shape):
+    model = CNN(*shape, None)
+    assert model(torch.rand(2, *shape)).shape == (2, 256)
+    assert size(model) < 1_200_000
 
 
 def test_resnet_trains_on_one_tiny_image():

@@ -147,6 +147,13 @@ def test_folders_without_labels_and_with_unreadable_images(recipe, tmp_path, cli
     np.testing.assert_allclose(found, embed(run.model, stripes(3)[0]), atol=1e-6)
 
 
+def test_init_drafts_a_recipe_for_images_without_labels(cli, tmp_path):
+    write_folder(tmp_path / "scans", 24, labelled=False)
+    assert cli("init", "scans").status == 0
+    checked = cli("check", "recipe.toml")
+    assert (checked.status, "byol" in checked.out) == (0, True)
+
+
 def test_collapse_is_warned_of_once(recipe, tmp_path, caplog):
     blind = "\n    def forward(self, x):\n        return super().forward(0 * x)\n"
     with caplog.at_level(logging.WARNING):

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from support.stripes import write_folder
 from tasks.harness import CPU, everything, objective, rows, tensors
 
+import potluck
 from potluck.core.errors import InputError
 from potluck.data import images
 from potluck.tasks.classification import Classification
@@ -85,6 +87,14 @@ def test_orientation_transparency_palettes_and_sixteen_bits():
     ]
     corners = inputs(list(map(file, plain)))[:, :, 0, 0]
     np.testing.assert_allclose(corners, [[1, 1, 1], [1, 0, 0], [0.2] * 3], atol=1e-6)
+
+
+def test_a_folders_files_are_read_and_the_unreadable_ones_skipped(tmp_path):
+    write_folder(tmp_path, 10)
+    (tmp_path / "down" / "empty.png").touch()
+    recipe = {"rounds": 5, "data": {"path": str(tmp_path)}, "task": {"kind": "classification"}}
+    summary = potluck.run(recipe).summary
+    assert (summary["dropped_rows"], summary["metrics"]["accuracy"]) == (1, 1)
 
 
 def test_bad_images_are_named(monkeypatch):

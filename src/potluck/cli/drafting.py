@@ -36,7 +36,7 @@ _COMMENTS = {
     "task.kind": ", ".join(TASKS),
     "task.label": "the inputs are all other columns, unless features or text names them",
     "model.lora": "train small adapters; without this line, the whole model trains",
-    "model.name": 'linear, mlp, lenet, resnet18, "net.py:Net"; for text, a Hugging Face id',
+    "model.name": 'linear, mlp, lenet, cnn, resnet18, "net.py:Net"; for text, a Hugging Face id',
     "local.optimizer": "sgd, adam or adamw",
     "local.epochs": "in each round; or steps = 100",
     "strategy.name": "fedavg, fedprox, fedavgm, fedadam, fedyogi or scaffold",
@@ -85,9 +85,14 @@ def _guess(files: Sequence[str], given: Mapping[str, Any], folder: Path) -> dict
         adapted = task["kind"] != "extractive-qa" and not scratch
         return {"data": data, "task": task, "model": {"lora": {"rank": 8}} if adapted else {}}
 
+    images = any(is_image(column.type) for column in read[0].table.schema)
+    usual = "self-supervised" if images and read[0].table.num_columns == 1 else None
+    if chosen["task"].get("kind", usual) == "self-supervised":
+        data = _guess_sources(files, read[0], None, folder, images)
+        return {"data": data, "task": {"kind": "self-supervised"}}
+
     label = chosen["task"].get("label") or _guess_label(read[0])
     labels = [rows.column(label[0] if isinstance(label, list) else str(label)) for rows in read]
-    images = any(is_image(column.type) for column in read[0].table.schema)
     kind = "regression" if all(map(_is_quantity, labels)) and not images else "classification"
     data = _guess_sources(files, read[0], label, folder, images)
     text = chosen["task"].get("text") or text_inputs(read[0], label)

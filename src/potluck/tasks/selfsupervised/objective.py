@@ -39,6 +39,10 @@ class EncoderObjective(NetworkObjective):
         super().__init__(inputs, None, model, root)
         self._task = task
 
+    @property
+    def gains_from_bf16(self) -> bool:
+        return self._settings.name in ("cnn", "resnet18", "resnet50")
+
     def build(self) -> nn.Module:
         encoder = super().build()
         return self._task.around(encoder, self.count_features(encoder), self._settings.name)
