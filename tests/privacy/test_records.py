@@ -16,6 +16,7 @@ from potluck.core.errors import InputError
 from potluck.engine.privacy import clipping, secrecy
 from potluck.engine.privacy.accounting import Spend, epsilon
 from potluck.models.networks.lenet import LeNet
+from potluck.models.networks.linear import Linear
 from potluck.strategies.fedavg import FedAvg
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="It needs a GPU.")
@@ -66,6 +67,7 @@ class Mixing(nn.Sequential):
 
 MODELS = {
     "mlp": (lambda: nn.Sequential(nn.Linear(5, 7), nn.ReLU(True), nn.Linear(7, 3)), (5,), True),
+    "linear": (lambda: Linear(16, 3), (1, 4, 4), True),
     "lenet": (lambda: LeNet(1, 16, 16, 3), (1, 16, 16), True),
     "a layer used twice": (Twice, (5,), True),
     "a bare parameter": (Bare, (5,), False),

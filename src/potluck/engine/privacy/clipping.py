@@ -79,7 +79,7 @@ class Together:
         self._gradients = opacus.GradSampleModule.GRAD_SAMPLERS
         self._norms = opacus.GradSampleModuleFastGradientClipping.NORM_SAMPLERS[nn.Linear]
         self.layers = [layer for layer in model.modules() if _trained(layer)]
-        if any(type(layer) not in self._gradients for layer in self.layers):
+        if any(_kind(layer) not in self._gradients for layer in self.layers):
             raise Unsuited
 
     def add(self, sums: Sums, batch: Batch, layout: Layout, loss: Loss, bound: float) -> None:
@@ -92,13 +92,16 @@ class Together:
         while uses:
             layer, *sides = uses.pop()
             inputs, backwards = map(layout.by_record, sides)
+            if isinstance(layer, nn.Linear):  # a subclass may flatten its inputs
+                inputs = inputs.reshape(*backwards.shape[:-1], layer.in_features)
             alone = all(counts[parameter] == 1 for parameter in _trained(layer))
-            if type(layer) is nn.Linear and inputs.ndim == 2 and alone:
+            if isinstance(layer, nn.Linear) and inputs.ndim == 2 and alone:
                 # An outer product's norm is known without forming it, which saves most of the work.
                 squares += sum(n.square() for n in self._norms(layer, [inputs], backwards).values())
                 factored.append((layer, inputs, backwards))
                 continue
-            for parameter, each in self._gradients[type(layer)](layer, [inputs], backwards).items():
+            sampler = self._gradients[_kind(layer)]
+            for parameter, each in sampler(layer, [inputs], backwards).items():
                 whole[parameter] = whole[parameter] + each if parameter in whole else each
         squares += sum(each.reshape(len(each), -1).square().sum(1) for each in whole.values())
         if not squares.isfinite().all():
@@ -133,6 +136,10 @@ class Together:
         found = torch.autograd.grad(total, [use.output for use in uses], allow_unused=True)
         pairs = zip(uses, found, strict=True)
         return [(use.layer, use.inputs, back) for use, back in pairs if back is not None]
+
+
+def _kind(layer: nn.Module) -> type[nn.Module]:
+    return nn.Linear if isinstance(layer, nn.Linear) else type(layer)
 
 
 def _trained(layer: nn.Module) -> list[Tensor]:

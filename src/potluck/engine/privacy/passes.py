@@ -1,5 +1,6 @@
 """How a sample of records goes through the model: several in a pass where that is safe."""
 
+import logging
 import math
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,6 +30,8 @@ from potluck.tasks.contract import Batch
 from potluck.tasks.custom import DatasetObjective
 from potluck.tasks.objective import SupervisedObjective
 from potluck.tasks.text.decoding import DecoderObjective
+
+log = logging.getLogger(__name__)
 
 GRADIENT_VALUES = 2**26
 """The most values that the gradients of one pass's records may come to."""
@@ -72,6 +75,8 @@ class Passes:
         """Add the drawn records' clipped gradients. With `apart`, no two share a pass."""
         if not (apart or self._has_tried):
             self.together, self._has_tried = self._try_together(records, loss, bound), True
+            if not self.together:
+                log.info("Each record takes a pass of its own through this model, which is slower.")
         if apart or not self.together:
             one_by_one(sums, self._pieces(records, drawn), loss, bound)
             return
