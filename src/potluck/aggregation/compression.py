@@ -68,13 +68,13 @@ class Compression(Protection):
             update = reply.fields[field]
             if not isinstance(update, Weights) or shape_digest(update.parameters) not in shapes:
                 raise ValueError(f"To be compressed, {field} must be a change to Weights sent.")
-            vector = flatten(update.parameters)
-            if field in lost and reply.weight:  # a reply without weight carries nothing home
+            vector, slot = flatten(update.parameters), f"{field} {shape_digest(update.parameters)}"
+            if slot in lost and reply.weight:  # a reply without weight carries nothing home
                 # Other fields are running totals, such as controls, which may lose nothing.
-                vector.add_(lost.pop(field), alpha=self._decay if field == "delta" else 1)
+                vector.add_(lost.pop(slot), alpha=self._decay if field == "delta" else 1)
             reply.fields[field] = _encoded(self._up, vector, update)
             if reply.weight:
-                lost[field] = vector.sub_(self._up.decode(reply.fields[field]["code"], len(vector)))
+                lost[slot] = vector.sub_(self._up.decode(reply.fields[field]["code"], len(vector)))
         site.state[key] = {**copies, "lost": lost}
         return reply
 

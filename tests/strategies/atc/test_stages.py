@@ -33,7 +33,7 @@ def watch(recipe, out, chosen, absent=None, kind=ATC, spoil=None, **more):
 
         def call(self, step, sites, send=None, each=None):
             key = self.fed.round, step.__name__
-            sent = {site: (send or {}) | each(site) for site in sites}
+            sent = {site: (send or {}) | (each(site) if each else {}) for site in sites}
             present = [site for site in sites if site not in (absent or {}).get(key, ())]
             out = self.fed.call(step, present, send=send, each=each)
             calls[key] = SimpleNamespace(sent=sent, out=out)
@@ -181,20 +181,26 @@ def test_vanilla_is_fedavg(recipe, tmp_path):
     assert not (tmp_path / "vanilla" / "findings").exists()
 
 
-def test_sites_that_drop_out_at_any_exchange_are_left_alone_and_catch_up(recipe, tmp_path):
+def test_sites_that_drop_out_or_send_nonsense_are_left_alone_and_catch_up(recipe, tmp_path, caplog):
     absent = {
         (1, "pretrain"): ["east"],
         (2, "pretrain"): ["west"],
         (3, "prepare"): ["east"],
-        (3, "train"): ["west"],
         (4, "prepare"): ["colours-1"],
     }
-    run = watch(recipe, tmp_path, settings(contrast={"neighbours": 2}), absent)
+
+    def spoil(key, out):
+        if key != (3, "train"):
+            return out
+        return replace(out, fields=out.fields | {"delta": {**out["delta"], "west": torch.zeros(3)}})
+
+    run = watch(recipe, tmp_path, settings(contrast={"neighbours": 2}), absent, spoil=spoil)
     states, calls = run.states, run.calls
 
     assert "east" not in states[1].models
     assert states[3].models["east"] is states[2].models["east"]
     assert states[3].models["west"] is states[1].models["west"]
+    assert "site 'west' is left out: its delta does not fit" in caplog.text
     assert "east" not in calls[3, "train"].sent
     assert [site for site, sent in calls[4, "prepare"].sent.items() if "briefing" in sent] == [
         "east"
@@ -204,26 +210,29 @@ def test_sites_that_drop_out_at_any_exchange_are_left_alone_and_catch_up(recipe,
     assert set(found(run, "neighbours")[1]["neighbours"]) == set(SITES) - {"colours-1"}
 
 
-def test_a_reply_of_another_shape_is_left_out(recipe, tmp_path, caplog):
-    def spoil(key, out):
-        field, site = {"prepare": ("summaries", "east"), "train": ("delta", "west")}[key[1]]
-        return replace(out, fields=out.fields | {field: {**out[field], site: torch.zeros(3)}})
+def test_without_contrast_the_models_of_assign_are_averaged(recipe, tmp_path):
+    run = watch(recipe, tmp_path, settings(assign={"rounds": 1}, contrast=False) | {"rounds": 2})
+    call = run.calls[2, "average"]
+    rows = [call.out.weights[site] for site in SITES]
+    starts = [flat(call.sent[site]["weights"]) for site in SITES]
+    expected = np.average(starts, axis=0, weights=rows) + flat(call.out["delta"])
 
-    run = watch(recipe, tmp_path, settings(assign=False) | {"rounds": 1}, spoil=spoil)
+    assert len({start.tobytes() for start in starts}) == 3
+    np.testing.assert_allclose(flat(run.states[2].weights), expected, atol=1e-6)
+    assert not run.states[2].models
 
-    assert set(run.states[1].models) == set(SITES) - {"east", "west"}
-    assert "site 'east' is left out: its summaries does not fit" in caplog.text
 
-
-def test_t5_with_sampling_and_an_unseen_site(recipe, tmp_path):
+def test_t5_with_sampling_compression_and_an_unseen_site(recipe, tmp_path):
     from text.tiny import write_model
 
     model = {"name": write_model("t5", tmp_path / "t5")}
-    chosen = settings(assign={"tasks": ["denoising", "masked-lm"]}, sites_per_round=3)
+    chosen = settings(assign={"rounds": 3}, sites_per_round=3)
+    chosen |= {"rounds": 5, "compression": {"method": "int8"}}
     evaluate = {"rounds": [], "unseen": ["colours-2"]}
     run = watch(recipe, tmp_path / "run", chosen, model=model, evaluate=evaluate)
 
-    for round in (3, 4):
+    assert len({entry["task"] for entry in found(run, "clusters")}) == 2
+    for round in (4, 5):
         cohort = list(run.calls[round, "prepare"].sent)
         assert (len(cohort), list(run.calls[round, "train"].sent)) == (3, cohort)
     assert not any("colours-2" in call.sent for call in run.calls.values())

@@ -177,7 +177,8 @@ class ATC(Strategy):
         def own(site: str) -> dict[str, Message]:
             parcel = self._parcel(state, site)
             if self.contrastive and summaries and site in state.rankings:
-                near, far = peers(*state.rankings[site], summaries, self.contrastive.cap)
+                ranking, kin = state.rankings[site]
+                near, far = peers(ranking, kin, summaries, self.contrastive.cap)
                 if near and far:
                     parcel["near"] = torch.stack([summaries[peer] for peer in near]).mean(0)
                     parcel["far"] = torch.stack([summaries[peer] for peer in far])
@@ -308,7 +309,8 @@ class ATC(Strategy):
 
 
 def _whole(state: State, site: str) -> Weights:
-    return state.models.get(site) or state.weights | state.spare
+    own: Weights = state.models.get(site) or state.weights | state.spare
+    return own
 
 
 def _parts(weights: Weights, *tasks: Pretext) -> Weights:
