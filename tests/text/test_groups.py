@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from support.groups import write_groups
-from support.runs import records, result, summary, tensors
+from support.runs import records, summary, tensors
 
 import potluck
 
@@ -141,7 +141,7 @@ def test_workers_and_a_resume_from_moved_data_change_nothing(tiny, tmp_path, cli
         == 0
     )
     straight, resumed = Path("straight"), Path("resumed")
-    assert result(resumed)[2]["sites"] == result(straight)[2]["sites"]
+    assert summary(resumed)["sites"] == summary(straight)["sites"]
     for site in SITES:
         torch.testing.assert_close(
             *(tensors(run / "sites", site) for run in (straight, resumed)), atol=0, rtol=0
