@@ -16,6 +16,8 @@ from potluck.aggregation.secure.vectors import Wrapping, add_mask
 from potluck.core.errors import RunError
 from potluck.core.weights import Weights
 from potluck.engine.attendance import NoReplies
+from potluck.engine.secure.answers import Checked, MaskedVectors
+from potluck.engine.secure.sites import TOLD
 
 FLOATS = st.floats(-1e300, 1e300)
 
@@ -88,7 +90,7 @@ def test_two_of_five_cannot_unmask():
 
 
 def test_the_step_is_within_the_stated_share_of_the_range():
-    """Whole multiples of 2**-20 add exactly in fp32, so only the fixed point can be off."""
+    """The large values cancel, so the rounding of the small ones shows."""
     small = torch.arange(1000) * 2.0**-30
     peak = torch.cat([torch.ones(1), torch.zeros(999)])
     out = Holders(
@@ -193,3 +195,29 @@ def test_a_reply_may_demand_a_size_of_sum_and_hide_its_largest_value():
     assert ranges(0.001) == ranges(7.0) != ranges(70.0)
     with pytest.raises(NoReplies, match="needs 4 sites, and has 3"):
         ranges(1.0, {"a": MASKING, "b": MASKING})
+
+
+def test_a_site_holds_to_its_demand_when_the_coordinator_does_not():
+    def overlook(step, site, message):
+        if step == "holdings.give reply":
+            message[TOLD]["fewest"] = 2
+
+    replies = dict.fromkeys("abcde", Demanding(fewest=5, total=1, mean=0))
+    with pytest.raises(RunError, match="no secure sum of 4 sites: it needs 5"):
+        Holders(replies, {"a": MASKING}, overlook).sum()
+
+
+@pytest.mark.parametrize(
+    ("reducer", "answer"),
+    [
+        (Checked("told"), {"slots": {"w": {"shape": [1], "bits": 32}}, "fewest": 2, "ticket": ""}),
+        (Checked("advertise"), {"channel": "00", "pairs": "00", "signature": ""}),
+        (Checked("share", "ab"), {"a": "00"}),
+        (Checked("unmask", "a"), {"a": "00"}),
+        (MaskedVectors({"w": torch.zeros(2).int()}), {"w": torch.zeros(2)}),
+        (MaskedVectors({"w": torch.zeros(2).int()}), {"w": 1}),
+    ],
+)
+def test_an_answer_of_another_form_is_refused_on_arrival(reducer, answer):
+    with pytest.raises(ValueError, match="secure sum"):
+        reducer.opened(answer)

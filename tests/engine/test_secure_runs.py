@@ -60,6 +60,7 @@ class Gathering(potluck.Strategy):
     [
         ({"aggregation": {"secure": True, "rule": "median"}}, 'Set rule = "mean"'),
         ({"compression": {"method": "sparse"}}, "raise local.steps"),
+        ({"contributions": {"validator": "west"}}, "Remove the table"),
         ({"strategy": {"name": "pgfed"}}, 'own gradient.*use "ditto"'),
         ({"strategy": Gathering()}, r"strategy.tell hands it each site's own 'rows' \(Gather\)"),
         ({"strategy": {"sites_per_round": 1}}, "sites_per_round is 1.*Raise it to 2"),

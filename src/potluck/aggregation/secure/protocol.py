@@ -87,8 +87,9 @@ class Member:
         if adverts.get(self._site) != memory["advert"]:
             raise RunError("The coordinator did not pass on this site's own masking keys.")
         for site, advert in adverts.items():
-            text = _text(memory["label"], site, advert["channel"], advert["pairs"])
-            self._identity.verify(site, text, advert["signature"])
+            if site != self._site:
+                text = _text(memory["label"], site, advert["channel"], advert["pairs"])
+                self._identity.verify(site, text, advert["signature"])
         self._settle("adverts", dict(sorted(adverts.items())))
         self._require_enough(adverts)
         memory["roster"] = _digest(memory["adverts"])

@@ -37,9 +37,9 @@ class Journal:
                 old.unlink()
 
     def agreeing_sites(self) -> list[str]:
-        """The sites whose statistics have been unmasked, if any have. No others may agree."""
+        """The run's sites, if statistics of theirs have been unmasked. No others may agree."""
         path = min(self._folder.glob("0-*-task.*"), default=None)
-        return list(_load(path)["notes"]) if path else []
+        return list(_load(path)["sites"]) if path else []
 
     def clear(self) -> None:
         disk.remove(self._folder)
@@ -68,5 +68,5 @@ def _digest(call: Call) -> str:
     outline, tensors = messages.pack(call.send)
     digest = hashlib.sha256(json.dumps(outline).encode())
     for tensor in tensors:
-        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        digest.update(tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data)
     return digest.hexdigest()

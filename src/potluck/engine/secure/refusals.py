@@ -23,11 +23,6 @@ def check_recipe(recipe: "Recipe") -> None:
             'model.lora.average = "products" multiplies each site\'s own factors, which '
             'aggregation.secure hides. Set average = "factors", or secure = false.'
         )
-    if recipe.hub and recipe.hub.peers:
-        raise InputError(
-            "hub.peers publishes each site's own copy of the model, which aggregation.secure is "
-            "there to hide. Remove hub.peers: the global model is still published."
-        )
     smallest = {
         "strategy.sites_per_round": recipe.strategy.sites_per_round,
         "federation.quorum": recipe.federation.quorum,

@@ -1,5 +1,6 @@
 """Secure aggregation at the coordinator: one call, as the exchanges that give only its sum."""
 
+import logging
 import secrets
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -29,6 +30,8 @@ from potluck.engine.secure.sites import (
     summed_fields,
 )
 from potluck.engine.sitedata import COMMON_TEST
+
+log = logging.getLogger(__name__)
 
 
 class Summation:
@@ -62,6 +65,8 @@ class Summation:
             blank = encoding.encode({"numbers": {}, "tensors": {}}, terms)
             total, sites = self._sum(VALUES, sites, terms, blank)
         except protocol.TooFew as error:
+            if not self.trains:  # the run goes on without it
+                log.warning("Round %d leaves out %s. %s", self.call.round, self.call.step, error)
             raise NoReplies(f"Round {self.call.round} has no result. {error}") from None
         sums = encoding.decode(total, terms, len(sites))
         self.training = sums.pop(TRAINING)
@@ -90,6 +95,7 @@ class Summation:
         for site, note in answers.notes.items():  # only a simulation's tickets are large
             note["bytes"] = messages.size(fields[TOLD][site]["slots"])
         return {
+            "sites": list(self.backend.sites),
             "notes": answers.notes,
             "told": fields[TOLD],
             "kept": fields[KEPT],
@@ -176,13 +182,13 @@ class _Exchanges(protocol.Exchanges):
     ) -> tuple[Message, list[str]]:
         summation, served = self._summation, self._summation.call
         waits_for = needed if summation.trains else 0
-        call = Call(f"secure.{phase}", served.round, served.number, send, needed=waits_for)
-        answers = summation.deliver(
-            call,
-            {"ticket": Gather(), "says": says},
-            sites,
-            lambda site: Errand(site, None, None, {"ticket": self.tickets[site], **each(site)}),
-        )
+        call = Call(f"secure.{phase}", served.round, served.number, {}, needed=waits_for)
+
+        def errand(site: str) -> Errand:
+            """With what all sites are sent, which saves each a download."""
+            return Errand(site, None, None, {**send, **each(site), "ticket": self.tickets[site]})
+
+        answers = summation.deliver(call, {"ticket": Gather(), "says": says}, sites, errand)
         summation.bytes_down += len(sites) * messages.size(send)
         for site, note in answers.notes.items():
             self.tickets[site] = answers.fields["ticket"][site]

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from potluck.aggregation.secure.protocol import FEWEST
 from potluck.core import disk, messages
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
@@ -66,7 +65,7 @@ class SiteKeeper(Keeper):
         require_same_sites(self._bound[subject], sites)
 
     def fewest(self) -> int:
-        return FEWEST
+        return read_policy(self._home).datasets[self._request.dataset].demands.min_cohort
 
     def keep(self, round: int, secret: Message, ticket: Message = None) -> Message:
         if ticket is None:

@@ -1,0 +1,213 @@
+"""Secure aggregation between a real coordinator and real sites."""
+
+import json
+import shutil
+from collections import defaultdict
+
+import pytest
+import torch
+from support.clinics import SIZES, patients
+from support.deployment import Deployment, wait_until
+from support.federation import until
+from support.runs import model_bytes, records, summary, tensors
+
+import potluck
+from potluck.core import messages
+from potluck.core.errors import RunError
+from potluck.engine import host
+from potluck.engine.checkpoints import Checkpoints
+from potluck.network.coordinator.inspection import Expectation
+from potluck.network.identity import fingerprint
+from potluck.network.site.keeper import SiteKeeper
+from potluck.network.site.ledger import read_sent
+from potluck.network.site.participation import Participation
+
+SECURE = {"aggregation": {"secure": True}}
+SHORT = {"rounds": 1, "data": {"validation": 0}, **SECURE}
+
+
+def cosine(first, second):
+    return torch.cosine_similarity(first.double().flatten(), second.double().flatten(), 0).item()
+
+
+def test_nothing_that_the_coordinator_receives_shows_what_one_site_sent(fed, monkeypatch):
+    received, replies = [], defaultdict(list)
+    inspect, run_step = Expectation.inspect, host._run_step
+
+    def record_upload(self, path):
+        received.append((self.step, path.read_bytes(), messages.copy(messages.load(path))))
+        return inspect(self, path)
+
+    def record_reply(step, visit, arguments):
+        reply = run_step(step, visit, arguments)
+        replies[step.__name__].append(reply.fields)
+        return reply
+
+    monkeypatch.setattr(Expectation, "inspect", record_upload)
+    monkeypatch.setattr(host, "_run_step", record_reply)
+    for site in SIZES:
+        fed.site(site, rows=[row | {"ward": f"ward of {site}"} for row in patients(site)])
+
+    settings = {"rounds": 1, "evaluate": {"rounds": [1]}, "model": {"hidden": [64, 64]}}
+
+    def findings(secure):
+        """What the uploads of a run give away, by the same search for either kind of run."""
+        received.clear(), replies.clear()
+        run = fed.submit(**settings, aggregation={"secure": secure})
+        fed.wait(run)
+        assert len(replies["train"]) == len(SIZES)
+        raw = b"".join(body for _, body, _ in received)
+        values = [leaf for *_, message in received for leaf in messages.leaves(message)]
+        arrays = [leaf for leaf in values if isinstance(leaf, torch.Tensor)]
+        updates = [max(r["delta"].values(), key=torch.numel) for r in replies["train"]]
+        histograms = [r["tally"]["histograms"] for r in replies["measure"] if "tally" in r]
+        own = [replies["survey"], replies["measure"]]
+        numbers = {x for x in messages.leaves(own) if isinstance(x, float) and x != round(x, 4)}
+
+        def resembled(secrets):
+            alike = ((s, a) for s in secrets for a in arrays if a.numel() == s.numel())
+            return any(abs(cosine(*pair)) > 0.1 for pair in alike)
+
+        return fed.pull(run), {
+            "updates": resembled(updates),
+            "histograms": resembled(histograms),
+            "statistics and metrics": any(repr(number).encode() in raw for number in numbers),
+            "categories": b"ward of" in raw,
+            "labels": b'yes\\"' in raw,
+            "losses": any(message["note"]["loss"] for *_, message in received),
+        }
+
+    plain, shown = findings(secure=False)
+    secure, still_shown = findings(secure=True)
+    assert shown == dict.fromkeys(shown, True)
+    assert still_shown == dict.fromkeys(shown, False)
+    torch.testing.assert_close(tensors(secure), tensors(plain), atol=1e-6, rtol=0)
+
+    # The masked values of all the sites, even added up, are noise until they are unmasked.
+    masked = [m["fields"]["says"] for step, _, m in received if step == "secure.mask"]
+    large = [t for vector in masked for t in vector.values() if t.numel() == 64 * 64]
+    assert len(large) == len(SIZES)
+    for noise in (*large, sum(large)):
+        assert noise.double().std() == pytest.approx(2**32 / 12**0.5, rel=0.05)
+
+
+def test_a_quorum_goes_on_when_a_site_drops_out_in_any_phase(fed, monkeypatch):
+    """West leaves in another phase of each round's sum of values, and is back for the next."""
+    phases = ["advertise", "share", "mask", "confirm", "unmask"]
+    seen, answer = defaultdict(int), Participation.answer
+
+    def unreliable(self, job, *arguments):
+        if self._site == "west" and job.round and job.step == f"secure.{phases[job.round - 1]}":
+            seen[job.round] += 1
+            if seen[job.round] == 2:
+                raise RunError("It has dropped out.")
+        return answer(self, job, *arguments)
+
+    monkeypatch.setattr(Participation, "answer", unreliable)
+    for site in SIZES:
+        fed.site(site)
+    run = fed.submit(
+        **SHORT | {"rounds": 5, "federation": {"quorum": 2}, "data": {"validation": 0}}
+    )
+    fed.wait(run)
+    journal = fed.store.run_folder(run) / "out" / "checkpoints" / "rounds.jsonl"
+    rounds = list(map(json.loads, journal.read_text().splitlines()))
+    cohorts = [record["cohort"] for record in rounds[-5:]]
+    assert ["west" in cohort for cohort in cohorts] == [False, False, False, True, True]
+    assert all({"north", "south"} <= set(cohort) for cohort in cohorts)
+
+
+def test_a_round_that_is_run_again_unmasks_no_other_sites(fed, clinics, tmp_path, monkeypatch):
+    commit = Checkpoints.commit
+
+    def crash(self, record, *arguments):
+        if record["round"] == 1:
+            raise RunError("The coordinator crashed.")
+        commit(self, record, *arguments)
+
+    def resume(ending):
+        """How the run ends, and what north sends until then."""
+        before = len(read_sent(fed.home("north")))
+        fed.sam.resume(run)
+        detail = fed.wait(run, ending).detail
+        return detail, {entry.get("step") for entry in read_sent(fed.home("north"))[before:]}
+
+    for site in SIZES:
+        fed.site(site)
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoints, "commit", crash)
+        run = fed.submit(**SHORT, federation={"quorum": 2})
+        fed.wait(run, "failed")
+    fed.revoke("west")
+
+    # A coordinator that has lost its journal tries the round without west, and the sites refuse.
+    journal = fed.store.run_folder(run) / "journal"
+    journal.rename(tmp_path / "backup")
+    detail, steps = resume("failed")
+    assert "may have been unmasked for north, south, west" in detail
+    assert "secure.unmask" not in steps
+
+    shutil.rmtree(journal)
+    (tmp_path / "backup").rename(journal)
+    assert resume("done")[1] - {None} == {"secure.confirm", "secure.unmask"}
+    potluck.run(clinics, out=tmp_path / "all", workers=1, **SHORT)
+    assert model_bytes(fed.store.run_folder(run) / "out") == model_bytes(tmp_path / "all")
+
+
+def test_a_site_masks_only_with_keys_that_its_owner_accepts(fed, cli):
+    def at_north(*arguments):
+        return cli("site", *arguments, "--home", fed.home("north").path)
+
+    owners = [fed.site(site) for site in ("north", "south")]
+    real, other = (fingerprint(fed.home(site).key.public) for site in ("south", "north"))
+    assert f"south  {real}  not pinned" in at_north("pins", "--require").out
+    run = fed.submit(**SHORT)
+    until(lambda: "yet to pin the keys of south" in fed.doing(run, "north"))
+    assert "could pose as them" in " ".join(at_north("pending").out.split())
+
+    assert at_north("pin", "south", "0123").status == 2
+    assert "has another key for south" in at_north("pin", "south", other).err
+    assert "another key than the one pinned at north" in fed.wait(run, "failed").detail
+
+    assert at_north("pin", "south", real.upper()).status == 0
+    fed.sam.resume(run)
+    fed.wait(run)
+    assert f"south  {real}  pinned by you" in at_north("pins").out
+    assert (
+        f"north  {other}  as first seen"
+        in cli("site", "pins", "--home", fed.home("south").path).out
+    )
+    assert at_north("demand", "--min-cohort", 4).status == 0
+    assert SiteKeeper(owners[0].desk.request(run)).fewest() == 4
+    assert [at_north("unpin", "south").status for _ in range(2)] == [0, 2]
+    until(lambda: not (fed.home("north").path / "runs" / run / "secrets").exists())
+
+
+def test_real_processes_that_are_killed_give_the_bits_of_the_simulation(clinics, tmp_path):
+    settings = {"rounds": 4, "evaluate": {"rounds": [4]}, "strategy": {"name": "scaffold"}}
+    with Deployment(tmp_path) as deployment:
+        for site in SIZES:
+            deployment.add_site(site, clinics.with_name(f"{site}.csv"))
+        client = deployment.submitter()
+        run = client.submit(clinics, data={"dataset": "data"}, **settings, **SECURE)
+        for round, victim, step in [
+            (1, "west", "secure.mask"),
+            (2, "coordinator", "secure.unmask"),
+        ]:
+            sent = tmp_path / "west" / "sent.jsonl"
+            mark = f'"round": {round}, "step": "{step}"'
+            wait_until(lambda sent=sent, mark=mark: mark in sent.read_text())
+            deployment.kill(victim)
+            assert deployment.rounds_done(run) < settings["rounds"]
+            deployment.start(victim)
+        wait_until(lambda: deployment.rounds_done(run) == settings["rounds"], 0.05)
+        client.wait(run, timeout=600)
+        real = client.pull(run, tmp_path / "real")
+    potluck.run(clinics, out=tmp_path / "secure", workers=1, **settings, **SECURE)
+    potluck.run(clinics, out=tmp_path / "plain", workers=1, **settings)
+    assert (model_bytes(real), records(real)) == (
+        model_bytes(tmp_path / "secure"),
+        records(tmp_path / "secure"),
+    )
+    torch.testing.assert_close(tensors(real), tensors(tmp_path / "plain"), atol=1e-6, rtol=0)
+    assert summary(real)["metrics"] == pytest.approx(summary(tmp_path / "plain")["metrics"], 1e-5)
