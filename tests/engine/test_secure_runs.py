@@ -1,12 +1,18 @@
 """Whole simulations under secure aggregation, and the runs that it refuses."""
 
+import inspect
+
 import pytest
 import torch
 from support.clinics import patients, write_csv
 from support.runs import records, result, summary, tensors
+from support.stripes import write_sites
 
 import potluck
+from potluck.aggregation.protection import Declaration
 from potluck.core.errors import InputError
+from potluck.engine.secure.sites import summed_fields
+from potluck.tasks import TASKS
 
 SECURE = {"aggregation": {"secure": True}}
 
@@ -46,6 +52,21 @@ def test_baselines_are_those_of_a_plain_run(clinics, tmp_path):
         potluck.run(clinics, out=tmp_path / name, workers=1, baselines=True, rounds=1, **settings)
     plain, secure = (summary(tmp_path / name)["baselines"] for name in ("plain", "secure"))
     assert secure == {name: pytest.approx(metrics) for name, metrics in plain.items()}
+
+
+def test_a_run_on_images_without_labels(tmp_path):
+    recipe = write_sites(tmp_path / "data")
+    settings = {"rounds": 1, "evaluate": {"rounds": [1]}, "workers": 1}
+    plain = potluck.run(recipe, out=tmp_path / "plain", **settings)
+    secure = potluck.run(recipe, out=tmp_path / "secure", **settings, **SECURE)
+    assert secure.metrics == pytest.approx(plain.metrics, 1e-3)
+
+
+@pytest.mark.parametrize("task", TASKS.values())
+def test_no_built_in_task_gathers_what_must_be_hidden(task):
+    for name, method in inspect.getmembers(task, lambda member: hasattr(member, "reducers")):
+        hidden = summed_fields(Declaration(f"task.{name}", method.reducers))
+        assert set(method.reducers) - set(hidden) <= {"header", "column"}
 
 
 class Gathering(potluck.Strategy):

@@ -16,7 +16,7 @@ from potluck.core.strategy import Site
 from potluck.engine.secure.keeper import Keeper, Simulated
 from potluck.engine.sitedata import COMMON_TEST
 
-OPEN = {("task.survey", "header")}
+OPEN = {("task.survey", "header"), ("task.survey", "column")}
 """Gathered fields that travel as they are: column names, which a site has registered anyway."""
 WITHHELD = {("evaluation.measure", "metrics")}
 """Gathered fields that a run can do without."""

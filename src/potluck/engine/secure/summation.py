@@ -87,8 +87,7 @@ class Summation:
 
     def _run_step(self, errand: Callable[[str], Errand]) -> dict[str, Any]:
         """The sites do the work, and keep their replies."""
-        shown = [field for step, field in OPEN if step == self.call.step]
-        shown = [field for field in shown if field in self._request.reducers]
+        shown = [field for field in self._request.reducers if (self.call.step, field) in OPEN]
         reducers = {TOLD: Checked("told"), KEPT: Gather()} | dict.fromkeys(shown, Gather())
         answers = self.deliver(self.call, reducers, self._request.sites, errand)
         fields = {name: gathered or {} for name, gathered in answers.fields.items()}
