@@ -55,10 +55,9 @@ def test_baselines_are_those_of_a_plain_run(clinics, tmp_path):
 
 
 def test_a_run_on_images_without_labels(tmp_path):
-    recipe = write_sites(tmp_path / "data")
-    settings = {"rounds": 1, "evaluate": {"rounds": [1]}, "workers": 1}
-    plain = potluck.run(recipe, out=tmp_path / "plain", **settings)
-    secure = potluck.run(recipe, out=tmp_path / "secure", **settings, **SECURE)
+    recipe = write_sites(tmp_path / "data")(rounds=1)
+    plain = potluck.run(recipe, out=tmp_path / "plain", workers=1)
+    secure = potluck.run(recipe, out=tmp_path / "secure", workers=1, **SECURE)
     assert secure.metrics == pytest.approx(plain.metrics, 1e-3)
 
 
@@ -83,6 +82,7 @@ class Gathering(potluck.Strategy):
         ({"compression": {"method": "sparse"}}, "raise local.steps"),
         ({"contributions": {"validator": "west"}}, "Remove the table"),
         ({"strategy": {"name": "pgfed"}}, 'own gradient.*use "ditto"'),
+        ({"strategy": {"name": "atc"}}, "assign = false and contrast = false"),
         ({"strategy": Gathering()}, r"strategy.tell hands it each site's own 'rows' \(Gather\)"),
         ({"strategy": {"sites_per_round": 1}}, "sites_per_round is 1.*Raise it to 2"),
         ({"federation": {"quorum": 1}}, "quorum is 1.*Raise it to 2"),

@@ -112,7 +112,7 @@ def test_a_quorum_goes_on_when_a_site_drops_out_in_any_phase(fed, monkeypatch):
     fed.wait(run)
     journal = fed.store.run_folder(run) / "out" / "checkpoints" / "rounds.jsonl"
     rounds = list(map(json.loads, journal.read_text().splitlines()))
-    cohorts = [record["cohort"] for record in rounds[-5:]]
+    cohorts = [line["record"]["cohort"] for line in rounds[1:]]
     assert ["west" in cohort for cohort in cohorts] == [False, False, False, True, True]
     assert all({"north", "south"} <= set(cohort) for cohort in cohorts)
 

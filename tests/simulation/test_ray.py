@@ -67,6 +67,7 @@ def make_jobs(folder, deaths):
     jobs["images"] = job(recipe, 10, "pgfed", 2) | {"recipe": images, "local": {"steps": 4}}
     jobs["images"]["strategy"]["intake"] = "fedema"
     jobs["protected"] = job(recipe, 10, "fedavg", 3) | PROTECTED
+    jobs["secure"] = job(recipe, 10, "scaffold", 3) | {"aggregation": {"secure": True}}
     return jobs | {"cohort": job(many, 1, "fedprox", 20), "doomed": job(recipe, 1, "fedavg", 1)}
 
 
@@ -102,7 +103,7 @@ def ending(out):
 @needs_ray
 def test_runs_on_a_cluster_that_loses_workers_equal_those_in_process(finished, tmp_path):
     """One test, so that parallel test processes do not each start a cluster."""
-    for name in [*EVERY_STRATEGY, "images", "protected", "cohort", "atc"]:
+    for name in [*EVERY_STRATEGY, "images", "protected", "secure", "cohort", "atc"]:
         job, out = finished[name]
         potluck.run(**job, out=tmp_path / out.name, workers=1)
         machine = runs.summary(out)["machine"]
