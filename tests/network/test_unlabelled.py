@@ -68,7 +68,7 @@ def test_real_sites_match_the_simulation_and_send_no_features(fed, tables, tmp_p
     torch.testing.assert_close(runs.tensors(pulled), runs.tensors(tmp_path / "simulated"))
     assert runs.summary(pulled)["metrics"] == pytest.approx(simulated.metrics)
     assert "knn_accuracy" in simulated.metrics
-    assert {leaf for leaf in measured if not isinstance(leaf, int | float)} == {"image"}
+    assert set(map(type, measured)) == {int, float}
 
 
 def test_a_probe_needs_the_same_encoder_registered_everywhere(federate, tables, tmp_path):

@@ -76,6 +76,12 @@ def test_targets_stay_at_their_sites_and_only_the_encoder_is_saved(recipe, tmp_p
     assert torch.pdist(torch.stack(kept).flatten(1)).min() > 0
 
 
+def test_secure_sums_give_the_same_measurements(recipe):
+    tables = recipe(rounds=2, strategy={"name": "fedema"}, local={"optimizer": "sgd"})
+    secure = potluck.run(tables, aggregation={"secure": True})
+    assert secure.metrics == pytest.approx(potluck.run(tables).metrics, rel=1e-2)
+
+
 def test_training_improves_the_matching_loss(recipe, tmp_path):
     settings = {"local": {"steps": 15, "lr": 0.02}, "evaluate": {"rounds": [0]}}
     task = {"method": "simclr", "temperature": 0.2, "augment": {"crop": 0.9, "jitter": 0}}

@@ -12,7 +12,8 @@ from potluck.engine.personal import KEPT
 from potluck.engine.plan import Plan
 from potluck.engine.sitestates import SiteStates
 from potluck.engine.stored import read_stored
-from potluck.engine.trained import CARD, TrainedModel, save_model
+from potluck.engine.trained import TrainedModel, save_model
+from potluck.tasks.contract import CARD
 
 SITES = "sites"
 _PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")

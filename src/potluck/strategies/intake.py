@@ -150,7 +150,7 @@ class FedEma(Intake):
 
 
 def _choose(given: Any) -> Any:
-    rules = {"fedema": FedEma, "fedu": FedU, "fedssl": FedSsl}
+    rules: dict[str, type[Intake]] = {"fedema": FedEma, "fedu": FedU, "fedssl": FedSsl}
     table = given if isinstance(given, dict) else {"name": given}
     if (name := str(table.get("name"))) not in rules:
         raise ValueError(f"there is no rule {name!r}. {suggest(name, rules)}")

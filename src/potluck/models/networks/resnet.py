@@ -32,8 +32,8 @@ class Bottleneck(nn.Module):
         self.downsample = _shortcut(inputs, outputs, stride)
 
     def forward(self, x: Tensor) -> Tensor:
-        y: Tensor = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).relu_()
-        y = self.bn3(self.conv3(y))
+        narrow = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_())).relu_()
+        y: Tensor = self.bn3(self.conv3(narrow))
         return y.add_(self.downsample(x)).relu_()
 
 

@@ -76,7 +76,7 @@ class Augmentation(Settings):
         of_pixel, of_mean = _near(parts, images)
         pixels = images.flatten(2)
         offset = of_mean @ pixels.mean(2, keepdim=True)
-        mixed = of_pixel * pixels if channels == 1 else of_pixel @ pixels
+        mixed: Tensor = of_pixel * pixels if channels == 1 else of_pixel @ pixels
         return mixed.add_(offset).clamp_(0, 1).view(images.shape)
 
     def _blurred(self, images: Tensor, chosen: Tensor, amount: Tensor) -> Tensor:

@@ -106,7 +106,8 @@ class EncoderObjective(NetworkObjective):
             return []
         return [
             f"The features have collapsed: their spread is below {COLLAPSED_SPREAD}, so all images "
-            "look alike to the model. Train for longer, lower local.lr, or try another task.method."
+            "look alike to the model. That is usual in the first few dozen steps. If it lasts, "
+            "lower local.lr, or try another task.method."
         ]
 
     def predict(self, model: nn.Module, rows: Rows, device: torch.device) -> pa.Table:

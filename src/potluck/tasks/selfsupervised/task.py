@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 from torch import nn
 
-from potluck.aggregation.reducers import Gather, Sum
+from potluck.aggregation.reducers import Sum
 from potluck.core.errors import InputError, abbreviate
 from potluck.core.settings import Count, OneOrMore, Positive, Share
 from potluck.core.steps import Federation, Reply, step
@@ -114,7 +114,7 @@ class SelfSupervised(Task):
         keys = sorted(set(map(cells.key, names.spellings)), key=cells.natural_order)
         return names.places({key: place for place, key in enumerate(keys)})
 
-    @step(column=Gather(), shapes=Sum(), labelled=Sum())
+    @step(columns=Sum(), shapes=Sum(), labelled=Sum())
     def survey(self, site: DataSite) -> Reply:
         """The name of the column of images, their sizes, and whether there are labels."""
         train = site.rows.get("train")
@@ -123,7 +123,7 @@ class SelfSupervised(Task):
             raise InputError(f"A self-supervised task needs images, and {rows.origin} has none.")
         shapes = pictures.census(train, column) if train else {}
         labelled = any(map(self.label_column, site.rows.values()))
-        return Reply(column=column, shapes=shapes, labelled=int(labelled))
+        return Reply(columns={column: 1}, shapes=shapes, labelled=int(labelled))
 
     def agree(self, fed: Federation) -> Agreement:
         if lone := [site for site, size in fed.sizes.items() if size < 2]:
@@ -134,7 +134,7 @@ class SelfSupervised(Task):
         survey = fed.call(self.survey, fed.sites)
         if self.label and not survey["labelled"]:
             raise InputError(f"task.label: no site has a column {self.label!r}.")
-        column = next(iter(survey["column"].values()))
+        column = min(survey["columns"])
         inputs = pictures.settle(column, survey["shapes"], self.image_size)
         if not self.augment.changes(inputs["channels"]):
             raise InputError(
