@@ -91,6 +91,7 @@ def run(
             ray=ray,
             baselines=baselines,
             progress=progress_bar,
+            report=out is not None,
         )
         model = summary.plan.objective.load(folder / "model").eval()
     sites_at = partial(_load_site_model, summary.plan, None if out is None else folder.resolve())

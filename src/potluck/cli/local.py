@@ -37,7 +37,7 @@ def demo(
     notify("Ten sites hold 1,797 handwritten digits between them, each mostly of a few kinds.")
     with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
         recipe = Path(__file__).with_name("demo") / "digits.toml"
-        _simulate(recipe, out or Path(scratch), [], baselines=True)
+        _simulate(recipe, out or Path(scratch), [], baselines=True, report=out is not None)
     notify("\nNow with your own files: potluck init a.csv b.csv --label COLUMN")
 
 
@@ -107,7 +107,7 @@ def run(
         raise InputError(
             "--workers, --ray and --baselines are for simulations, not for --rehearse."
         )
-    notify(f"The model and its metrics are in {out}.")
+    notify(f"The model, its metrics and report.html are in {out}.")
 
 
 def predict(

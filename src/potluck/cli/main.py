@@ -17,6 +17,7 @@ from potluck.cli import (
     local,
     owning,
     pinning,
+    reporting,
     scores,
     submitting,
 )
@@ -33,7 +34,14 @@ for command in (
     *(coordinating.serve, coordinating.invite, coordinating.revoke),
     *(coordinating.approve, coordinating.audit, owning.join, owning.whoami),
     *(submitting.datasets, submitting.submit, submitting.status),
-    *(submitting.cancel, submitting.resume, submitting.pull, hub.hub, scores.scores),
+    *(
+        submitting.cancel,
+        submitting.resume,
+        submitting.pull,
+        hub.hub,
+        reporting.report,
+        scores.scores,
+    ),
 ):
     app.command()(command)
 for site_command in (demanding.demand, pinning.pin, pinning.unpin, pinning.pins):

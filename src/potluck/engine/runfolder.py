@@ -75,7 +75,10 @@ class RunFolder:
             with disk.replacing(self.path / name) as draft:
                 save_model(plan, checkpoints.load(round)[0].weights, round, draft)
         state, _ = checkpoints.load(checkpoints.rounds_done)
-        for name, finding in findings_of(plan.recipe, state).items():
+        self.write_findings(findings_of(plan.recipe, state))
+
+    def write_findings(self, findings: Mapping[str, Any]) -> None:
+        for name, finding in findings.items():
             (self.path / "findings").mkdir(exist_ok=True)
             disk.write_text(self.path / "findings" / f"{name}.json", json.dumps(finding))
 

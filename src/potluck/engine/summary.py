@@ -9,6 +9,7 @@ from typing import Any
 from potluck.core.errors import PotluckError, RunError
 from potluck.engine.breakdown import with_groups, with_unseen
 from potluck.engine.checkpoints import Checkpoints
+from potluck.engine.disclosure import all_sent
 from potluck.engine.evaluation import Scores
 from potluck.engine.plan import Plan
 from potluck.engine.privacy.coverage import summarise
@@ -63,6 +64,7 @@ class Summary:
             "rounds_done": self._checkpoints.rounds_done,
             **self._results(),
             **self._privacy(),
+            "sent": all_sent(recipe),
             "best": self._checkpoints.best,
             "round_seconds": [record["seconds"] for record in rounds],
             "bytes_up": sum(record["bytes_up"] for record in rounds),

@@ -136,6 +136,7 @@ class Runs:
         except OSError as error:
             raise InputError(f"Cannot write to {out}: {error.strerror}.") from error
         _tell_what_is_withheld(out)
+        _write_report(out)
         return list(files)
 
     def _fetch(self, route: str, blob: Blob, path: Path) -> None:
@@ -172,6 +173,13 @@ def pick(start: str, runs: Sequence[str]) -> str:
         problem = "More than one run starts" if matches else "No run that you can see starts"
         raise InputError(f"{problem} with {start!r}.")
     return matches[0]
+
+
+def _write_report(out: Path) -> None:
+    """Here, from what this member was given, so that it shows nothing that is withheld."""
+    from potluck.tracking.pages.report import try_report
+
+    try_report(out)
 
 
 def _tell_what_is_withheld(run: Path) -> None:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -24,10 +25,12 @@ from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND
 from potluck.simulation.crowd import Crowd
 from potluck.simulation.groupbaselines import group_baselines
 from potluck.simulation.inprocess import InProcess
+from potluck.simulation.labelmix import count_labels
 from potluck.simulation.lonetables import LoneTables
 from potluck.simulation.machine import Machines, Share
 from potluck.simulation.population import Population, read_population
 from potluck.tracking.outlets import Outlets
+from potluck.tracking.pages.report import reporting
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +63,7 @@ def simulate(
     ray: str | None = None,
     baselines: bool = False,
     progress: Progress = silent,
+    report: bool = True,
 ) -> Summary:
     """Start or resume the run in `out`, and return its summary."""
     if Team.current and (workers or ray):
@@ -75,6 +79,7 @@ def simulate(
     if baselines:
         batches_a_round(plan)  # refuses a budget that cannot be matched
     tables = LoneTables.of(plan, rows) if baselines else None
+    labels = count_labels(recipe, rows)
     del rows
     if not plan.sizes(plan.headline_split):
         problem = "No rows are held out: raise data.validation, or set data.test."
@@ -91,8 +96,10 @@ def simulate(
         }
         with (
             folder.claim(recipe, population.fingerprints) as checkpoints,
+            reporting(out) if report else nullcontext(),
             Summary(folder, plan, checkpoints, facts) as summary,
         ):
+            folder.write_findings({"labels": labels} if labels else {})
             if plan.cohort_size >= FEWEST_IN_ROUND:  # with fewer, there is no choice to report
                 log.info("Training takes the %s path: %s.", share.route.name, share.route.reason)
             with (

@@ -14,10 +14,13 @@ notices = Console(stderr=True, highlight=False)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def spelled(value: object) -> str:
+    """With control characters spelled out."""
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
+
+
 def text(value: object, style: str = "") -> Text:
-    """No markup, and control characters spelled out."""
-    spelled = _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), str(value))
-    return Text(spelled, style)
+    return Text(spelled(value), style)
 
 
 def say(message: object, style: str = "") -> None:

@@ -1,9 +1,9 @@
 """A run in plain words, for the owner who has to approve it."""
 
-import inspect
 from typing import Any
 
 from potluck.core.errors import abbreviate
+from potluck.engine.disclosure import always_sent, sent_by
 from potluck.engine.privacy.coverage import statement
 from potluck.engine.recipe import Recipe
 from potluck.network.identity import fingerprint
@@ -22,10 +22,6 @@ _SHOWN_TABLES = (
     "aggregation",
     "compression",
 )
-_ALWAYS_LEAVES = [
-    "How many rows you have, and a digest by which the run knows your data again.",
-    "Metrics on your held-out rows, with the sums and histograms of scores behind them.",
-]
 
 
 def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
@@ -146,15 +142,8 @@ def _leaving(request: Request) -> list[str]:
         if is_own:
             lines.append(f"Whatever the submitter's own {name} sends.")
             continue
-        owner = type(getattr(_own_recipe(request), name))
-        for step, method in inspect.getmembers(owner, lambda m: hasattr(m, "reducers")):
-            if not received.preview.strategy.calls(f"{name}.{step}"):
-                continue
-            lines.append((inspect.getdoc(method) or ", ".join(method.reducers)).split("\n\n")[0])
-    outside = [] if received.own_task else _own_recipe(request).task.outside()
-    lines += [f"Rows or generated text may go to {url}." for url in outside if "://" in url]
-    lines += [] if received.preview.privacy else ["Your training loss."]
-    return [*lines, *_ALWAYS_LEAVES]
+        lines += sent_by(_own_recipe(request), name)
+    return [*lines, *always_sent(received.preview)]
 
 
 def _settings(table: dict[str, object]) -> str:

@@ -1,0 +1,150 @@
+"""The report's opening: did federating help, and at which sites?"""
+
+from collections.abc import Iterator
+
+from potluck.engine.evaluation import LOWER_IS_BETTER
+from potluck.tracking.models import (
+    MODELS,
+    Scored,
+    cells,
+    leading,
+    models_of,
+    number,
+    parts_of,
+    site_gains,
+    verdict,
+)
+from potluck.tracking.pages import charts
+from potluck.tracking.pages.blocks import Block, Table, Text, Tile, Tiles
+from potluck.tracking.pages.results import Results
+
+MOST_SITES_LISTED = 25
+MOST_SITES_FOLDED = 2000
+_MEANINGS = {
+    "alone": "the average site, with only its own rows",
+    "global": "the shared model, before sites make it their own",
+    "federated": "trained together, with rows kept at home",
+    "pooled": "if all rows could be in one place",
+}
+_ENDINGS = {
+    "failed": "The run failed after {}.",
+    "cancelled": "The run was cancelled after {}.",
+    "stopped": "The run was stopped after {}.",
+    "running": "The run has done {} so far.",
+}
+
+
+def count(n: int, thing: str) -> str:
+    return f"{n:,} {thing}{'s' * (n != 1)}"
+
+
+def answer(results: Results) -> Iterator[Block]:
+    summary = results.summary
+    if ending := _ENDINGS.get(summary["status"]):
+        words = (
+            f"{ending.format(count(summary['rounds_done'], 'round'))} {summary.get('error', '')}"
+        )
+        yield Text(words.strip(), "plain" if summary["status"] == "running" else "warning")
+    for warning in summary.get("warnings", []):
+        yield Text(warning, "warning")
+    if summary.get("trained_on_validation"):
+        yield Text("The validation rows were also trained on, so they flatter it.", "warning")
+    if withheld := summary.get("metrics_withheld_by"):
+        yield Text(f"Pooled metrics are not shown: {', '.join(withheld)} did not share theirs.")
+    for name, part in (parts := parts_of(summary)).items():
+        if name:
+            yield Text(f"{name}: {part['task']}", "lead")
+        yield from _headline(part)
+        yield from _each_site(part)
+    if not parts:
+        yield from _without_metrics(results)
+    unseen = {name: site for name, site in summary["sites"].items() if site.get("unseen")}
+    rows = [
+        [name, metric := leading(site["metrics"]), number(metric, site["metrics"][metric])]
+        for name, site in unseen.items()
+        if site["metrics"]
+    ]
+    if rows:
+        title = "Unseen sites, which took part in no round"
+        yield Table(title, ["site", "metric", "value"], rows[:MOST_SITES_FOLDED], len(rows) > 25)
+
+
+def _headline(part: Scored) -> Iterator[Block]:
+    models, metric = models_of(part), leading(part["metrics"])
+    if "baselines" in part:
+        yield Text(" ".join(verdict(part)), "lead")
+    yield Tiles(
+        [
+            Tile(name, number(metric, own.get(metric)), _MEANINGS[name], name == "federated")
+            for name, own in models.items()
+        ]
+    )
+    rows = "the test rows" if part["split"] == "test" else "all sites' validation rows"
+    direction = "lower" if metric in LOWER_IS_BETTER else "higher"
+    notes = [f"These are {metric} on {rows}; {direction} is better."]
+    if part.get("personal"):
+        notes.append("Each site's own model is measured on its own rows.")
+    if "baselines" not in part and "run" not in part:
+        notes.append(
+            "Run it again with --baselines to compare with sites alone and all rows pooled."
+        )
+    elif "baselines" not in part:
+        notes.append("A real federation cannot pool its rows, so it has no baselines.")
+    yield Text(" ".join(notes), "note")
+    every = [[name, *cells(models, name)] for name in part["metrics"]]
+    yield Table("Every metric", ["metric", *models], every, is_folded=True)
+
+
+def _each_site(part: Scored) -> Iterator[Block]:
+    metric = leading(part["metrics"])
+    sites = {name: site for name, site in part["sites"].items() if metric in site["metrics"]}
+    if len(sites) < 2:
+        return
+    gains, many = site_gains(part, metric), len(sites) > MOST_SITES_LISTED
+    if many:
+        values = [site["metrics"][metric] for site in sites.values()]
+        yield charts.histogram(f"Sites by their {metric}", values, metric)
+        if gains:
+            yield charts.histogram(
+                "Sites by gain over alone", [*gains.values()], f"gain in {metric}"
+            )
+    found = {name: models_of(site) for name, site in list(sites.items())[:MOST_SITES_FOLDED]}
+    shown: dict[str, Scored] = {m: {} for m in MODELS if any(m in own for own in found.values())}
+    rows = [
+        [
+            name,
+            f"{sites[name].get('test_rows') or sites[name]['validation_rows']:,}",
+            *cells(shown | models, metric),
+            *([_change(metric, gains.get(name))] if gains else []),
+        ]
+        for name, models in found.items()
+    ]
+    title = f"Each site's {metric} on its own held-out rows"
+    title += f" (the first {len(rows):,})" * (len(rows) < len(sites))
+    yield Table(title, ["site", "rows", *shown, *["against alone"] * bool(gains)], rows, many)
+
+
+def _change(metric: str, gain: float | None) -> str:
+    if not gain:
+        return "-" if gain is None else "equal"
+    size = f"{100 * abs(gain):.1f} points" if metric.endswith("accuracy") else f"{abs(gain):.3g}"
+    return f"▲ {size} better" if gain > 0 else f"▼ {size} worse"
+
+
+def _without_metrics(results: Results) -> Iterator[Block]:
+    """A run that did not end still has its last evaluation."""
+    for split in ("test", "validation"):
+        if last := results.last_measured(split):
+            round, metrics = last
+            tiles = [Tile(name, number(name, value)) for name, value in list(metrics.items())[:6]]
+            yield Tiles(tiles)
+            yield Text(f"As last measured, after round {round}, on the {split} rows.", "note")
+            return
+    own = {name: site["metrics"] for name, site in results.summary["sites"].items()}
+    rows = [
+        [site, m := leading(found), number(m, found[m])] for site, found in own.items() if found
+    ]
+    if rows:
+        yield Table("Sites that share their metrics", ["site", "metric", "value"], rows[:2000])
+    elif not results.summary.get("metrics_withheld_by"):
+        yield Text("The model has not been measured on held-out rows.")

@@ -1,0 +1,87 @@
+"""What pages are made of. `templates/blocks.html` draws each kind."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from markupsafe import Markup
+
+
+class Block:
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+
+@dataclass(frozen=True)
+class Text(Block):
+    text: str
+    tone: str = "plain"
+    """Or "lead", "note" or "warning"."""
+
+
+@dataclass(frozen=True)
+class Bullets(Block):
+    title: str
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Tile:
+    label: str
+    value: str
+    note: str = ""
+    is_main: bool = False
+
+
+@dataclass(frozen=True)
+class Tiles(Block):
+    tiles: Sequence[Tile]
+
+
+@dataclass(frozen=True)
+class Table(Block):
+    """The first column names the row."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    is_folded: bool = False
+    shades: Sequence[Sequence[int]] = ()
+    """For a heat map: from 0 to 4 for each cell after the first column."""
+    holds_words: bool = False
+
+
+@dataclass(frozen=True)
+class Chart(Block):
+    title: str
+    picture: Markup
+    """Made from numbers alone, never from anybody's text."""
+    legend: Sequence[str] = ()
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Code(Block):
+    title: str
+    text: str
+
+
+@dataclass(frozen=True)
+class Section:
+    id: str
+    title: str
+    blocks: Sequence[Block] = field(default_factory=list)
+
+
+def heat_map(
+    title: str, columns: Sequence[str], rows: dict[str, list[float | None]], form: str
+) -> Table:
+    """Each cell also has its number, so that no meaning rests on colour."""
+    known = [value for row in rows.values() for value in row if value is not None]
+    low, high = min(known, default=0), max(known, default=0)
+
+    def shade(value: float | None) -> int:
+        return round(4 * (value - low) / (high - low)) if value is not None and high > low else 0
+
+    texts = [[name, *("" if v is None else format(v, form) for v in r)] for name, r in rows.items()]
+    return Table(title, ["", *columns], texts, shades=[list(map(shade, r)) for r in rows.values()])

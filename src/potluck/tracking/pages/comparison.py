@@ -1,0 +1,145 @@
+"""Several runs side by side. Those that differ only in their seed count as one setting."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from statistics import fmean, stdev
+from typing import Any
+
+from potluck.tracking.models import leading, number
+from potluck.tracking.pages import charts
+from potluck.tracking.pages.answer import count
+from potluck.tracking.pages.blocks import Block, Section, Table, Text
+from potluck.tracking.pages.curves import leading_curves
+from potluck.tracking.pages.rendering import standalone
+from potluck.tracking.pages.results import Points, Results
+
+_IMMATERIAL = {"seed", "device", "threads", "cohort_path", "data.root", "hub", "tracking"}
+MOST_KEYS_IN_NAME = 2
+
+
+class Comparison:
+    def __init__(self, runs: Sequence[Results]) -> None:
+        self._runs = runs
+        self._finished = [run for run in runs if run.summary["status"] == "done"]
+        alike: dict[str, list[Results]] = defaultdict(list)
+        for run in self._finished:
+            alike[json.dumps(_settings(run), sort_keys=True, default=str)].append(run)
+        self._values = [json.loads(text) for text in alike]
+        keys = dict.fromkeys(key for values in self._values for key in values)
+        self._differing = [k for k in keys if len({str(v.get(k)) for v in self._values}) > 1]
+        self._settings = dict(zip(self._names(), alike.values(), strict=True))
+
+    def table(self) -> Table:
+        scored = [run.summary["metrics"] for run in self._finished if run.summary["metrics"]]
+        metrics = list(dict.fromkeys([*map(leading, scored), *(m for own in scored for m in own)]))
+        rows = []
+        for name, runs in self._settings.items():
+            found = {name: [run.summary["metrics"] for run in runs]}
+            for kind in ("alone", "pooled"):
+                baselines = [run.summary.get("baselines", {}).get(kind) for run in runs]
+                found[f"{name}, {kind}"] = [scores for scores in baselines if scores]
+            rows += [
+                [label, str(len(scores)), *(_spread(metric, scores) for metric in metrics)]
+                for label, scores in found.items()
+                if scores
+            ]
+        return Table("Mean ± standard deviation over seeds", ["setting", "runs", *metrics], rows)
+
+    def page(self) -> str:
+        made = [
+            Section("results", "Results", [*self._cautions(), self.table()]),
+            Section("learning", "Learning", list(self._curves())),
+            Section("settings", "What differs", list(self._differences())),
+            Section("runs", "The runs", [self._each_run()]),
+        ]
+        return standalone(
+            "report.html",
+            title="Runs compared",
+            subtitle=f"{count(len(self._runs), 'run')} · {count(len(self._settings), 'setting')}",
+            sections=[section for section in made if section.blocks],
+        )
+
+    def _names(self) -> list[str]:
+        """What tells the settings apart, where that is short. Otherwise a number."""
+        keys = self._differing
+        if not keys:
+            return [values["strategy.name"] for values in self._values]
+        common = [key for key in keys if all(key in values for values in self._values)]
+        for chosen in (common, keys):
+            names = [
+                ", ".join(_setting(key, values[key]) for key in chosen if key in values)
+                or "default"
+                for values in self._values
+            ]
+            if len(chosen) <= MOST_KEYS_IN_NAME and len(set(names)) == len(names):
+                return names
+        return [f"{n}. {values['strategy.name']}" for n, values in enumerate(self._values, 1)]
+
+    def _cautions(self) -> Iterator[Block]:
+        if left := len(self._runs) - len(self._finished):
+            yield Text(f"{count(left, 'run')} did not finish, and counts in no mean.", "warning")
+        if len({str(run.summary.get("fingerprints")) for run in self._finished}) > 1:
+            yield Text("The runs were not all on the same data.", "warning")
+        if any(
+            len({r.recipe["seed"] for r in runs}) < len(runs) for runs in self._settings.values()
+        ):
+            yield Text(
+                "Some runs of one setting share a seed, which narrows its spread.", "warning"
+            )
+
+    def _curves(self) -> Iterator[Block]:
+        metrics = [name for run in self._finished for name in leading_curves(run).values()]
+        for metric in dict.fromkeys([*metrics, "loss"]):
+            for split in ("validation", "test"):
+                means = {name: _mean_curve(r, split, metric) for name, r in self._settings.items()}
+                series = [(name, points) for name, points in means.items() if points]
+                for first in range(0, len(series), charts.MOST_LINES):
+                    some = dict(series[first : first + charts.MOST_LINES])
+                    yield charts.lines(f"Mean {metric} on the {split} rows", some, metric)
+
+    def _differences(self) -> Iterator[Block]:
+        rows = [[key, *(str(v.get(key, "-")) for v in self._values)] for key in self._differing]
+        if rows:
+            yield Table("Settings", ["key", *self._settings], rows, holds_words=True)
+
+    def _each_run(self) -> Table:
+        setting = {id(run): name for name, runs in self._settings.items() for run in runs}
+        rows = []
+        for run in self._runs:
+            summary, found = run.summary, run.summary["metrics"]
+            result = f"{(m := leading(found))} {number(m, found[m])}" if found else "-"
+            facts = run.recipe["seed"], summary["status"], summary["rounds_done"]
+            rows.append([run.name, setting.get(id(run), "-"), *map(str, facts), result])
+        return Table("Each run", ["run", "setting", "seed", "status", "rounds", "result"], rows)
+
+
+def _settings(run: Results) -> dict[str, Any]:
+    return dict(_flat(run.recipe, ""))
+
+
+def _flat(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if (name := prefix + key) in _IMMATERIAL:
+            continue
+        yield from _flat(value, f"{name}.") if isinstance(value, dict) else [(name, value)]
+
+
+def _setting(key: str, value: object) -> str:
+    return str(value) if key == "strategy.name" else f"{key} = {value}"
+
+
+def _spread(metric: str, scores: Sequence[Mapping[str, float]]) -> str:
+    values = [own[metric] for own in scores if metric in own]
+    if len(values) < 2:
+        return number(metric, values[0] if values else None)
+    deviation = stdev(values)
+    size = f"{100 * deviation:.1f}" if metric.endswith("accuracy") else f"{deviation:.2g}"
+    return f"{number(metric, fmean(values))} ± {size}"
+
+
+def _mean_curve(runs: Sequence[Results], split: str, metric: str) -> Points:
+    """At the rounds that all the runs measured."""
+    curves = [dict(run.pooled(split, metric)) for run in runs]
+    rounds = [round for round in curves[0] if all(round in curve for curve in curves)]
+    return [(round, fmean(curve[round] for curve in curves)) for round in rounds]

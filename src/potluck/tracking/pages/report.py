@@ -1,0 +1,98 @@
+"""`report.html`."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tomlkit
+
+from potluck.core import disk
+from potluck.core.errors import InputError
+from potluck.tracking.pages import answer, conduct, curves, findings
+from potluck.tracking.pages.blocks import Block, Code, Section
+from potluck.tracking.pages.rendering import standalone
+from potluck.tracking.pages.results import Results, readable
+
+log = logging.getLogger(__name__)
+
+
+def sections(results: Results) -> list[Section]:
+    """Those that the run has anything for."""
+    contents = [
+        ("answer", "Did it help?", answer.answer),
+        ("learning", "Learning", curves.learning),
+        ("spread", "Spread between sites", curves.spread),
+        ("alpha", "PGFed's weights", findings.alpha),
+        ("neighbours", "Neighbours", findings.neighbours),
+        ("contributions", "Contributions", findings.contributions),
+        ("data", "The data", conduct.division),
+        ("attendance", "Who took part", conduct.attendance),
+        ("cost", "Time and bytes", conduct.cost),
+        ("privacy", "What left the sites", conduct.disclosure),
+        ("recipe", "Recipe", _recipe),
+    ]
+    made = (Section(id, title, list(make(results))) for id, title, make in contents)
+    return [section for section in made if section.blocks]
+
+
+def describe(results: Results) -> str:
+    recipe, summary = results.recipe, results.summary
+    tasks = [group["task"] for group in recipe.get("groups", {}).values()] or [recipe["task"]]
+    sizes = (
+        answer.count(len(summary["sites"]), "site"),
+        answer.count(summary["rounds_done"], "round"),
+    )
+    kinds = ", ".join(dict.fromkeys(task["kind"] for task in tasks))
+    setting = "real federation" if "run" in summary else "simulation"
+    return " · ".join([kinds, recipe["strategy"]["name"], *sizes, setting])
+
+
+def page(results: Results) -> str:
+    values = {"title": results.name, "subtitle": describe(results), "sections": sections(results)}
+    return standalone("report.html", **values)
+
+
+def write_page(path: Path, html: str) -> None:
+    if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
+        raise InputError(f"A report is an .html file, and cannot be written to {path}.")
+    try:
+        disk.write_text(path, html)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def write_report(folder: Path, out: Path | None = None) -> Path:
+    with readable(folder):
+        write_page(out := out or folder / "report.html", page(Results.read(folder)))
+    return out
+
+
+def try_report(folder: Path) -> None:
+    """For the end of a command whose real work is done, and must not look undone."""
+    try:
+        write_report(folder)
+    except InputError as error:
+        (folder / "report.html").unlink(missing_ok=True)
+        log.warning("There is no report. %s", error)
+
+
+@contextmanager
+def reporting(folder: Path) -> Iterator[None]:
+    """Write the report at the end, however the run ends."""
+    try:
+        yield
+    finally:
+        try_report(folder)
+
+
+def without_root(recipe: dict[str, Any]) -> dict[str, Any]:
+    """A report is handed round, and `data.root` is a path on its author's machine."""
+    return recipe | {"data": {k: v for k, v in recipe["data"].items() if k != "root"}}
+
+
+def _recipe(results: Results) -> Iterator[Block]:
+    yield Code("Every setting", tomlkit.dumps(without_root(results.recipe)))
+    if versions := results.summary.get("versions"):
+        yield Code("Versions", "\n".join(f"{name} {found}" for name, found in versions.items()))
