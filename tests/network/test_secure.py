@@ -101,6 +101,9 @@ def test_a_quorum_goes_on_when_a_site_drops_out_in_any_phase(fed, monkeypatch):
             seen[job.round] += 1
             if seen[job.round] == 2:
                 raise RunError("It has dropped out.")
+        if (self._site, job.step) == ("west", "task.survey") and not seen["survey"]:
+            seen["survey"] = 1
+            raise RunError("It has dropped out.")
         return answer(self, job, *arguments)
 
     monkeypatch.setattr(Participation, "answer", unreliable)
@@ -109,6 +112,9 @@ def test_a_quorum_goes_on_when_a_site_drops_out_in_any_phase(fed, monkeypatch):
     run = fed.submit(
         **SHORT | {"rounds": 5, "federation": {"quorum": 2}, "data": {"validation": 0}}
     )
+    # Its labels are in a sum by now, so the others may not agree on the data without it.
+    assert "'west' failed in round 0" in fed.wait(run, "failed").detail
+    fed.sam.resume(run)
     fed.wait(run)
     journal = fed.store.run_folder(run) / "out" / "checkpoints" / "rounds.jsonl"
     rounds = list(map(json.loads, journal.read_text().splitlines()))

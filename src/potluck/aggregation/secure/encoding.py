@@ -28,7 +28,6 @@ _FINEST = 1074
 _FIELD = 264
 _OFFSET = 1 << (_FINEST + 1024)
 """Added to each number, so that no field is negative. 8,000 such fields can be summed."""
-_EMPTY = {"table": dict, "weights": lambda: Weights({})}
 
 
 class Slot(TypedDict):
@@ -170,8 +169,8 @@ def decode(total: Vector, terms: Terms, sites: int) -> dict[str, Message]:
             _table_at(message, path[:-1]),
             Fraction(field - sites * _OFFSET, 1 << _FINEST),
         )
-        if kind in _EMPTY:
-            table.setdefault(path[-1], _EMPTY[kind]())
+        if kind in ("table", "weights"):
+            table.setdefault(path[-1], {} if kind == "table" else Weights({}))
         elif abs(exact) > np.finfo(float).max.item():
             raise _too_large(name)
         else:  # one site's number may be an int and another's a float

@@ -23,7 +23,8 @@ _CELL = _PIECE + 4 + (_COUNT_BITS + _RANK_BITS) // 8
 
 
 def columns(attempt: int) -> int:
-    return 32 * 8**attempt
+    """Each attempt has eight times the room of the last."""
+    return 32 << 3 * attempt
 
 
 def write(names: Sequence[str], columns: int) -> Tensor:
