@@ -145,6 +145,7 @@ def machines(tmp_path_factory):
         "spy": TABLE | {"model": spy, "local": {"batch_size": 32, "weight_decay": 0.1}},
         "single-rows": TABLE | {"local": {"batch_size": 1, "accumulate": 3}},
         "idle-rank": TABLE | {"local": {"batch_size": 1}, "precision": "fp16"},
+        "private": TABLE | {"local": {"batch_size": 32, "lr": 1}, "privacy": {"epsilon": 1000}},
         "personal": TABLE | PERSONAL,
         "diloco": TABLE
         | {"rounds": 2, "local": {"batch_size": 7}, "strategy": {"name": "diloco", "samples": 30}},
@@ -205,6 +206,13 @@ def test_batches_of_one_row_are_shared_out_too(machines, tmp_path):
 
 def test_ranks_finish_an_epoch_together_and_keep_their_optimiser(machines, tmp_path):
     assert_alike(machines[0] / "diloco", on_one_rank(machines, "diloco", tmp_path))
+
+
+def test_ranks_share_the_records_of_a_private_step_and_add_its_noise_once(machines, tmp_path):
+    pair = machines[0] / "private", on_one_rank(machines, "private", tmp_path)
+    two, one = (torch.cat([t.flatten() for t in runs.tensors(run).values()]) for run in pair)
+    (spent,) = runs.summary(pair[0])["privacy"]["sites"]["site-1"]["spent"]
+    assert (two - one).std() == pytest.approx(2**0.5 * spent["noise"] / 32, rel=0.03)
 
 
 def test_a_rank_without_rows_keeps_step_under_loss_scaling(machines, tmp_path):
