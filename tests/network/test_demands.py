@@ -1,6 +1,7 @@
 """An owner's demands and budget, which the site itself enforces."""
 
 import pytest
+import torch
 from support import runs
 from support.clinics import patients
 from support.federation import until
@@ -94,6 +95,18 @@ def test_a_site_declines_what_lacks_privacy_and_stops_at_its_budget(fed):
     fed.sam.resume(second)
     fed.wait(second)
     assert runs.summary(fed.pull(second))["privacy"] == stated
+
+
+def test_real_sites_add_shares_of_the_noise_to_a_secure_sum(fed):
+    owners = [fed.site(name) for name in ("north", "south")]
+    owners[0].demand(None, {"epsilon": 2, "unit": "site", "min_cohort": 2}, [])
+    privacy = SITE["privacy"] | {"clip": 100}  # the noise then dwarfs the weights and updates
+    fed.wait(run := fed.submit(rounds=1, model={"hidden": [3000]}, privacy=privacy, **SECURE))
+    pulled = fed.pull(run)
+    stated = runs.summary(pulled)["privacy"]["sites"]["south"]
+    weights = torch.cat([tensor.flatten() for tensor in runs.tensors(pulled).values()])
+    assert weights.std() == pytest.approx(100 * stated["spent"][0]["noise"] / 2, rel=0.03)
+    assert open_ledger(owners[1].home, "clinic", "site").total("clinic") == stated["epsilon"]
 
 
 def test_a_site_counts_for_itself_whatever_it_is_told(fed):

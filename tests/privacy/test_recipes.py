@@ -1,6 +1,7 @@
 """What a private recipe is refused for, and how a simulation keeps its books."""
 
 import json
+import sys
 
 import pytest
 from support import runs
@@ -30,7 +31,7 @@ def parse(unit, **tables):
         ("record", {"strategy": {"name": "ditto"}}, "personal.private"),
         ("record", {"personal": {"finetune": {}}}, "personal.private"),
         ("record", {"strategy": {"name": "diloco", "seconds": 5}}, "local.steps"),
-        ("record", {"data": {"train_on_validation": True}}, "exact metrics"),
+        ("site", {"data": {"train_on_validation": True}}, "exact metrics"),
         ("record", {"local": {"drop_last": True}}, "Remove local.drop_last"),
         ("record", {"task": CHAT | {"trim": {"quantile": 0.9}}}, "task.max_length"),
         ("record", {"evaluate": {"unseen": 0.5}, "personal": {"private": "head"}}, "unseen"),
@@ -68,6 +69,13 @@ def test_every_built_in_strategy_has_been_judged():
 
     covered = {"fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "scaffold", "diloco"}
     assert set(filter(accepted, STRATEGIES)) == covered | {"fedssl", "fedu", "fedema"}
+
+
+def test_a_missing_extra_is_named_before_anything_is_written(clinics, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "opacus.accountants.analysis.rdp", None)
+    with pytest.raises(InputError, match=r"potluck\[privacy\]"):
+        potluck.run(clinics, privacy={"epsilon": 1}, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 def test_simulated_sites_stop_at_their_budget_over_several_runs(clinics, tmp_path):

@@ -361,7 +361,8 @@ class Visit:
                 f"The loss became {loss} at site {self.name!r} in round {self.round}. "
                 "Lower local.lr, or set local.clip."
             )
-        self._fits.append((examples, loss))
+        # A loss has no noise, so in a private run not even a secure sum may hold it.
+        self._fits.append((0, 0.0) if self._host.recipe.privacy else (examples, loss))
 
     def next_batches(
         self,

@@ -16,6 +16,7 @@ from potluck.core.errors import InputError, abbreviate
 from potluck.core.usercode import is_reference, reference_path
 from potluck.data.rows import fold
 from potluck.engine.hub.settings import SCHEME
+from potluck.engine.privacy.accounting import require_accountant
 from potluck.engine.recipe import Recipe, parse_recipe
 from potluck.models.blueprint import NETWORKS
 from potluck.network.bundles import Bundle
@@ -202,6 +203,8 @@ class ReceivedRecipe:
         """Refuse what this machine lacks, or may not touch."""
         if self._signed.bundle and (lacking := self._signed.bundle.lacking()):
             raise InputError(f"The run's code needs what is not installed: {', '.join(lacking)}.")
+        if self.preview.privacy:
+            require_accountant()
         allowed.check(self.preview)
 
     def open(self, root: Path, allowed: Allowed, **machine: Any) -> Recipe:

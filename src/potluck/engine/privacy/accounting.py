@@ -77,7 +77,9 @@ def _epsilon(spends: tuple[Spend, ...], delta: float) -> float:
         order = ORDERS[place]
         total = sum(spend.steps * _divergence(spend.rate, spend.noise, order) for spend in spends)
         with warnings.catch_warnings(action="ignore"):  # that a single order is an extreme one
-            return float(_rdp().get_privacy_spent(orders=order, rdp=total, delta=delta)[0])
+            return float(
+                require_accountant().get_privacy_spent(orders=order, rdp=total, delta=delta)[0]
+            )
 
     best = bisect_left(range(len(ORDERS) - 1), True, key=lambda at: bound(at) <= bound(at + 1))
     return max(bound(best), 0.0)
@@ -85,8 +87,10 @@ def _epsilon(spends: tuple[Spend, ...], delta: float) -> float:
 
 @lru_cache(maxsize=2**16)
 def _divergence(rate: float, noise: float, order: float) -> float:
-    return float(_rdp().compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=order))
+    return float(
+        require_accountant().compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=order)
+    )
 
 
-def _rdp() -> Any:
+def require_accountant() -> Any:
     return import_extra("opacus.accountants.analysis.rdp", "privacy")

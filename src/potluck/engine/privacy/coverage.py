@@ -1,6 +1,7 @@
 """What a private run's ε covers: recipes that it cannot cover are refused, the rest is named."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from potluck.core.errors import InputError
@@ -23,28 +24,27 @@ _BEYOND_RECORDS = {
 
 
 def check_coverage(recipe: "Recipe", settings: PrivacySettings) -> None:
-    if getattr(recipe.strategy, "shared_corpus", False):
-        raise InputError(
-            "[privacy] counts what each site spends, but with strategy.shared_corpus every site "
-            "holds the same rows. Give each site rows of its own."
-        )
+    has_private_parts = bool(recipe.groups or recipe.personal.private)
     for own in map(recipe.of, recipe.groups or [None]):
-        for refusal in _of_records(own) if settings.unit == "record" else _of_sites(own):
+        of_unit = _of_sites(own) if settings.unit == "site" else _of_records(own, has_private_parts)
+        for refusal in chain(_of_either(own), of_unit):
             raise InputError(f'With privacy.unit = "{settings.unit}", {refusal}')
-        if own.evaluate.unseen and not (own.data.validation or isinstance(own.data.test, dict)):
-            raise InputError(
-                "[privacy] protects training rows, on which an unseen site would be measured. "
-                "Raise data.validation."
-            )
-        fits = own.evaluate.unseen and (recipe.groups or recipe.personal.private)
-        if fits and settings.unit == "record":
-            raise InputError(
-                "An unseen site would train its private parts beyond the run's ε. "
-                f"Remove evaluate.unseen, {_OR_SITE}"
-            )
 
 
-def _of_records(recipe: "Recipe") -> Iterator[str]:
+def _of_either(recipe: "Recipe") -> Iterator[str]:
+    data = recipe.data
+    if getattr(recipe.strategy, "shared_corpus", False):
+        yield (
+            "each site counts what it spends, but under strategy.shared_corpus all hold the same "
+            "rows. Give each site rows of its own."
+        )
+    if data.train_on_validation:
+        yield "data.train_on_validation would send exact metrics of training rows. Remove it."
+    if recipe.evaluate.unseen and not (data.validation or isinstance(data.test, dict)):
+        yield "an unseen site cannot be measured on its training rows. Raise data.validation."
+
+
+def _of_records(recipe: "Recipe", has_private_parts: bool) -> Iterator[str]:
     strategy, task = recipe.strategy, recipe.task
     if task.kind == "self-supervised":
         yield (
@@ -62,8 +62,11 @@ def _of_records(recipe: "Recipe") -> Iterator[str]:
             "personal.finetune would train beyond the run's ε, and its metrics leave the site. "
             f"Remove it and keep parts of the model at home with personal.private, {_OR_SITE}"
         )
-    if recipe.data.train_on_validation:
-        yield "data.train_on_validation would send exact metrics of training rows. Remove it."
+    if recipe.evaluate.unseen and has_private_parts:
+        yield (
+            "an unseen site would train its private parts beyond the run's ε. "
+            f"Remove evaluate.unseen, {_OR_SITE}"
+        )
     if recipe.local.drop_last:
         yield "batches are drawn at random, and none is the last. Remove local.drop_last."
     if getattr(task, "trim", None):
@@ -92,24 +95,25 @@ def _of_sites(recipe: "Recipe") -> Iterator[str]:
 
 def statement(recipe: "Recipe", settings: PrivacySettings) -> dict[str, Any]:
     """The guarantee in words, for a summary and for an owner who has to approve."""
-    held_out = "Held-out rows: their metrics, the sums behind them, and the choice of best/."
     not_covered = [
         "Counts: of rows, of training samples, and who takes part in a round.",
         "Preprocessing statistics: label and category names with their counts, sums of columns "
         "and sizes of images. The model's folder holds the resulting names, means and scales.",
-        held_out,
+        "Held-out rows: their metrics, the sums behind them, and the choice of best/.",
         "How long a site takes, and whether it fails.",
+        "Whatever the recipe's own code sends, if it has any.",
     ]
     if recipe.task.outside():
         not_covered.append("Held-out prompts and answers that go to a judge.")
-    if _has_own_code(recipe):
-        not_covered.append("Whatever the recipe's own code sends or does besides training.")
     if settings.unit == "record":
         protects = "Any one training record at a site: a row, or a whole conversation."
         against = "Everybody outside the site, the coordinator included."
     else:
         protects = "All the training rows of any one site."
-        not_covered.append("The model's buffers, such as batch-norm statistics, if it has any.")
+        not_covered += [
+            "The model's buffers, such as batch-norm statistics, if it has any.",
+            "The metrics of a site's own model, if it has one: that trains without noise.",
+        ]
         against = (
             "Everybody outside the site, the coordinator included, unless other sites reveal "
             "their shares of the noise."
@@ -118,11 +122,6 @@ def statement(recipe: "Recipe", settings: PrivacySettings) -> dict[str, Any]:
             "clipped update and adds the noise."
         )
     return {"protects": protects, "against": against, "not_covered": not_covered}
-
-
-def _has_own_code(recipe: "Recipe") -> bool:
-    parts = [recipe.strategy, *(recipe.of(group).task for group in recipe.groups or [None])]
-    return any(not type(part).__module__.startswith("potluck.") for part in parts)
 
 
 def summarise(

@@ -4,7 +4,7 @@ import logging
 import secrets
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol, cast
@@ -20,7 +20,14 @@ from potluck.core.messages import Message
 from potluck.core.steps import Outcome, Reply
 from potluck.core.strategy import Site
 from potluck.engine.attendance import draw_cohort
-from potluck.engine.privacy.accounting import Spend, as_json, calibrate, epsilon, parse
+from potluck.engine.privacy.accounting import (
+    Spend,
+    as_json,
+    calibrate,
+    epsilon,
+    parse,
+    require_accountant,
+)
 from potluck.engine.privacy.ledger import Ledger
 from potluck.engine.privacy.settings import PrivacySettings
 
@@ -61,6 +68,9 @@ class Privacy(Protection):
     def wraps(self, step: Declaration) -> bool:
         return step.name.startswith("strategy.")
 
+    def check_sites(self, sites: Collection[str], cohort: int) -> None:
+        require_accountant()
+
     @abstractmethod
     def take_turn(
         self,
@@ -81,7 +91,6 @@ class Privacy(Protection):
         visit, others = cast("Visit", site), dict(arguments)
         account = Account(self, site.name, others.pop(_TURNS), parse(others.pop(SPENT)))
         reply = self.take_turn(visit, step, others, inner, account)
-        visit.withhold_training()  # its loss has no noise, so not even a secure sum may hold it
         visit.spent = as_json(account.spent)
         return reply
 

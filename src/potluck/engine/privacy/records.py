@@ -5,10 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from potluck.aggregation.protection import (
-    Arguments,
-    Declaration,
-)
+from potluck.aggregation.protection import Arguments, Declaration
 from potluck.core.messages import Message
 from potluck.core.steps import Reply
 from potluck.data.groups import Groups
@@ -64,9 +61,8 @@ class RecordPrivacy(Privacy):
                 "examples than rows. Give its Objective an `origins` method."
             )
         spend = account.price(*sampling(self.recipe.local, len(examples)))
-        turn = Turn(
-            Records(examples, groups), spend, self.settings.clip, not account.affords(spend)
-        )
+        resting = not account.affords(spend)
+        turn = Turn(Records(examples, groups), spend, self.settings.clip, resting)
         with cast(PrivateTrainer, site.trainer).taking(turn):
             reply = inner(arguments)
         if turn.taken or step.updates:  # in full, even if it ended early or went on after a crash

@@ -7,12 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from potluck.aggregation.protection import (
-    Arguments,
-    Coordination,
-    Declaration,
-    Request,
-)
+from potluck.aggregation.protection import Arguments, Coordination, Declaration, Request
 from potluck.aggregation.reducers import Mean
 from potluck.aggregation.secure.demands import Demanding
 from potluck.core.errors import InputError
@@ -53,7 +48,7 @@ class SitePrivacy(Privacy):
         inner: Callable[[Arguments], Reply],
         account: Account,
     ) -> Reply:
-        fewest, clip = max(1, arguments.pop(_FEWEST, 1)), self.settings.clip
+        fewest, clip = max(1, int(arguments.pop(_FEWEST, 1))), self.settings.clip
         if not step.updates:
             inner(arguments)
             return Reply()
@@ -74,9 +69,8 @@ class SitePrivacy(Privacy):
             return super().call(fed, request, inner)
         if self.recipe.aggregation.secure:
             fewest = self.recipe.federation.needed(len(request.sites))
-            return super().call(
-                fed, replace(request, send={**request.send, _FEWEST: fewest}), inner
-            )
+            send = {**request.send, _FEWEST: fewest}
+            return super().call(fed, replace(request, send=send), inner)
         noise = calibrate(settings.epsilon, settings.delta, 1.0, self._turns(fed))
         reducers = {"delta": _NoisyMean(settings.clip, noise)}
         return super().call(fed, replace(request, reducers=reducers), inner)

@@ -67,8 +67,8 @@ class PrivateTrainer(Trainer):
 
     def fit(self, weights: Weights, *arguments: Any, **named: Any) -> Fit:
         fit = super().fit(weights, *arguments, **named)
-        for name, before in weights.buffers.items():
-            if not torch.equal(fit.weights[name], before):
+        for name, after in fit.weights.buffers.items():
+            if not torch.equal(weights[name], after):
                 raise refusal(
                     f"training changes the model's buffer {name!r}, which would carry rows out "
                     'without noise. Remove it, or set privacy.unit = "site".'
