@@ -107,10 +107,21 @@ def _frame(
 
     sizes = dict.fromkeys(("label_font_size", "major_label_font_size", "title_font_size"), 13)
     return getattr(pygal, kind)(
-        js=[], css=[], style=pygal.style.Style(**sizes), show_legend=False,
-        width=420, height=240, margin=8, margin_right=20, dots_size=3,
-        xrange=(across[0], across[-1]), x_labels=across, x_value_formatter=x_form,
-        range=(up[0], up[-1]), y_labels=up, value_formatter=y_form,
+        js=[],
+        css=[],
+        style=pygal.style.Style(**sizes),
+        show_legend=False,
+        width=420,
+        height=240,
+        margin=8,
+        margin_right=20,
+        dots_size=3,
+        xrange=(across[0], across[-1]),
+        x_labels=across,
+        x_value_formatter=x_form,
+        range=(up[0], up[-1]),
+        y_labels=up,
+        value_formatter=y_form,
         x_title=re.sub(r"[^\w /-]", "", x_title)[:40],
         truncate_label=-1,
     )
