@@ -18,7 +18,7 @@ import potluck
 
 RECIPE = Path(__file__).parents[1] / "examples" / "fashion-mnist-personal.toml"
 FINETUNE = {"epochs": 5, "lr": 0.002}
-DITTO = {"name": "ditto", "mu": 0.1}
+DITTO = {"name": "ditto", "mu": 0.5}
 LEAST_ABOVE_GLOBAL = 3
 
 
