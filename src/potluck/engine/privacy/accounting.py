@@ -4,7 +4,6 @@ Rényi divergences add up even when a run is chosen in the light of earlier ones
 """
 
 import math
-import warnings
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -76,10 +75,11 @@ def _epsilon(spends: tuple[Spend, ...], delta: float) -> float:
     def bound(place: int) -> float:
         order = ORDERS[place]
         total = sum(spend.steps * _divergence(spend.rate, spend.noise, order) for spend in spends)
-        with warnings.catch_warnings(action="ignore"):  # that a single order is an extreme one
-            return float(
-                require_accountant().get_privacy_spent(orders=order, rdp=total, delta=delta)[0]
-            )
+        between = [math.inf, total, math.inf]  # Opacus warns if the best order is at either end
+        found, _ = require_accountant().get_privacy_spent(
+            orders=[order] * 3, rdp=between, delta=delta
+        )
+        return float(found)
 
     best = bisect_left(range(len(ORDERS) - 1), True, key=lambda at: bound(at) <= bound(at + 1))
     return max(bound(best), 0.0)
