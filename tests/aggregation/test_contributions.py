@@ -11,6 +11,7 @@ import potluck
 from potluck.aggregation.contributions import copies
 from potluck.cli.scores import scores
 from potluck.engine.attendance import NoReplies
+from potluck.engine.host import Visit
 from potluck.engine.scoring import Scoring
 
 LOCAL = {"lr": 0.05, "batch_size": 16, "momentum": 0}
@@ -46,6 +47,16 @@ def test_scores_follow_the_formulas_and_leave_training_alone(tmp_path):
             found = logged(tmp_path, metric, round)
             np.testing.assert_allclose([found[site] for site in "abc"], expected, atol=1e-9)
     np.testing.assert_allclose(lines.slope(result), weights)
+
+
+@pytest.mark.parametrize(("min_count", "equal"), [(1, False), (14, True)])
+def test_a_validator_never_scores_on_fewer_rows_than_its_owner_demands(
+    tmp_path, monkeypatch, min_count, equal
+):
+    scored(tmp_path / "all", rounds=1)
+    monkeypatch.setattr(Visit, "min_count", min_count)
+    scored(tmp_path / "one", {"rows": 1}, rounds=1)
+    assert (logged(tmp_path / "one", "gain", 1) == logged(tmp_path / "all", "gain", 1)) == equal
 
 
 def test_a_low_score_excludes_an_update(tmp_path):

@@ -118,6 +118,7 @@ def test_a_round_with_no_sound_update_fails():
         ({"aggregation": {"rule": "krum"}}, 'needs 5 sites.*use "median"'),
         ({"strategy": {"sites_per_round": 2}}, "needs 3 sites.*norm-bound"),
         ({"federation": {"quorum": 2}}, "may have 2"),
+        ({"strategy": "pgfed"}, 'gradients.*use "ditto"'),
         ({"strategy": "scaffold"}, "control_delta.*use fedprox"),
         ({"aggregation": {"rule": "median", "faulty": 1}}, "faulty is only for"),
         ({"aggregation": {"exclude_outliers": True}}, "needs a robust rule"),

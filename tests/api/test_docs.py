@@ -8,6 +8,11 @@ import pytest
 from support import lines
 
 import potluck
+from potluck.aggregation.settings import (
+    AggregationSettings,
+    CompressionSettings,
+    ContributionSettings,
+)
 from potluck.data.partitions import Partition
 from potluck.data.settings import DataSettings
 from potluck.engine.evaluation import EvaluateSettings
@@ -58,6 +63,9 @@ def test_the_metric_example(clinics):
         Partition,
         LocalSettings,
         EvaluateSettings,
+        AggregationSettings,
+        CompressionSettings,
+        ContributionSettings,
         AssignSettings,
         ContrastSettings,
         *STRATEGIES.values(),

@@ -86,6 +86,11 @@ def _refuse_conflicts(recipe: "Recipe") -> None:
             f'aggregation.rule = "{aggregation.rule}" and model.lora.average = "products" are two '
             'ways to combine updates. Set average = "factors", or rule = "mean".'
         )
+    if aggregation.rule != "mean" and recipe.strategy.name == "pgfed":
+        raise InputError(
+            f'aggregation.rule = "{aggregation.rule}" cannot guard the gradients that pgfed hands '
+            'from site to site. Set rule = "mean", or use "ditto" for models of the sites\' own.'
+        )
     if (scores := recipe.contributions) and scores.held_out and scores.held_out == recipe.data.test:
         raise InputError(
             "contributions.held_out is data.test, which must have no say in training. "

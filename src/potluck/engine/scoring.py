@@ -84,7 +84,8 @@ class Scoring(Screening):
             )
         # All of a round's updates meet the same rows, and the same random draws.
         rng, trainer = site.rng("contributions"), site.trainer
-        rows = torch.from_numpy(rng.permutation(len(examples))[: self._scoring.rows])
+        count = max(self._scoring.rows, site.min_count)
+        rows = torch.from_numpy(rng.permutation(len(examples))[:count])
         seed_globals(int(rng.integers(2**63)), site.device)
         batches = (
             piece.to(site.device)
