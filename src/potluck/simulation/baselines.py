@@ -195,7 +195,7 @@ class Baselines:
         self, run: Coordinator, weights: Weights, sites: list[str]
     ) -> dict[str, dict[str, float]]:
         fed, objective = run.federation(run.checkpoints.rounds_done), self._plan.objective
-        scores = {}
+        scores: dict[str, dict[str, float]] = {}
         for split in ("validation", "test"):
             if members := [site for site in sites if self._own_split.get(site) == split]:
                 scores |= run.evaluation.run(fed, objective, weights, split, members)["sites"]
