@@ -19,14 +19,16 @@ def rehearse_and_simulate(cli, recipe, *settings):
     assert rehearsal.status == 0, rehearsal.err
     assert set(psutil.Process().children()) <= before
     assert cli("run", recipe, "--out", "simulated", *changes).status == 0
-    rehearsed, simulated = Path("rehearsed"), Path("simulated")
+    both = rehearsed, simulated = Path("rehearsed"), Path("simulated")
     torch.testing.assert_close(tensors(rehearsed), tensors(simulated), atol=1e-5, rtol=0)
     for own in (f"sites/{folder.name}" for folder in simulated.glob("sites/*")):
         torch.testing.assert_close(tensors(rehearsed, own), tensors(simulated, own))
     assert summary(rehearsed)["metrics"] == pytest.approx(summary(simulated)["metrics"])
     assert summary(rehearsed)["bytes_up"] == summary(simulated)["bytes_up"]
     assert len(records(rehearsed)) == len(records(simulated))
-    assert {p.name for p in rehearsed.iterdir()} == {p.name for p in simulated.iterdir()}
+    (simulated / "findings" / "labels.json").unlink(missing_ok=True)  # real sites keep theirs
+    kept = [{*run.iterdir(), *run.glob("findings/*")} - {run / "findings"} for run in both]
+    assert {path.name for path in kept[0]} == {path.name for path in kept[1]}
 
 
 @pytest.mark.parametrize("strategy", FOR_TABLES)
