@@ -8,12 +8,16 @@ ROUGE-L on its validation rows, after the last round. The same command again res
 
 import argparse
 import json
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
+from concurrent.futures import ProcessPoolExecutor
 from itertools import product
+from multiprocessing import get_context
 from pathlib import Path
-from statistics import mean, stdev
+from statistics import mean
+
+import potluck
+from potluck.engine.recipefile import parse_assignments
 
 RECIPE = Path(__file__).parent.parent / "examples" / "atc.toml"
 SCORES = {"banking": "accuracy", "spam": "accuracy", "answers": "f1", "papers": "rouge_l"}
@@ -31,45 +35,49 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--jobs", type=int, default=1, help="runs side by side")
+    parser.add_argument("--jobs", type=int, default=1, help="runs side by side, on a core each")
     parser.add_argument("--set", action="append", default=[], dest="changes")
     options = parser.parse_args()
 
-    def folder(way: str, seed: int) -> Path:
-        return options.out / f"{way.lower().replace(' ', '-')}-{seed}"
+    runs: dict[str, list[Path]] = {way: [] for way in WAYS}
+    with ProcessPoolExecutor(options.jobs, get_context("spawn")) as processes:
+        jobs = []
+        for seed, way in product(options.seeds, reversed(WAYS)):
+            changes = [f"data.root={options.folder.resolve()}", f"seed={seed}", *options.changes]
+            changes += [f"strategy.{change}" for change in WAYS[way]]
+            runs[way].append(options.out / f"{way.lower().replace(' ', '-')}-{seed}")
+            jobs.append(processes.submit(train, changes, runs[way][-1]))
+        for job in jobs:
+            job.result()
 
-    def train(way: str, seed: int) -> None:
-        changes = [f"data.root={options.folder.resolve()}", f"seed={seed}", *options.changes]
-        changes += [f"strategy.{change}" for change in WAYS[way]]
-        command = [sys.executable, "-m", "potluck", "run", RECIPE, "--out", folder(way, seed)]
-        command += [f"--set={change}" for change in changes] + ["--workers=1"] * (options.jobs > 1)
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-
-    with ThreadPoolExecutor(options.jobs) as threads:
-        list(threads.map(train, *zip(*product(reversed(WAYS), options.seeds), strict=True)))
-
-    print(
-        f"| | {' | '.join(SCORES)} | mean over sites | by seed |\n|{' --- |' * (len(SCORES) + 3)}"
-    )
+    print_row("", *SCORES, "mean over sites", "by seed")
+    print_row(*["---"] * (len(SCORES) + 3))
     for way in WAYS:
-        print_scores(way, [sites_of(folder(way, seed)) for seed in options.seeds])
+        sites = list(map(sites_of, runs[way]))
+        by_group = [f"{mean(score(own, [group]) for own in sites):.1f}" for group in SCORES]
+        overall = [score(own, list(SCORES)) for own in sites]
+        print_row(way, *by_group, f"{mean(overall):.1f}", ", ".join(f"{x:.1f}" for x in overall))
     for way in ("ATC without Assign", "ATC"):
-        print_kinship(way, [folder(way, seed) for seed in options.seeds])
+        print_kinship(way, runs[way])
+
+
+def train(changes: list[str], out: Path) -> None:
+    started = time.process_time()
+    potluck.run(RECIPE, out=out, workers=1, threads=1, **parse_assignments(changes))
+    print(f"{out.name}: {time.process_time() - started:.0f} s of CPU", file=sys.stderr)
 
 
 def sites_of(run: Path) -> dict:
     return json.loads((run / "summary.json").read_text())["sites"]
 
 
-def print_scores(way: str, runs: list[dict]) -> None:
-    def score(sites: dict, groups: list[str]) -> float:
-        chosen = [site for site in sites.values() if site["group"] in groups]
-        return 100 * mean(site["metrics"][SCORES[site["group"]]] for site in chosen)
+def score(sites: dict, groups: list[str]) -> float:
+    chosen = [site for site in sites.values() if site["group"] in groups]
+    return 100 * mean(site["metrics"][SCORES[site["group"]]] for site in chosen)
 
-    cells = [f"{mean(score(sites, [group]) for sites in runs):.1f}" for group in SCORES]
-    overall = [score(sites, list(SCORES)) for sites in runs]
-    cells.append(f"{mean(overall):.1f}" + (f" ± {stdev(overall):.1f}" if len(runs) > 1 else ""))
-    print(f"| {way} | {' | '.join(cells)} | {', '.join(f'{value:.1f}' for value in overall)} |")
+
+def print_row(*cells: str) -> None:
+    print(f"| {' | '.join(cells)} |")
 
 
 def print_kinship(way: str, runs: list[Path]) -> None:
@@ -82,9 +90,7 @@ def print_kinship(way: str, runs: list[Path]) -> None:
             by_data = {frozenset(s for s in group if group[s] == name) for name in SCORES}
             found = (set(map(frozenset, e["clusters"])) for e in json.loads(path.read_text()))
             clustered += [clusters == by_data for clusters in found]
-    print(
-        f"\n{way}: the nearest site shares the data set in {sum(nearest)} of {len(nearest)} cases."
-    )
+    print(f"\n{way}: {sum(nearest)} of {len(nearest)} nearest neighbours share their data set.")
     if clustered:
         print(f"Its clusters are the data sets in {sum(clustered)} of {len(clustered)} rounds.")
 
