@@ -32,10 +32,10 @@ needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray 
 
 
 def atc_job(folder, deaths):
-    """A worker dies between the two exchanges of a round."""
+    """A worker dies between the two exchanges of a round. Nodes read the base model themselves."""
     from text.tiny import write_model
 
-    recipe = write_groups(folder / "groups", write_model("bert", folder / "bert"))
+    recipe = write_groups(folder / "groups", write_model("bert", deaths.with_name("ray-bert")))
     shutil.copy(atc.__file__, recipe.parent)
     return atc.settings("atc.py:Mortal", deaths=str(deaths)) | {"recipe": str(recipe), "threads": 1}
 
