@@ -15,7 +15,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import potluck
-from potluck.engine.recipe import parse_recipe
+from potluck.engine.recipetables import parse_recipe
 from potluck.engine.rounds import silent
 from potluck.engine.trained import TrainedModel
 from potluck.simulation.baselines import Baselines

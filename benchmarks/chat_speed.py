@@ -20,7 +20,7 @@ import torch
 
 from potluck.engine.devices import Compute, keep_freed_memory
 from potluck.engine.local import Hooks, Trainer
-from potluck.engine.recipe import parse_recipe
+from potluck.engine.recipetables import parse_recipe
 from potluck.engine.replica import Replica
 from potluck.engine.sitedata import read_source
 from potluck.models.padding import pad, padded_inputs

@@ -11,8 +11,8 @@ import potluck
 from potluck.aggregation.contributions import copies
 from potluck.cli.scores import scores
 from potluck.engine.attendance import NoReplies
-from potluck.engine.host import Visit
 from potluck.engine.scoring import Scoring
+from potluck.engine.visit import Visit
 
 LOCAL = {"lr": 0.05, "batch_size": 16, "momentum": 0}
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from potluck.cli.launching import run_on_ranks
 from potluck.core.errors import PotluckError
 from potluck.engine import sharding
-from potluck.engine.recipe import parse_recipe
+from potluck.engine.recipetables import parse_recipe
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import simulate
 

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from potluck.engine.devices import Compute
 from potluck.engine.local import Trainer
-from potluck.engine.recipe import parse_recipe
+from potluck.engine.recipetables import parse_recipe
 from potluck.engine.replica import Replica
 
 TEMPLATE = (

@@ -15,8 +15,8 @@ from potluck.core.errors import InputError
 from potluck.engine.devices import borrowed_process
 from potluck.engine.local import OptimizerFactory
 from potluck.engine.plan import Plan
-from potluck.engine.recipe import parse_recipe
 from potluck.engine.recipefile import overlay, recipe_from
+from potluck.engine.recipetables import parse_recipe
 from potluck.engine.sitemodels import open_model
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import simulate

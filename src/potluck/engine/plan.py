@@ -1,24 +1,17 @@
-"""Before training: count the sites' rows, have them agree, and check the recipe against both."""
+"""The recipe, the sites' counts and their agreement, and what follows from them."""
 
-import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from potluck.core.errors import InputError, suggest
 from potluck.core.setup import Setup
-from potluck.engine.calls import Backend
-from potluck.engine.federation import Round
-from potluck.engine.groups import check_members, homes
+from potluck.engine.groups import homes
 from potluck.engine.personal import Personal
-from potluck.engine.protections import protections_of
 from potluck.engine.recipe import Recipe
 from potluck.engine.replica import Replica
-from potluck.engine.secure import refusals
-from potluck.engine.sitedata import COMMON_TEST, SPLITS, Census, Counts, Split
-from potluck.engine.unseen import UNSEEN, choose_unseen
+from potluck.engine.sitedata import COMMON_TEST, SPLITS, Counts, Split
+from potluck.engine.unseen import UNSEEN
 from potluck.tasks.contract import Agreement, Objective
-from potluck.tasks.grouped import Grouped
 
 
 @dataclass(frozen=True)
@@ -58,7 +51,7 @@ class Plan:
 
     @cached_property
     def _sizes(self) -> dict[Split, dict[str, int]]:
-        return {split: _rows(self.counts, split, self.unseen) for split in SPLITS}
+        return {split: rows_in(self.counts, split, self.unseen) for split in SPLITS}
 
     @property
     def cohort_size(self) -> int:
@@ -97,61 +90,11 @@ class Plan:
         }
 
 
-def make_plan(
-    recipe: Recipe, backend: Backend, represented: Mapping[str, Counts] | None = None
-) -> Plan:
-    """`represented` counts the run's sites, if those of the back end only speak for them."""
-    protections = protections_of(recipe)
-    fed = Round(backend, recipe.seed, protections=protections)
-    census: dict[str, Counts] = dict(fed.call(Census().count, fed.sites)["counts"])
-    fed.sizes = _rows(census, "train")
-    counts = represented or census
-    fed.groups = homes(recipe.groups, counts)
-    check_members(recipe.groups, counts)
-    unseen = choose_unseen(recipe, counts)
-    training = len(_rows(counts, "train", unseen))
-    _check_sites(recipe, counts.keys(), training)
-    for protection in protections:
-        protection.check_sites(counts.keys(), recipe.strategy.sites_per_round or training)
-    if recipe.aggregation.secure:
-        refusals.check_sites(counts, unseen)
-    _check_private(recipe, counts)
-    # Through JSON, so that a resumed run and a real site see what this one does.
-    agreed = json.loads(json.dumps(recipe.task.agree(fed)))
-    if isinstance(recipe.task, Grouped):
-        agreed = recipe.task.with_base(agreed, recipe.model, recipe.data.root)
-    plan = Plan(recipe, counts, agreed, unseen)
-    recipe.strategy.check(plan.setup)
-    return plan
-
-
-def _rows(counts: Mapping[str, Counts], split: Split, unseen: Sequence[str] = ()) -> dict[str, int]:
+def rows_in(
+    counts: Mapping[str, Counts], split: Split, unseen: Sequence[str] = ()
+) -> dict[str, int]:
     key = f"{split}_rows"
     rows = {site: n for site, own in counts.items() if (n := own[key])}  # type: ignore[literal-required]
     for site in unseen:
         rows.pop(site, None)
     return rows
-
-
-def _check_private(recipe: Recipe, counts: Mapping[str, Counts]) -> None:
-    if recipe.personal.private and not all(own["train_rows"] for own in counts.values()):
-        raise InputError(
-            "With personal.private, only a site that trains has a whole model. Give each site its "
-            "own held-out rows, in place of data.test_only or one source for all of them."
-        )
-
-
-def _check_sites(recipe: Recipe, sites: Collection[str], training: int) -> None:
-    named = {"data.test_only": recipe.data.test_only}
-    named |= {f"evaluate.groups.{group}": names for group, names in recipe.evaluate.groups.items()}
-    for key, names in named.items():
-        if unknown := {name for name in names if name not in sites}:
-            raise InputError(
-                f"{key}: there is no site {min(unknown)!r}. {suggest(min(unknown), sites)}"
-            )
-    if not training:
-        raise InputError("No site trains. Take one out of data.test_only or evaluate.unseen.")
-    if (wanted := recipe.strategy.sites_per_round or 0) > training:
-        raise InputError(
-            f"strategy.sites_per_round is {wanted}, but only {training} sites train. Lower it."
-        )

@@ -1,7 +1,5 @@
 """The recipe: every setting of a run, each table owned by the part that uses it."""
 
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Annotated, Any, Self
 
 import tomlkit
@@ -12,28 +10,21 @@ from potluck.aggregation.settings import (
     CompressionSettings,
     ContributionSettings,
 )
-from potluck.core.errors import InputError, suggest
+from potluck.core.errors import InputError
 from potluck.core.settings import Count, Settings, Whole
 from potluck.core.strategy import Strategy
-from potluck.core.usercode import is_reference, load_reference
-from potluck.core.validation import S, check_keys, validate
 from potluck.data.settings import DataSettings
 from potluck.engine.attendance import FederationSettings
 from potluck.engine.devices import DeviceName, Precision
 from potluck.engine.evaluation import EvaluateSettings
-from potluck.engine.groups import Group, parse_groups
+from potluck.engine.groups import Group
 from potluck.engine.hub.settings import HubSettings
 from potluck.engine.local import LocalSettings
 from potluck.engine.personal import PersonalSettings
 from potluck.engine.privacy.settings import PrivacySettings
-from potluck.engine.protections import check_protections
 from potluck.engine.trackers import TrackingSettings
 from potluck.models.settings import ModelSettings
-from potluck.strategies import STRATEGIES
-from potluck.strategies.products import averaging_products
-from potluck.tasks import TASKS
 from potluck.tasks.contract import Task
-from potluck.tasks.grouped import Grouped
 
 
 class Recipe(Settings):
@@ -124,82 +115,3 @@ class Recipe(Settings):
 
     def toml(self) -> str:
         return tomlkit.dumps(self.tables())
-
-
-def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
-    """Check a recipe's settings. `folder` is what `data.root` is relative to."""
-    tables = dict(given)
-    data = _table(tables, "data")
-    root = data.get("root", "")
-    if isinstance(root, str | Path):
-        root = (folder / Path(root).expanduser()).resolve()
-        tables["data"] = data | {"root": root}
-    else:
-        raise InputError(f"data.root should be a folder's path, not {root!r}.")
-    check_keys(Recipe, tables, "", Recipe)
-    if "groups" in tables:
-        tables["groups"] = parse_groups(tables, parse_task)
-        tables["task"] = Grouped(tasks={name: g.task for name, g in tables["groups"].items()})
-    else:
-        tables["task"] = parse_task(tables.get("task", {}), root)
-    task = tables["task"]
-    for name, default in task.defaults(_table(tables, "model")).items():
-        is_table = isinstance(default, dict)
-        tables[name] = default | _table(tables, name) if is_table else tables.get(name, default)
-    tables["strategy"] = _choose(tables, "strategy", "name", Strategy, STRATEGIES, root, "fedavg")
-    if isinstance(task, Grouped):
-        equip = getattr(tables["strategy"], "equip", None)
-        tables["task"] = task.model_copy(update={"equip": equip})
-    written = {name: _table(tables, name) for name in ("data", "local")}
-    for name, defaults in tables["strategy"].adapt(written).items():
-        tables[name] = defaults | written[name]
-    recipe = validate(Recipe, tables)
-    task.check_batch(recipe.local.batch_size)
-    if recipe.model.lora and recipe.model.lora.average == "products":
-        recipe = recipe.model_copy(update={"strategy": averaging_products(recipe.strategy)})
-    check_protections(recipe)
-    return recipe
-
-
-def parse_task(table: object, root: Path, name: str = "task") -> Task:
-    return _choose({name: table}, name, "kind", Task, TASKS, root, None)
-
-
-def _table(tables: Mapping[str, Any], name: str) -> dict[str, Any]:
-    table = tables.get(name, {})
-    if not isinstance(table, Mapping):
-        raise InputError(f"{name} should be a table, with its keys under [{name}], not {table!r}.")
-    return dict(table)
-
-
-def _choose(
-    tables: Mapping[str, Any],
-    name: str,
-    key: str,
-    base: Any,
-    built_in: Mapping[str, type[S]],
-    root: Path,
-    default: str | None,
-) -> S:
-    """The table as an instance of the class that its `key` names, built in or the user's own."""
-    if isinstance(tables.get(name), base):
-        ready: S = tables[name]
-        if built_in.get(getattr(ready, key)) is type(ready) or is_reference(getattr(ready, key)):
-            return ready
-        return ready.model_copy(update={key: type(ready).__name__})
-    table = _table(tables, name)
-    choice = table.get(key, default)
-    if not isinstance(choice, str):
-        wrong = next((typo for typo in table if typo.casefold() == key), None)
-        hint = f"It has {wrong!r}, but keys are lower case." if wrong else suggest("", built_in)
-        raise InputError(f"The recipe needs {name}.{key}. {hint}")
-    if is_reference(choice):
-        kind = load_reference(choice, root)
-        if not (isinstance(kind, type) and issubclass(kind, base)):
-            raise InputError(f"{name}.{key}: {choice} is no subclass of potluck.{base.__name__}.")
-        if lacking := vars(kind)["__abstractmethods__"]:
-            raise InputError(f"{choice} needs a {min(lacking)} method.")
-    elif (kind := built_in.get(choice)) is None:
-        raise InputError(f"{name}.{key} cannot be {choice!r}. {suggest(choice, built_in)}")
-    chosen: S = validate(kind, table | {key: choice}, name, Recipe)
-    return chosen

@@ -12,7 +12,8 @@ from potluck.core.errors import InputError
 from potluck.core.validation import validate
 from potluck.data.readers import ReadSettings, read_rows
 from potluck.data.rows import Rows
-from potluck.engine.recipe import Recipe, parse_recipe
+from potluck.engine.recipe import Recipe
+from potluck.engine.recipetables import parse_recipe
 from potluck.tasks.selfsupervised.task import SelfSupervised
 from potluck.tasks.starting import EarlierModel
 from potluck.tasks.supervised import SupervisedTask

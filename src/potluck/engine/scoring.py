@@ -32,8 +32,8 @@ from potluck.engine.heldout import HeldOut
 from potluck.tasks.contract import Agreement, Objective
 
 if TYPE_CHECKING:
-    from potluck.engine.host import Visit
     from potluck.engine.recipe import Recipe
+    from potluck.engine.visit import Visit
 
 log = logging.getLogger(__name__)
 

@@ -21,7 +21,8 @@ from potluck.engine.calls import Answers, Call, Errand
 from potluck.engine.devices import default_threads, keep_freed_memory
 from potluck.engine.host import Host
 from potluck.engine.ranks import Ranks
-from potluck.engine.recipe import Recipe, parse_recipe
+from potluck.engine.recipe import Recipe
+from potluck.engine.recipetables import parse_recipe
 from potluck.engine.sitedata import SiteData
 from potluck.engine.sitestates import SiteStates
 from potluck.tasks.contract import Agreement

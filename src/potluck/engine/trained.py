@@ -23,7 +23,7 @@ from potluck.data.readers import ReadSettings, read_rows
 from potluck.data.rows import Rows, fold
 from potluck.engine.devices import Compute
 from potluck.engine.plan import Plan
-from potluck.engine.recipe import parse_task
+from potluck.engine.recipetables import parse_task
 from potluck.engine.replica import Replica
 from potluck.engine.stored import FORMAT, read_stored
 from potluck.models.settings import ModelSettings

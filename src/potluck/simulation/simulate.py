@@ -10,7 +10,8 @@ import torch
 from potluck.core.errors import InputError
 from potluck.engine.devices import keep_freed_memory
 from potluck.engine.host import Host
-from potluck.engine.plan import Plan, make_plan
+from potluck.engine.plan import Plan
+from potluck.engine.planning import make_plan
 from potluck.engine.recipe import Recipe
 from potluck.engine.rounds import Coordinator, Progress, silent
 from potluck.engine.runfolder import RunFolder

@@ -33,8 +33,8 @@ from potluck.engine.privacy.settings import PrivacySettings
 
 if TYPE_CHECKING:
     from potluck.engine.federation import Round
-    from potluck.engine.host import Visit
     from potluck.engine.recipe import Recipe
+    from potluck.engine.visit import Visit
 
 log = logging.getLogger(__name__)
 

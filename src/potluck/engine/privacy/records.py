@@ -20,8 +20,8 @@ from potluck.tasks.contract import Objective, Task
 from potluck.tasks.text.objective import TextObjective
 
 if TYPE_CHECKING:
-    from potluck.engine.host import Visit
     from potluck.engine.recipe import Recipe
+    from potluck.engine.visit import Visit
 
 
 def make_trainer(

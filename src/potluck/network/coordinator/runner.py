@@ -16,7 +16,8 @@ from potluck.core.errors import InputError, PotluckError, RunError
 from potluck.engine.attendance import NoReplies
 from potluck.engine.checkpoints import Record
 from potluck.engine.federation import Round
-from potluck.engine.plan import Plan, make_plan
+from potluck.engine.plan import Plan
+from potluck.engine.planning import make_plan
 from potluck.engine.recipe import Recipe
 from potluck.engine.rounds import Coordinator
 from potluck.engine.runfolder import RunFolder
