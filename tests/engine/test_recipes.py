@@ -4,7 +4,9 @@ import codecs
 from pathlib import Path
 
 import pytest
+from support.stripes import write_sites
 
+import potluck
 from potluck import InputError
 from potluck.engine.recipefile import MAX_RECIPE_BYTES, load_recipe, parse_assignments
 
@@ -125,6 +127,10 @@ def test_root_is_relative_to_the_recipe_but_under_set_to_the_working_directory(l
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.rglob("*.toml")), ids=lambda path: path.name)
-def test_an_example_with_its_defaults_filled_in_is_the_same_recipe(load, path):
-    recipe = load_recipe(path)
+def test_an_example_with_its_defaults_filled_in_is_the_same_recipe(load, path, tmp_path):
+    changes = {}
+    if "\ninit = " in path.read_text("utf-8"):
+        potluck.run(write_sites(tmp_path / "data")(rounds=1), out=tmp_path / "encoder")
+        changes = {"model": {"init": tmp_path / "encoder"}}
+    recipe = load_recipe(path, changes)
     assert load(recipe.toml()).tables() == recipe.tables()

@@ -61,7 +61,8 @@ class Augmentation(Settings):
         maps[:, 0, 0], maps[:, 0, 2] = width.where(flip >= self.flip, -width), _shift(x, width)
         maps[:, 1, 1], maps[:, 1, 2] = height, _shift(y, height)
         grid = functional.affine_grid(_near(maps, images), list(images.shape), align_corners=False)
-        return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)
+        edge = "reflection" if images.is_mps else "border"  # which MPS lacks; here they are alike
+        return functional.grid_sample(images, grid, padding_mode=edge, align_corners=False)
 
     def _recoloured(self, images: Tensor, jitter: Tensor, grey: Tensor, *amounts: Tensor) -> Tensor:
         changes = (2 * torch.stack(amounts) - 1) * self.strength * (jitter < self.jitter)
