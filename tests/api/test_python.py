@@ -166,7 +166,8 @@ def test_your_own_task_and_opener_go_with_the_model(tmp_path):
         (folder / f"{site}.odd").write_text(json.dumps({"patients": patients(site)}))
     data = {"root": folder, "sites": {site: f"{site}.odd" for site in SIZES}, "validation": 0}
     recipe = {"data": data | {"opener": "mine.py:load"}, "task": {"kind": "mine.py:MeanAge"}}
-    potluck.run(recipe, rounds=1, local={"lr": 0.5, "batch_size": 100}, out=tmp_path / "run")
+    local = {"lr": 0.5, "batch_size": 100}
+    potluck.run(recipe, rounds=1, local=local, precision="fp32", out=tmp_path / "run")
     (folder / "mine.py").unlink()
 
     mean = np.mean([row["age"] for site in SIZES for row in patients(site)])
