@@ -27,7 +27,7 @@ ARMS = {
         "strategy": {"lr": 1, "momentum": 0},
         "compression": None,
     },
-    "diloco": {"compression": None},
+    "the paper's outer step": {"strategy": {"lr": 0.7, "momentum": 0.9}},
     "diloco, int2": {},
 }
 COLOURS = ["#8c96a0", "#2b6cb0", "#d9622b"]
