@@ -19,7 +19,8 @@ from potluck.network.identity import is_signed
 from potluck.network.protocol import Advice, Member, SignedProgress
 
 REPORT_SECONDS = 1.0
-SHORTEST_PAUSE_SECONDS = 0.05
+PAUSE_SECONDS_A_PEER = 0.01
+"""Reports come faster as the end nears, but no faster than this allows."""
 SILENT_SECONDS = 3.0
 """A site that has not reported for this long counts for nothing until it does."""
 FASTEST = 1e9
@@ -40,6 +41,8 @@ class Epoch:
         self._quota = local.batch_size * local.steps if local and local.steps else None
         self._deadline = time.time() + goal.seconds if goal.seconds else None
         self._records: dict[str, PeerProgress] = {}
+        self._heard: dict[str, float] = {}
+        """When each record arrived, which on a slow link is well after its own time."""
         self._replied: dict[str, int] = {}
         self._told: set[str] = set()
         """The sites that know that it is over."""
@@ -59,11 +62,13 @@ class Epoch:
             if signed:
                 try:
                     self._records[site] = self._checked(member, job, signed)
+                    self._heard[site] = time.monotonic()
                     self.refusals.pop(site, None)
                 except BadReport as problem:
                     self.refusals[site] = f"Its progress report was refused: {problem}."
             left = self.progress().seconds_left
-            pause = REPORT_SECONDS if left is None else max(left, SHORTEST_PAUSE_SECONDS)
+            shortest = PAUSE_SECONDS_A_PEER * (1 + len(self._records))
+            pause = REPORT_SECONDS if left is None else max(left, shortest)
             if self.is_over() and site in self._live():
                 self._told.add(site)
             return Advice(
@@ -125,9 +130,9 @@ class Epoch:
 
     def _live(self) -> dict[str, PeerProgress]:
         """A site that was told to finish may be silent for a while, as it sends a large reply."""
-        since = time.time() - SILENT_SECONDS
-        records = self._records.items()
-        return {site: r for site, r in records if r.time >= since or site in self._told}
+        since = time.monotonic() - SILENT_SECONDS
+        heard = {site for site, when in self._heard.items() if when >= since}
+        return {site: self._records[site] for site in heard | self._told}
 
     def _checked(self, member: Member, job: str, signed: SignedProgress) -> PeerProgress:
         if not is_signed(member.key, signed.signature, "progress", f"{job} {signed.text}"):
