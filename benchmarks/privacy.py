@@ -20,7 +20,7 @@ import potluck
 
 EPSILONS, DELTA = (1, 3, 8), 1e-5
 SITES, ROUNDS, BATCH = 10, 20, 256
-PRIVATE_LR, PLAIN_LR = 4.0, 0.2  # clipping shortens gradients
+PRIVATE, PLAIN = {"lr": 4.0}, {"lr": 0.4, "momentum": 0.9}  # from trials on held-out training rows
 
 
 def train(folder, epsilon, seed):
@@ -36,10 +36,9 @@ def train(folder, epsilon, seed):
         },
         "task": {"kind": "classification"},
         "model": {"name": "linear"},
-        "local": {"batch_size": BATCH, "schedule": "linear"},
+        "local": {"batch_size": BATCH, "schedule": "linear"} | (PRIVATE if epsilon else PLAIN),
         "evaluate": {"rounds": []},
     }
-    recipe["local"]["lr"] = PRIVATE_LR if epsilon else PLAIN_LR
     if epsilon:
         recipe["privacy"] = {"epsilon": epsilon, "delta": DELTA}
     return potluck.run(recipe, workers=1).summary
