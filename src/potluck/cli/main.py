@@ -11,6 +11,7 @@ import typer
 from potluck.cli import (
     chatting,
     coordinating,
+    dashboard,
     demanding,
     hub,
     launching,
@@ -41,6 +42,7 @@ for command in (
         hub.hub,
         reporting.report,
         scores.scores,
+        dashboard.dashboard,
     ),
 ):
     app.command()(command)

@@ -91,6 +91,12 @@ class Session(Wire):
     token: Short
 
 
+class Link(Wire):
+    secret: Annotated[str, Field(pattern="^[A-Za-z0-9_-]{1,100}$")]
+    certificate: Short | None
+    """The SHA-256 fingerprint of the coordinator's certificate, if it made that itself."""
+
+
 class Member(Wire):
     name: Name
     role: Role
@@ -243,6 +249,8 @@ class RunStatus(Wire):
     rounds_done: int
     loss: float | None
     sites: list[SiteStatus]
+    seconds_left: float | None = None
+    """At the pace of the last rounds. None means unknown."""
     progress: GlobalProgress | None = None
     """Of the epoch in hand, under a strategy that sets a goal. None means unknown."""
 

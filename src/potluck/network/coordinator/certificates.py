@@ -59,6 +59,11 @@ class Authority:
         return self._folder / "tls.key"
 
 
+def fingerprint_of(path: Path) -> str:
+    """Of the certificate in a PEM file, as browsers show it."""
+    return x509.load_pem_x509_certificate(path.read_bytes()).fingerprint(hashes.SHA256()).hex()
+
+
 def _self_signed(key: ec.EllipticCurvePrivateKey) -> x509.Certificate:
     usage = x509.KeyUsage(
         digital_signature=True,

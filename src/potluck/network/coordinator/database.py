@@ -37,6 +37,10 @@ MIGRATIONS = [
         """CREATE TRIGGER audit_is_not_cut BEFORE DELETE ON audit
             BEGIN SELECT RAISE(ABORT, 'the audit log is append-only'); END""",
     ),
+    (
+        """CREATE TABLE passes (
+            hash TEXT PRIMARY KEY, kind TEXT NOT NULL, key TEXT NOT NULL, expires REAL NOT NULL)""",
+    ),
 ]
 """The statements that lead to each schema version from the one before."""
 

@@ -31,6 +31,11 @@ def admits(*callers: Caller, body_bytes: int | None = BODY_BYTES) -> dict[str, A
     return {"x-callers": list(callers), "x-body-bytes": body_bytes}
 
 
+def check_role(member: Member, callers: list[Caller]) -> None:
+    if member.role not in callers:
+        raise HTTPException(403, f"The role {member.role} may not do this.")
+
+
 @dataclass
 class RateLimit:
     """A token bucket for each caller."""
@@ -76,13 +81,16 @@ class Gate:
             raise HTTPException(403, f"{member.name} was revoked.")
         return member
 
-    def admit(self, request: Request, callers: list[Caller]) -> None:
-        scheme, _, credential = request.headers.get("Authorization", "").partition(" ")
-        key = self._unseal("session", credential) if scheme == "Bearer" else None
+    def throttle(self, request: Request, key: str | None) -> None:
         if key is None:
             self._strangers.spend(request.client.host if request.client else "")
         else:
             self._members.spend(key)
+
+    def admit(self, request: Request, callers: list[Caller]) -> None:
+        scheme, _, credential = request.headers.get("Authorization", "").partition(" ")
+        key = self._unseal("session", credential) if scheme == "Bearer" else None
+        self.throttle(request, key)
         if callers == ["anyone"]:
             return
         if callers == ["invited"] and scheme == "Invitation":
@@ -96,9 +104,8 @@ class Gate:
         elif key is None:
             raise HTTPException(401, "Sign in first.", {"WWW-Authenticate": "Bearer"})
         else:
-            member = request.state.member = self.member(key)
-            if member.role not in callers:
-                raise HTTPException(403, f"The role {member.role} may not do this.")
+            request.state.member = self.member(key)
+            check_role(request.state.member, callers)
 
     def _proven_key(self, credential: str) -> str:
         key, challenge, signature, *_ = [*credential.split(" "), "", ""]
@@ -131,12 +138,12 @@ class GatedRoute(APIRoute):
 
         async def gated(request: Request) -> Response:
             request.app.state.gate.admit(request, callers)
-            return await handle(request if limit is None else _limited(request, limit))
+            return await handle(request if limit is None else limited(request, limit))
 
         return gated
 
 
-def _limited(request: Request, limit: int) -> Request:
+def limited(request: Request, limit: int) -> Request:
     too_large = HTTPException(413, f"The request is over the limit of {limit:,} bytes.")
     if int(request.headers.get("Content-Length", 0)) > limit:
         raise too_large

@@ -44,13 +44,13 @@ class Members:
             ):
                 raise InputError(f"{invite.name} is a member. To replace its key, revoke it first.")
             self._database.rows("DELETE FROM invitations WHERE name = ?", invite.name)
-            values = _hash(secret), invite.name, invite.role, time.time() + 3600 * invite.hours
+            values = hashed(secret), invite.name, invite.role, time.time() + 3600 * invite.hours
             self._database.rows("INSERT INTO invitations VALUES (?, ?, ?, ?, NULL)", *values)
             self._audit.record(actor, "invite", **invite.model_dump())
         return secret
 
     def invitation(self, secret: str) -> sqlite3.Row:
-        row = self._database.row("SELECT * FROM invitations WHERE hash = ?", _hash(secret))
+        row = self._database.row("SELECT * FROM invitations WHERE hash = ?", hashed(secret))
         if row is None:
             raise InputError("The invitation was withdrawn or replaced. Ask for a new one.")
         if row["used_by"] is None and row["expires"] < time.time():
@@ -92,5 +92,5 @@ class Members:
             self._audit.record(actor, "revoke", name=name)
 
 
-def _hash(secret: str) -> str:
+def hashed(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()

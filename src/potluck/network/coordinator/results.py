@@ -14,7 +14,7 @@ _MODELS = ("model", "best", "hub")
 
 def refusal(access: Access) -> str | None:
     """Why the member may have nothing of the run, if that is so."""
-    keepers = _withholding_model(access)
+    keepers = withholding_model(access)
     if not keepers or any(access.has("metrics", site) for site in access.contributors):
         return None
     return (
@@ -26,7 +26,7 @@ def refusal(access: Access) -> str | None:
 def visible_files(access: Access, folder: Path) -> dict[str, Path]:
     """By name. Those in REWRITTEN must pass through `rewrite`."""
     tops = set(REWRITTEN)
-    if not _withholding_model(access):
+    if not withholding_model(access):
         tops.update(_MODELS)
         if not access.withholding("metrics"):  # these tell of both weights and scores
             tops.update(["checkpoints", "findings"])
@@ -49,7 +49,7 @@ def rewrite(access: Access, name: str, path: Path) -> bytes:
     return REWRITTEN[name](access, path.read_text(encoding="utf-8")).encode()
 
 
-def _withholding_model(access: Access) -> list[str]:
+def withholding_model(access: Access) -> list[str]:
     """A model's folder holds its code, so that needs its author's consent too."""
     order = access.run.order
     author = [] if order.shares_code_with(access.member.name) else [order.submitter]
@@ -65,7 +65,7 @@ def _summary(access: Access, text: str) -> str:
         summary["sites"] = {k: v for k, v in summary["sites"].items() if k not in withheld}
         for site in withheld:
             summary.get("privacy", {}).get("sites", {}).pop(site, None)
-    if keepers := _withholding_model(access):
+    if keepers := withholding_model(access):
         summary["model_withheld_by"] = keepers
     return json.dumps(summary, indent=2) + "\n"
 

@@ -29,6 +29,7 @@ from potluck.network.coordinator.backend import Regroup, Remote
 from potluck.network.coordinator.exchange import Exchange
 from potluck.network.coordinator.inspection import measuring_trial
 from potluck.network.coordinator.members import COORDINATOR
+from potluck.network.coordinator.pace import Pace
 from potluck.network.coordinator.roster import Cancelled, Roster, turn
 from potluck.network.coordinator.runs import StoredRun
 from potluck.network.coordinator.store import Store
@@ -56,6 +57,7 @@ class Runner(threading.Thread):
         super().__init__(daemon=True, name=f"run {run.id}")
         self.rounds_done = run.rounds_done
         self.loss: float | None = None
+        self.pace = Pace()
         self.paused = False
         """Whether it waits for room on the disk."""
         self._store = store
@@ -189,6 +191,7 @@ class Runner(threading.Thread):
     def _progress(self, title: str, done: int, total: int) -> Iterator[Callable[[Record], None]]:
         def advance(record: Record) -> None:
             self.rounds_done, self.loss, self.paused = record["round"], record["loss"], False
+            self.pace.note(total - record["round"])
             if record["round"] < total and self._latecomers():
                 raise Regroup
 

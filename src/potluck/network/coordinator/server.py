@@ -18,6 +18,8 @@ from starlette.requests import ClientDisconnect
 
 from potluck.core.errors import InputError, RunError
 from potluck.engine.devices import return_freed_tensors
+from potluck.network.coordinator import dashboard
+from potluck.network.coordinator.certificates import fingerprint_of
 from potluck.network.coordinator.exchange import Exchange
 from potluck.network.coordinator.gate import Gate
 from potluck.network.coordinator.routes import members, runs, work
@@ -133,9 +135,11 @@ def _remember_address(store: Store, given: str | None, port: int) -> None:
 def _configure(scheduler: Scheduler, serving: Serving) -> uvicorn.Config:
     store = scheduler.store
     host = urlsplit(store.address.url).hostname or ""
+    own = None if serving.behind_proxy or serving.cert else store.authority.issue(host)
+    store.remember("certificate", fingerprint_of(own) if own else "")
     return uvicorn.Config(
         make_app(scheduler),
-        ssl_certfile=None if serving.behind_proxy else serving.cert or store.authority.issue(host),
+        ssl_certfile=own or serving.cert,
         ssl_keyfile=serving.key,
         log_level="error",
         access_log=False,
@@ -160,6 +164,7 @@ def make_app(scheduler: Scheduler) -> FastAPI:
     app.state.scheduler, app.state.gate = scheduler, Gate(scheduler.store)
     for routes in (members, runs, work):
         app.include_router(routes.router, prefix=API)
+    dashboard.add_to(app)
     expected = InputError, RunError, RequestValidationError, ClientDisconnect, OSError
     for kind in (*expected, sqlite3.OperationalError):
         app.add_exception_handler(kind, _explain)

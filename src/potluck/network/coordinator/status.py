@@ -58,6 +58,7 @@ def run_status(scheduler: Scheduler, access: Access) -> RunStatus:
         rounds_done=runner.rounds_done if runner else run.rounds_done,
         loss=runner.loss if runner and not access.withholding("metrics") else None,
         sites=sites,
+        seconds_left=runner.pace.seconds_left() if runner and run.state == state else None,
         progress=epoch.progress() if epoch else None,
     )
 

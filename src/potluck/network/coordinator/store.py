@@ -8,9 +8,10 @@ from potluck.network.coordinator.audit import Audit
 from potluck.network.coordinator.certificates import Authority
 from potluck.network.coordinator.database import Database
 from potluck.network.coordinator.members import Members
+from potluck.network.coordinator.passes import Passes
 from potluck.network.coordinator.runs import Datasets, StoredRuns
 from potluck.network.identity import Address, Invitation, make_private
-from potluck.network.protocol import Invite
+from potluck.network.protocol import Invite, Link
 
 DEFAULT_STORE = "~/.potluck/coordinator"
 DATABASE = "store.sqlite"
@@ -41,6 +42,7 @@ class Store:
             raise InputError(f"Cannot use {path}: {error.strerror}.") from error
         self.audit = Audit(self.database)
         self.members = Members(self.database, self.audit)
+        self.passes = Passes(self.database)
         self.datasets = Datasets(self.database, self.audit)
         self.runs = StoredRuns(self.database, self.audit)
 
@@ -52,6 +54,9 @@ class Store:
 
     def invite(self, invite: Invite, actor: str) -> str:
         return Invitation(self.address, self.members.invite(invite, actor)).text()
+
+    def link(self, key: str) -> Link:
+        return Link(secret=self.passes.issue_link(key), certificate=self.setting("certificate"))
 
     def run_folder(self, run: str) -> Path:
         return self.path / "runs" / run

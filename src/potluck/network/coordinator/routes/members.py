@@ -13,6 +13,7 @@ from potluck.network.protocol import (
     Enrolment,
     Hello,
     Invite,
+    Link,
     Member,
     Name,
     Session,
@@ -40,6 +41,12 @@ def enrol(request: Request, server: Server, enrolment: Enrolment) -> Member:
 async def sign_in(request: Request, asker: Asker) -> Session:
     """A bearer token for an hour. Send `Authorization: Key KEY CHALLENGE SIGNATURE`."""
     return Session(token=request.app.state.gate.session(asker))
+
+
+@router.post("/links", openapi_extra=admits(*ROLES))
+def link(server: Server, asker: Asker) -> Link:
+    """The secret with which one browser can sign in to the dashboard, as the caller."""
+    return server.store.link(asker.key)
 
 
 @router.get("/members", openapi_extra=admits(*ROLES))

@@ -143,7 +143,7 @@ def resume(server: Server, access: VisibleRun) -> RunStatus:
 def list_files(server: Server, access: VisibleRun) -> dict[str, Blob]:
     """Those files of an ended run's folder that the caller has a right to."""
     listing = {}
-    for name, path in _files(server, access).items():
+    for name, path in pullable_files(server, access).items():
         if results.is_model(name):
             listing[name] = transfer.describe(path)
         else:
@@ -154,17 +154,21 @@ def list_files(server: Server, access: VisibleRun) -> dict[str, Blob]:
 
 @router.get("/runs/{run}/files/{name:path}", openapi_extra=admits(*ROLES))
 def download(server: Server, access: VisibleRun, name: str) -> Response:
-    path = _files(server, access).get(name)
+    path = pullable_files(server, access).get(name)
     if path is None:
         raise HTTPException(404, f"The run has no such file that {access.member.name} may have.")
-    with server.store.database.transaction():
-        server.store.audit.record(access.member.name, "download", run=access.run.id, file=name)
+    record_download(server, access, name)
     if results.is_model(name):
         return Download(path, media_type="application/octet-stream")
     return Response(results.rewrite(access, name, path), media_type="application/octet-stream")
 
 
-def _files(server: Server, access: Access) -> dict[str, Path]:
+def record_download(server: Server, access: Access, name: str) -> None:
+    with server.store.database.transaction():
+        server.store.audit.record(access.member.name, "download", run=access.run.id, file=name)
+
+
+def pullable_files(server: Server, access: Access) -> dict[str, Path]:
     folder = server.store.run_folder(access.run.id) / "out"
     if access.run.state not in ENDED or access.run.id in server.runners:
         raise HTTPException(409, "The run has not ended. Wait with `potluck status --watch`.")

@@ -1,0 +1,12 @@
+"""The coordinator's pages. They ask the API's own routes and checks what a member may see or do."""
+
+from fastapi import FastAPI
+
+from potluck.network.coordinator.dashboard import downloads, entrance, records, runs, sites
+from potluck.network.coordinator.dashboard.figures import Figures
+
+
+def add_to(app: FastAPI) -> None:
+    app.state.figures = Figures(app.state.scheduler.store)
+    for pages in (entrance, runs, downloads, sites, records):
+        app.include_router(pages.router, include_in_schema=False)

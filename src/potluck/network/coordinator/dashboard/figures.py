@@ -1,0 +1,119 @@
+"""The report's sections for one viewer, kept between the requests of a live page."""
+
+import hashlib
+import json
+import threading
+import time
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from markupsafe import Markup
+
+from potluck.core.errors import InputError
+from potluck.engine.checkpoints import JOURNAL, read_journal
+from potluck.network.coordinator import results
+from potluck.network.coordinator.access import Access
+from potluck.network.coordinator.dashboard.rendering import environment
+from potluck.network.coordinator.store import Store
+from potluck.network.protocol import ENDED, RunStatus
+from potluck.tracking.pages import report
+from potluck.tracking.pages.blocks import Section, Text
+from potluck.tracking.pages.results import Results, readable
+
+MOST_KEPT = 32
+REST = 20
+"""After a drawing, no running run's is renewed for this many times as long as it took."""
+_AT_THE_END = ("cost", "privacy")
+"""Sections from totals that the summary has only once the run has ended."""
+
+
+@dataclass(frozen=True)
+class Drawn:
+    html: Markup
+    version: str
+    stage: object
+
+
+class Figures:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._kept: dict[object, Drawn] = {}
+        self._drawing = threading.Lock()
+        self._rested = 0.0
+
+    def of(self, access: Access, status: RunStatus) -> Drawn | None:
+        if results.refusal(access) or not (self._folder(access) / "summary.json").exists():
+            return None
+        key, stage = _key(access, status), (status.rounds_done, access.run.ended)
+        with self._drawing:
+            drawn = self._kept.pop(key, None)
+            is_rested = status.state in ENDED or time.monotonic() >= self._rested
+            if not drawn or (drawn.stage != stage and is_rested):
+                drawn = self._draw(access, status, stage)
+                if _key(self._anew(access), status) != key:  # rights have changed meanwhile
+                    return drawn
+            self._kept[key] = drawn
+            if len(self._kept) > MOST_KEPT:
+                del self._kept[next(iter(self._kept))]
+        return drawn
+
+    def results(self, access: Access) -> Results:
+        """What `potluck pull` would give the member, were the run to end now."""
+        folder = self._folder(access)
+        texts = {name: _read(folder / name) for name in results.REWRITTEN}
+        access = self._anew(access)  # a site may just have joined
+        texts["metrics.jsonl"] = texts["metrics.jsonl"][: texts["metrics.jsonl"].rfind("\n") + 1]
+        shown = {name: results.REWRITTEN[name](access, text) for name, text in texts.items()}
+        files = results.visible_files(access, folder)
+        journal = files.get(f"checkpoints/{JOURNAL}")
+        records = [line["record"] for line in read_journal(journal)[0][1:]] if journal else []
+        return Results(
+            access.run.id,
+            json.loads(shown["summary.json"]),
+            shown["recipe.toml"],
+            shown["metrics.jsonl"].encode(),
+            {p.stem: json.loads(_read(p)) for n, p in files.items() if n.startswith("findings/")},
+            {record["round"]: record["cohort"] for record in records} or None,
+        )
+
+    def _draw(self, access: Access, status: RunStatus, stage: object) -> Drawn:
+        began = time.thread_time()
+        try:
+            with readable(f"Run {status.id}"):
+                sections = self._sections(access, status)
+        except InputError as error:  # the rest of its page, and cancelling it, must still work
+            sections = [Section("answer", "Results", [Text(str(error), "warning")])]
+        html = environment().get_template("figures.html").render(sections=sections)
+        version = hashlib.sha256(html.encode()).hexdigest()[:16]
+        self._rested = time.monotonic() + REST * (time.thread_time() - began)
+        return Drawn(Markup(html), version, stage)
+
+    def _sections(self, access: Access, status: RunStatus) -> list[Section]:
+        found = self.results(access)
+        if status.state in ENDED:
+            return report.sections(found)
+        sections = report.sections(replace(found, summary={**found.summary, "status": ""}))
+        return [
+            replace(section, title="So far") if section.id == "answer" else section
+            for section in sections
+            if section.id not in _AT_THE_END
+        ]
+
+    def _anew(self, access: Access) -> Access:
+        return Access(self._store, access.run, access.member)
+
+    def _folder(self, access: Access) -> Path:
+        return self._store.run_folder(access.run.id) / "out"
+
+
+def _key(access: Access, status: RunStatus) -> object:
+    """Viewers share a drawing only while the same things are withheld from them."""
+    withheld = tuple(access.withholding("metrics")), tuple(results.withholding_model(access))
+    return status.id, status.state, withheld
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"The coordinator cannot read {path.name}: {error.strerror}.") from error

@@ -1,0 +1,75 @@
+"""A run's status, as blocks."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from potluck.core.progress import GlobalProgress
+from potluck.network.coordinator.dashboard.rendering import span
+from potluck.network.protocol import RunStatus, SiteStatus
+from potluck.tracking.pages import charts
+from potluck.tracking.pages.answer import MOST_SITES_LISTED, count
+from potluck.tracking.pages.blocks import Block, Code, Table, Tile, Tiles
+
+
+def standing(status: RunStatus) -> Tiles:
+    tiles = [Tile("rounds done", f"{status.rounds_done:,}", f"of {status.rounds:,}", is_main=True)]
+    if status.state == "running":
+        tiles.append(_time_left("time left", status.seconds_left, "at the recent pace"))
+    if status.loss is not None:
+        tiles.append(Tile("training loss", f"{status.loss:#.4g}", "in the last round"))
+    return Tiles(tiles)
+
+
+def epoch(progress: GlobalProgress) -> Tiles:
+    target = f"of {progress.target:,}" if progress.target else "in this epoch"
+    speed, peers = f"{progress.samples_per_second:,.1f}", count(progress.peers, "site")
+    return Tiles(
+        [
+            Tile("samples", f"{progress.samples:,}", target),
+            Tile("samples a second", speed, f"at {peers}"),
+            _time_left("next outer step", progress.seconds_left, "from now"),
+        ]
+    )
+
+
+def sites(status: RunStatus) -> Iterator[Block]:
+    """Of many sites, the spread, and by name only the first that are late."""
+    listed, title = status.sites, "What each is doing"
+    if len(listed) > MOST_SITES_LISTED:
+        yield from _spread(listed)
+        late = [site for site in listed if site.late]
+        listed = late[:MOST_SITES_LISTED]
+        title = f"The first {len(listed)} that it waits for" if late != listed else "It waits for"
+    rows = [_row(site) for site in listed]
+    header = [column for column in _COLUMNS if any(row[column] for row in rows)]
+    if rows:
+        yield Table(title, header, [[row[c] for c in header] for row in rows], holds_words=True)
+    for site in [site for site in status.sites if site.log][:MOST_SITES_LISTED]:
+        yield Code(f"The log of {site.name}", site.log)
+
+
+_COLUMNS = ("site", "now", "rounds missed", "this epoch")
+
+
+def _row(site: SiteStatus) -> dict[str, str]:
+    work = ""
+    if peer := site.progress:
+        work = f"step {peer.inner_step:,}, {peer.samples:,} samples"
+        work += "" if peer.loss is None else f", loss {peer.loss:.4g}"
+    missed = f"{site.rounds_missed:,}" if site.rounds_missed else ""
+    return dict(zip(_COLUMNS, (site.name, site.doing, missed, work), strict=True))
+
+
+def _spread(many: list[SiteStatus]) -> Iterator[Block]:
+    kinds = Counter(site.doing.partition(":")[0].partition(".")[0] for site in many)
+    yield Tiles([Tile(kind, f"{n:,}", f"of {len(many):,}") for kind, n in kinds.most_common(6)])
+    if any(missed := [site.rounds_missed for site in many]):
+        yield charts.histogram("Sites by the rounds that they missed", missed, "rounds")
+    if samples := [site.progress.samples for site in many if site.progress]:
+        yield charts.histogram("Sites by their work in this epoch", samples, "samples")
+
+
+def _time_left(label: str, seconds: float | None, note: str) -> Tile:
+    return (
+        Tile(label, "-", "not known yet") if seconds is None else Tile(label, span(seconds), note)
+    )

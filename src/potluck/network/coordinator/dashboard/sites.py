@@ -1,0 +1,74 @@
+"""The sites, and whether they are heard from."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from fastapi import APIRouter, Request, Response
+
+from potluck.core.errors import abbreviate
+from potluck.network.coordinator.dashboard.door import PageRoute
+from potluck.network.coordinator.dashboard.paging import Paged
+from potluck.network.coordinator.dashboard.rendering import page
+from potluck.network.coordinator.dashboard.rules import like
+from potluck.network.coordinator.dashboard.runs import visible
+from potluck.network.coordinator.gate import Asker
+from potluck.network.coordinator.routes import members, runs
+from potluck.network.coordinator.routes.context import Server
+from potluck.network.protocol import Member
+from potluck.tracking.pages import charts
+from potluck.tracking.pages.answer import MOST_SITES_LISTED
+from potluck.tracking.pages.blocks import Block, Tile, Tiles
+
+_STATES = ("offline", "online", "hidden", "revoked")
+"""In the order of the list."""
+
+router = APIRouter(route_class=PageRoute)
+
+
+@dataclass(frozen=True)
+class Health:
+    name: str
+    state: str
+    silence: float
+    datasets: str
+    runs: int
+
+
+@router.get("/sites", openapi_extra=like(members.list_members))
+def list_sites(request: Request, server: Server, asker: Asker, paging: Paged) -> Response:
+    sites = sorted(_health(server, asker), key=lambda site: _STATES.index(site.state))
+    listed = paging.cut(site for site in sites if paging.matches(site.name, site.datasets))
+    values = {"blocks": list(_overview(sites)), "sites": listed, "total": len(sites)}
+    return page(request, "sites.html", "Sites", 200, paging=paging, **values)
+
+
+def _health(server: Server, viewer: Member) -> Iterator[Health]:
+    """A site's health is told to those whom the status of a run, or of one that they are
+    allowed to submit, would tell."""
+    accesses = visible(server, viewer, server.store.runs.unfinished())
+    asked = Counter(site for access in accesses for site in access.stands)
+    known, datasets = {viewer.name, *asked}, defaultdict(list)
+    for offer in runs.list_datasets(server):
+        datasets[offer.site].append(offer.name)
+        if offer.grants("train", viewer.name):
+            known.add(offer.site)
+    for member in members.list_members(server):
+        if member.role != "owner":
+            continue
+        name, state = member.name, "revoked" if member.revoked else "hidden"
+        if not member.revoked and (name in known or viewer.role == "administrator"):
+            state = "online" if server.exchange.is_online(name) else "offline"
+        silence = server.exchange.silence(name)
+        yield Health(name, state, silence, abbreviate(datasets[name]), asked[name])
+
+
+def _overview(sites: list[Health]) -> Iterator[Block]:
+    counts = Counter(site.state for site in sites)
+    states = ["online", "offline", *(state for state in ("hidden", "revoked") if counts[state])]
+    yield Tiles([Tile(state, f"{counts[state]:,}", f"of {len(sites):,}") for state in states])
+    minutes = [site.silence / 60 for site in sites if site.state == "offline"]
+    if len(minutes) > MOST_SITES_LISTED:
+        yield charts.histogram(
+            "Offline sites by how long they have been silent", minutes, "minutes"
+        )
