@@ -10,15 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.masking import EXCHANGES, MASKING, Holders, holding
 
-from potluck.aggregation.secure import names
+from potluck.aggregation.secure import encoding, names
 from potluck.aggregation.secure.demands import Demanding
+from potluck.aggregation.secure.protocol import SUMS, with_counter
 from potluck.aggregation.secure.vectors import Wrapping, add_mask
 from potluck.core.errors import RunError
 from potluck.core.weights import Weights
 from potluck.engine.attendance import NoReplies
 from potluck.engine.secure.answers import Checked, MaskedVectors
-from potluck.engine.secure.sites import TOLD
+from potluck.engine.secure.sites import KEPT
 
+LAST = len(EXCHANGES) - 1
 FLOATS = st.floats(-1e300, 1e300)
 
 
@@ -50,13 +52,11 @@ def largest_error(tensor, exact):
 def test_the_sum_is_that_of_the_sites_whose_values_came(replies, data):
     replies = {f"site {n}": reply for n, reply in enumerate(replies)}
     spare = len(replies) - (len(replies) // 2 + 1)
-    leavers = st.dictionaries(
-        st.sampled_from(list(replies)), st.integers(0, EXCHANGES - 1), max_size=spare
-    )
+    leavers = st.dictionaries(st.sampled_from(list(replies)), st.integers(0, LAST), max_size=spare)
     leaves = data.draw(leavers)
     out = Holders(replies, leaves).sum()
 
-    assert out.sites == [site for site in replies if leaves.get(site, EXCHANGES) > MASKING]
+    assert out.sites == [site for site in replies if leaves.get(site, LAST) > MASKING]
     used = [replies[site] for site in out.sites]
     totals, ones = [reply.fields["total"] for reply in used], [1] * len(used)
     numbers = {key for total in totals for key in total["numbers"]}
@@ -74,19 +74,36 @@ def test_the_sum_is_that_of_the_sites_whose_values_came(replies, data):
     assert largest_error(out["mean"]["w"], exact) <= reach / out.weight * 2**-22
 
 
-@pytest.mark.parametrize("exchange", range(EXCHANGES))
+def test_a_call_takes_six_exchanges_if_nobody_drops_out():
+    holders = Holders({site: holding(1) for site in "abc"})
+    assert holders.sum()["total"] == 3
+    assert holders.steps == [name for name in EXCHANGES if "confirm" not in name]
+
+
+@pytest.mark.parametrize("exchange", range(len(EXCHANGES)))
 def test_a_minority_may_drop_out_at_any_exchange_and_a_majority_may_not(exchange):
-    replies = {site: holding(torch.tensor([10.0**n])) for n, site in enumerate("abcde")}
-    out = Holders(replies, {"b": exchange, "d": exchange}).sum()
-    assert out["total"].item() == (11111 if exchange > MASKING else 10101)
-    with pytest.raises(NoReplies, match=r"needs \d sites, and has 1\. These dropped out: b, c, d"):
-        Holders(replies, dict.fromkeys("bcde", exchange)).sum()
+    """Site a leaves once it has dealt, so that both sums have to be confirmed."""
+    replies = {site: holding(torch.tensor([10.0**n])) for n, site in enumerate("abcdefg")}
+    early = {"a": EXCHANGES.index("survey")}
+    holders = Holders(replies, early | {"b": exchange, "d": exchange})
+    assert holders.sum()["total"].item() == (1111110 if exchange > MASKING else 1110100)
+    assert holders.steps == EXCHANGES
+    with pytest.raises(NoReplies, match=r"needs \d sites, and has [01]\. These .*b, c, d"):
+        Holders(replies, early | dict.fromkeys("bcdefg", exchange)).sum()
+
+
+def test_a_second_survey_is_of_the_same_sites_or_stays_masked():
+    replies = {site: holding({f"{site} {n}": 1 for n in range(60)}) for site in "abc"}
+    holders = Holders(replies, {"a": EXCHANGES.index("unmask survey")})
+    with pytest.raises(NoReplies, match="needs 3 sites, and has 2"):
+        holders.sum()
+    assert holders.steps.count("unmask survey") == 1
 
 
 def test_two_of_five_cannot_unmask():
     replies = {site: holding(1) for site in "abcde"}
     with pytest.raises(NoReplies, match="needs 3 sites, and has 2"):
-        Holders(replies, dict.fromkeys("cde", EXCHANGES - 1)).sum()
+        Holders(replies, dict.fromkeys("cde", LAST)).sum()
 
 
 def test_the_step_is_within_the_stated_share_of_the_range():
@@ -97,7 +114,7 @@ def test_the_step_is_within_the_stated_share_of_the_range():
         {site: holding(small + peak * sign) for site, sign in [("a", 4), ("b", -4)]}
     ).sum()
     error = (out["total"] - 2 * small).abs().max().item()
-    assert 0 < error <= 2 * 8 * 2**-31 * 1.001
+    assert 0 < error <= 2 * 16 * 2**-31 * 1.001
 
 
 def test_the_total_keeps_the_form_and_order_of_the_replies():
@@ -109,7 +126,7 @@ def test_the_total_keeps_the_form_and_order_of_the_replies():
     many = {f"category {n}": n for n in range(400)}
     holders = Holders({"a": reply({"z": 1.5}), "b": reply(many), "c": reply({"t": torch.ones(1)})})
     total = holders.sum()["total"]
-    assert len(holders.steps) > EXCHANGES  # the names took another attempt
+    assert holders.steps.count("survey") == 2  # the names needed more room
     assert (list(total["weights"]), total["weights"].buffer_names) == (["z", "n"], {"n"})
     assert [t.tolist() for t in total["weights"].values()] == [[3, 3], 9]
     assert isinstance(total["private"], Weights)
@@ -146,49 +163,92 @@ def test_a_sum_that_cannot_be_right_is_an_error(first, second, message):
         Holders({"a": holding(first), "b": holding(second)}).sum()
 
 
-def _narrow_the_range(arguments):
-    if isinstance(terms := arguments["terms"], dict):
-        terms["exponents"] = {name: power - 3 for name, power in terms["exponents"].items()}
+def _shift_the_range(bits):
+    def shift(arguments):
+        exponents = arguments["terms"]["exponents"]
+        exponents |= {name: power + bits for name, power in exponents.items()}
 
-
-def _widen_the_range(arguments):
-    if isinstance(terms := arguments["terms"], dict):
-        terms["exponents"] = {name: power + 1 for name, power in terms["exponents"].items()}
+    return shift
 
 
 def _keep_only(key, sites):
     return lambda arguments: arguments.update({key: {s: arguments[key][s] for s in sites}})
 
 
+def _swap_boxes(arguments):
+    arguments["deals"]["b"]["boxes"] = arguments["deals"]["c"]["boxes"]
+
+
 @pytest.mark.parametrize(
     ("step", "change", "message"),
     [
-        ("share", lambda a: a["adverts"]["b"].update(pairs="09" * 32), "signature of site 'b'"),
-        ("share", _keep_only("adverts", "bc"), "did not pass on this site's own masking keys"),
-        ("mask", lambda a: a["boxes"].update(b=a["boxes"]["c"]), "site 'b' were changed"),
-        ("mask", _keep_only("boxes", "a"), "no secure sum of 1 sites: it needs 2"),
-        ("mask", _narrow_the_range, "would clip the field 'total'"),
-        ("mask", _widen_the_range, "signature of site 'b' is wrong"),
-        ("confirm", lambda a: a.update(survivors=["a", "b"]), "signature of site 'b' is wrong"),
-        ("confirm", lambda a: a["survivors"].append("x"), "does not fit the phase before"),
-        ("unmask", _keep_only("signatures", "a"), "Too few sites confirmed"),
-        ("unmask reply", lambda f: f["says"].update(b="00" * 16), "did not cancel"),
+        ("deal", lambda a: a["adverts"]["b"].update(channel="09" * 32), "signature of site 'b'"),
+        ("deal", lambda a: a["adverts"]["b"].update(fewest=0), "signature of site 'b'"),
+        ("deal", _keep_only("adverts", "bc"), "did not pass on this site's own key"),
+        ("survey", lambda a: a["deals"]["b"]["keys"].update(values="09" * 32), "of site 'b'"),
+        ("survey", _swap_boxes, "site 'b' were changed"),
+        ("survey", _keep_only("deals", "ab"), "no secure sum of 2 sites: it needs 3"),
+        ("survey", lambda a: a["terms"].update(attempt=40), "no attempt 40"),
+        ("values", _shift_the_range(-4), "would clip the field 'total'"),
+        ("values", _shift_the_range(1), "signature of site 'b' is wrong"),
+        ("confirm values", lambda a: a["survivors"].append("d"), "may have been unmasked for"),
+        ("confirm values", lambda a: a["survivors"].append("x"), "does not fit the phase before"),
+        ("unmask values", lambda a: a["survivors"].append("d"), "may have been unmasked for"),
+        ("unmask values", _keep_only("signatures", "ab"), "Too few sites confirmed"),
+        ("unmask values reply", lambda f: f["says"].update(b="00" * 16), "did not cancel"),
     ],
 )
 def test_a_message_that_was_changed_on_its_way_gives_no_sum(step, change, message):
     def meddle(name, site, arguments):
-        if (name, site) == (f"secure.{step}", "a"):
+        if (name, site) == (step, "a"):
             change(arguments)
 
     with pytest.raises(RunError, match=message):
-        Holders({site: holding(torch.ones(3)) for site in "abc"}, meddle=meddle).sum()
+        Holders({site: holding(torch.ones(3)) for site in "abcd"}, {"d": MASKING}, meddle).sum()
+
+
+def _recorded(replies):
+    """The sites after a sum, and what each was sent and answered in each exchange."""
+    seen = {}
+    holders = Holders(replies, None, lambda step, site, said: seen.update({(step, site): said}))
+    holders.sum()
+    return holders, seen
+
+
+def test_a_site_that_has_unmasked_all_the_sites_gives_up_no_seed_of_a_pair():
+    holders, seen = _recorded({site: holding(1) for site in "abc"})
+    fewer = seen["unmask values", "a"] | {"survivors": ["a", "b"]}
+    with pytest.raises(RunError, match="may have been unmasked for a, b, c"):
+        holders.answer("secure.unmask", "a", fewer)
+    del fewer["signatures"]
+    with pytest.raises(RunError, match="may have been unmasked for a, b, c"):
+        holders.answer("secure.confirm", "a", fewer)
+
+
+def test_one_mask_never_covers_two_vectors():
+    holders, seen = _recorded({site: holding(torch.ones(3)) for site in "abc"})
+    again = seen["values", "a"] | {"ticket": seen["values reply", "a"]["ticket"]}
+    holders.answer("secure.values", "a", again)
+    other = holders.answer("holdings.give", "a", {}).fields[KEPT]
+    with pytest.raises(RunError, match="another reply"):
+        holders.answer("secure.values", "a", again | {"kept": other})
+    _shift_the_range(1)(again)
+    with pytest.raises(RunError, match="changed the terms of the values"):
+        holders.answer("secure.values", "a", again)
+
+
+def test_the_survey_shows_no_more_of_a_value_than_its_power_of_two():
+    def bounds(value):
+        return encoding.survey([], {"w": value}, ["w"], 0)["peaks"].tolist()
+
+    assert bounds(4.0) == bounds(7.9) != bounds(8.0)
 
 
 def test_a_reply_may_demand_a_size_of_sum_and_hide_its_largest_value():
     def ranges(size, leaves=None):
         seen = []
         reply = Demanding(fewest=4, ceiling=8.0, total=torch.full([2], size), mean=0)
-        meddle = lambda step, site, message: seen.append(message.get("terms"))  # noqa: E731
+        meddle = lambda step, site, message: seen.append(message.get("terms", {}).get("exponents"))  # noqa: E731
         Holders(dict.fromkeys("abcde", reply), leaves, meddle).sum()
         return [terms for terms in seen if terms]
 
@@ -197,27 +257,34 @@ def test_a_reply_may_demand_a_size_of_sum_and_hide_its_largest_value():
         ranges(1.0, {"a": MASKING, "b": MASKING})
 
 
-def test_a_site_holds_to_its_demand_when_the_coordinator_does_not():
-    def overlook(step, site, message):
-        if step == "holdings.give reply":
-            message[TOLD]["fewest"] = 2
-
-    replies = dict.fromkeys("abcde", Demanding(fewest=5, total=1, mean=0))
+def test_the_other_sites_hold_to_a_demand_when_the_coordinator_does_not():
+    """They are enough to unmask a sum without the site that made it."""
+    replies = {site: holding(1) for site in "bcde"} | {"a": Demanding(fewest=5, total=1, mean=0)}
+    holders, seen = _recorded(replies)
+    fewer = {"ticket": seen["unmask values", "b"]["ticket"], "survivors": list("abcd")}
     with pytest.raises(RunError, match="no secure sum of 4 sites: it needs 5"):
-        Holders(replies, {"a": MASKING}, overlook).sum()
+        holders.answer("secure.confirm", "b", fewer | {"sum": "values"})
+
+
+ADVERT = {"channel": "00" * 32, "fewest": 2, "signature": ""}
+DEAL = {"keys": dict.fromkeys(SUMS, "00" * 32), "signature": "", "boxes": {"a": "00"}}
+TOLD = {"slots": {'["tensor", "w"]': {"shape": [1], "bits": 32}}, "advert": ADVERT, "ticket": ""}
+VECTOR = {"w": torch.zeros(2).int()}
 
 
 @pytest.mark.parametrize(
-    ("reducer", "answer"),
+    ("reducer", "good", "change"),
     [
-        (Checked("told"), {"slots": {"w": {"shape": [1], "bits": 32}}, "fewest": 2, "ticket": ""}),
-        (Checked("advertise"), {"channel": "00", "pairs": "00", "signature": ""}),
-        (Checked("share", "ab"), {"a": "00"}),
-        (Checked("unmask", "a"), {"a": "00"}),
-        (MaskedVectors({"w": torch.zeros(2).int()}), {"w": torch.zeros(2)}),
-        (MaskedVectors({"w": torch.zeros(2).int()}), {"w": 1}),
+        (Checked("told"), TOLD, {"slots": {"w": {"shape": [1], "bits": 32}}}),
+        (Checked("told"), TOLD, {"advert": ADVERT | {"channel": "00"}}),
+        (Checked("deal", "a"), DEAL, {"boxes": {"b": "00"}}),
+        (Checked("deal", "a"), DEAL, {"keys": {"values": "00" * 32}}),
+        (Checked("unmask", "a"), {"a": "00" * 16}, {"a": "00"}),
+        (MaskedVectors(VECTOR), with_counter(VECTOR), {"w": torch.zeros(2)}),
+        (MaskedVectors(VECTOR), with_counter(VECTOR), {"w": 1}),
     ],
 )
-def test_an_answer_of_another_form_is_refused_on_arrival(reducer, answer):
+def test_an_answer_of_another_form_is_refused_on_arrival(reducer, good, change):
+    reducer.opened(good)
     with pytest.raises(ValueError, match="secure sum"):
-        reducer.opened(answer)
+        reducer.opened(good | change)

@@ -84,7 +84,7 @@ def test_nothing_that_the_coordinator_receives_shows_what_one_site_sent(fed, mon
     torch.testing.assert_close(tensors(secure), tensors(plain), atol=1e-6, rtol=0)
 
     # The masked values of all the sites, even added up, are noise until they are unmasked.
-    masked = [m["fields"]["says"] for step, _, m in received if step == "secure.mask"]
+    masked = [m["fields"]["says"] for step, _, m in received if step == "secure.values"]
     large = [t for vector in masked for t in vector.values() if t.numel() == 64 * 64]
     assert len(large) == len(SIZES)
     for noise in (*large, sum(large)):
@@ -92,26 +92,20 @@ def test_nothing_that_the_coordinator_receives_shows_what_one_site_sent(fed, mon
 
 
 def test_a_quorum_goes_on_when_a_site_drops_out_in_any_phase(fed, monkeypatch):
-    """West leaves in another phase of each round's sum of values, and is back for the next."""
-    phases = ["advertise", "share", "mask", "confirm", "unmask"]
-    seen, answer = defaultdict(int), Participation.answer
+    """West leaves in another phase of each round, and is back for the next."""
+    phases = ["task.survey", "secure.deal", "secure.survey", "secure.values", "secure.unmask"]
+    left, answer = set(), Participation.answer
 
     def unreliable(self, job, *arguments):
-        if self._site == "west" and job.round and job.step == f"secure.{phases[job.round - 1]}":
-            seen[job.round] += 1
-            if seen[job.round] == 2:
-                raise RunError("It has dropped out.")
-        if (self._site, job.step) == ("west", "task.survey") and not seen["survey"]:
-            seen["survey"] = 1
+        if (self._site, job.step) == ("west", phases[job.round]) and (job.round or not left):
+            left.add(job.round)
             raise RunError("It has dropped out.")
         return answer(self, job, *arguments)
 
     monkeypatch.setattr(Participation, "answer", unreliable)
     for site in SIZES:
         fed.site(site)
-    run = fed.submit(
-        **SHORT | {"rounds": 5, "federation": {"quorum": 2}, "data": {"validation": 0}}
-    )
+    run = fed.submit(**SHORT | {"rounds": 4, "federation": {"quorum": 2}})
     # Its labels are in a sum by now, so the others may not agree on the data without it.
     assert "'west' failed in round 0" in fed.wait(run, "failed").detail
     fed.sam.resume(run)
@@ -119,7 +113,7 @@ def test_a_quorum_goes_on_when_a_site_drops_out_in_any_phase(fed, monkeypatch):
     journal = fed.store.run_folder(run) / "out" / "checkpoints" / "rounds.jsonl"
     rounds = list(map(json.loads, journal.read_text().splitlines()))
     cohorts = [line["record"]["cohort"] for line in rounds[1:]]
-    assert ["west" in cohort for cohort in cohorts] == [False, False, False, True, True]
+    assert ["west" in cohort for cohort in cohorts] == [False, False, False, True]
     assert all({"north", "south"} <= set(cohort) for cohort in cohorts)
 
 
@@ -151,11 +145,11 @@ def test_a_round_that_is_run_again_unmasks_no_other_sites(fed, clinics, tmp_path
     journal.rename(tmp_path / "backup")
     detail, steps = resume("failed")
     assert "may have been unmasked for north, south, west" in detail
-    assert "secure.unmask" not in steps
+    assert steps & {"secure.survey", "secure.confirm", "secure.unmask"} == {"secure.survey"}
 
     shutil.rmtree(journal)
     (tmp_path / "backup").rename(journal)
-    assert resume("done")[1] - {None} == {"secure.confirm", "secure.unmask"}
+    assert resume("done")[1] - {None} == {"secure.unmask"}
     potluck.run(clinics, out=tmp_path / "all", workers=1, **SHORT)
     assert model_bytes(fed.store.run_folder(run) / "out") == model_bytes(tmp_path / "all")
 
@@ -190,15 +184,15 @@ def test_a_site_masks_only_with_keys_that_its_owner_accepts(fed, cli):
 
 
 def test_real_processes_that_are_killed_give_the_bits_of_the_simulation(clinics, tmp_path):
-    settings = {"rounds": 4, "evaluate": {"rounds": [4]}, "strategy": {"name": "scaffold"}}
+    settings = {"rounds": 3, "evaluate": {"rounds": [3]}, "strategy": {"name": "scaffold"}}
     with Deployment(tmp_path) as deployment:
         for site in SIZES:
             deployment.add_site(site, clinics.with_name(f"{site}.csv"))
         client = deployment.submitter()
         run = client.submit(clinics, data={"dataset": "data"}, **settings, **SECURE)
         for round, victim, step in [
-            (1, "west", "secure.mask"),
-            (2, "coordinator", "secure.unmask"),
+            (1, "west", "secure.survey"),
+            (2, "coordinator", "secure.values"),
         ]:
             sent = tmp_path / "west" / "sent.jsonl"
             mark = f'"round": {round}, "step": "{step}"'

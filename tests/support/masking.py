@@ -10,10 +10,10 @@ from potluck.engine.calls import Answers, Note
 from potluck.engine.federation import Round
 from potluck.engine.secure.sites import Secure
 
-PHASES = ("advertise", "share", "mask", "confirm", "unmask")
-EXCHANGES = 1 + 2 * len(PHASES)
-"""The step, the survey and the sum of the values, if one attempt at the survey is enough."""
-MASKING = EXCHANGES - 3
+EXCHANGES = ["give", "deal", "survey", "confirm survey", "unmask survey"]
+EXCHANGES += ["values", "confirm values", "unmask values"]
+"""In order. Sites are only asked to confirm a sum from which one of them is missing."""
+MASKING = EXCHANGES.index("values")
 """The exchange in which the masked values come."""
 
 
@@ -23,7 +23,7 @@ class Holdings:
 
 
 class Holders:
-    """A back end. `leaves` has the number of the first exchange that a site misses, and `meddle`
+    """A back end. `leaves` has the place of the first exchange that a site misses, and `meddle`
     may change the arguments that a site is sent, or the fields that it returns."""
 
     absent = ()
@@ -40,23 +40,24 @@ class Holders:
         return Round(self, 0, 1, protections=[self._secure]).call(Holdings().give, self.sites)
 
     def deliver(self, call, reducers, blocks, errand):
-        self.steps.append(call.step)
+        sum = errand(blocks[0][0]).send.get("sum", "")
+        self.steps.append(name := f"{call.step.partition('.')[2]} {sum}".strip())
         for (site,) in blocks:
-            if len(self.steps) <= self._leaves.get(site, 10**6):
+            if max(map(EXCHANGES.index, self.steps)) < self._leaves.get(site, len(EXCHANGES)):
                 arguments = messages.plain({**call.send, **errand(site).send})
-                self._meddle(call.step, site, arguments)
-                reply = self._answer(call, site, arguments)
-                self._meddle(f"{call.step} reply", site, reply.fields)
+                self._meddle(name, site, arguments)
+                reply = self.answer(call.step, site, arguments)
+                self._meddle(f"{name} reply", site, reply.fields)
                 note = Note(weight=reply.weight, bytes=0, saved=False, examples=0, loss=0.0)
                 yield Answers({site: note}, reply.fields)
 
-    def _answer(self, call, site, arguments):
+    def answer(self, step, site, arguments):
         training = {"examples": 0, "loss": 0}
         visit = SimpleNamespace(name=site, round=1, stamp="1-1", withhold_training=lambda: training)
-        owner, _, method = call.step.partition(".")
+        owner, _, method = step.partition(".")
         if owner == "secure":
             return getattr(self._secure, method)(visit, **arguments)
-        declared = Declaration(call.step, Holdings.give.reducers)
+        declared = Declaration(step, Holdings.give.reducers)
         return self._secure.answer(visit, declared, arguments, lambda _: self._replies[site])
 
 

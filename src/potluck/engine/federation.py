@@ -145,7 +145,7 @@ class Round:
 
         secure = next((p for p in self._protections if isinstance(p, Secure)), None)
         if secure and secure.wraps(request.step):
-            summation = Summation(self._backend, call, request, secure.quorum)
+            summation = Summation(self._backend, call, request, secure.quorum, self.groups)
             total = summation.run(errand)
             self.bytes_down += summation.bytes_down
             self.summed_training.update(summation.training)

@@ -1,8 +1,8 @@
 """A reply as vectors of whole numbers, and a sum of such vectors as the sum of the replies.
 
 It takes two secure sums. The first, the survey, finds the names of the numbers that any site has,
-and for each tensor the sum of the sites' largest values. No sum of that tensor can exceed it, so it
-sets the step of the fixed point, and nothing is ever clipped. The second sum adds the values.
+and for each tensor the sum of bounds on the sites' values. No sum of that tensor can exceed it, so
+it sets the step of the fixed point, and nothing is ever clipped. The second sum adds the values.
 
 Plain numbers need no range: a field of 264 bytes holds any float exactly.
 """
@@ -122,9 +122,11 @@ def survey(
     numbers: Iterable[str], peaks: Mapping[str, float], tensors: Iterable[str], attempt: int
 ) -> Vector:
     """At a site: the names of its numbers, and its peaks in the tensors that any site has."""
+    # Rounded up to a power of two: the exact sizes of single values would show their signs.
+    bounds = (1 << _exact(peaks.get(name, 0)).bit_length() for name in tensors)
     return {
         "names": names.write(list(numbers), names.columns(attempt)),
-        "peaks": side_by_side((_exact(peaks.get(name, 0)) for name in tensors), _FIELD),
+        "peaks": side_by_side(bounds, _FIELD),
     }
 
 

@@ -11,7 +11,9 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from potluck.aggregation.secure.vectors import fields_of, side_by_side
+from potluck.core.errors import RunError
 
+ATTEMPTS = 6
 _ROWS = 4
 """A piece of a name is written to one cell in each row."""
 _TAG, _PART, _TEXT, _CHECK = 8, 4, 44, 8
@@ -24,6 +26,8 @@ _CELL = _PIECE + 4 + (_COUNT_BITS + _RANK_BITS) // 8
 
 def columns(attempt: int) -> int:
     """Each attempt has eight times the room of the last."""
+    if attempt not in range(ATTEMPTS):
+        raise RunError(f"A survey has no attempt {attempt!r:.20}.")
     return 32 << 3 * attempt
 
 

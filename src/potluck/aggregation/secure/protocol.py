@@ -1,12 +1,18 @@
-"""One secure sum of vectors (Bonawitz et al. 2017, eprint.iacr.org/2017/281), with signatures.
+"""Secure sums of vectors (Bonawitz et al. 2017, eprint.iacr.org/2017/281), with signatures.
 
 Each site adds two kinds of mask to its vector: one for each other site, which cancels in the sum,
 and one of its own. It deals out Shamir shares of the seeds of both. For a site whose vector came,
 the others give up the seed of its own mask; for one that dropped out, the seed of its pairs' masks;
 and never both. A majority of the sites is enough for that.
 
-The phases are `advertise`, `share`, `mask`, `confirm` and `unmask`. One addition to the paper: each
-site adds a 1 to a counter in its vector, so a mask that was not taken off shows.
+The phases are `advertise`, `deal`, `mask`, `confirm` and `unmask`. They differ from the paper's so:
+
+- A site's masking keys come with its shares, and not with its advert. So one advert serves any
+  number of deals, and each deal has new seeds, for each of the two `SUMS`.
+- Sites only confirm a list from which somebody is missing. If nobody is, they give up no seed of a
+  pair, and a majority that has done so is bound, and leaves no majority to confirm another list.
+- An advert says how few sites its own accepts in a sum, since it is the others who unmask it.
+- Each site adds a 1 to a counter in its vector, so a mask that was not taken off shows.
 """
 
 import hashlib
@@ -29,7 +35,8 @@ from potluck.core.messages import Message
 
 FEWEST = 2
 """A sum of fewer inputs hides nothing."""
-SEED_BYTES = 16
+SUMS = SURVEY, VALUES = "survey", "values"
+_SEED_BYTES = 16
 _NONCE_BYTES = 12
 _COUNTER = "counter"
 
@@ -49,9 +56,16 @@ class Identity(Protocol):
 class Advert(TypedDict):
     channel: str
     """The public key with which shares are encrypted."""
-    pairs: str
-    """The public key from which the masks of pairs derive."""
+    fewest: int
     signature: str
+
+
+class Deal(TypedDict):
+    keys: dict[str, str]
+    """For each sum, the public key from which the masks of pairs derive."""
+    signature: str
+    boxes: dict[str, str]
+    """For each site, its shares of the seeds, encrypted."""
 
 
 def threshold(sites: int) -> int:
@@ -59,192 +73,172 @@ def threshold(sites: int) -> int:
     return max(FEWEST, sites // 2 + 1)
 
 
+def fewest_inputs(adverts: Mapping[str, Advert]) -> int:
+    return max(threshold(len(adverts)), *(advert["fewest"] for advert in adverts.values()))
+
+
 def with_counter(vector: Vector) -> Vector:
     return vector | {_COUNTER: torch.ones(1, dtype=torch.int64)}
 
 
 class Member:
-    """A site's half of one sum. All that it knows is in `memory`, which is JSON, and secret."""
+    """A site's half. All that it knows is in `memory`, which is JSON, and secret."""
 
     def __init__(self, site: str, identity: Identity, memory: dict[str, Any]) -> None:
         self._site = site
         self._identity = identity
         self.memory = memory
 
-    def advertise(self, label: str, subject: str, fewest: int) -> Advert:
-        """`label` names this sum, and `subject` all sums that must have the same sites."""
-        seeds = {name: secrets.token_hex(SEED_BYTES) for name in ("channel", "pairs", "own")}
-        channel, pairs = (_public(seeds[name]) for name in ("channel", "pairs"))
-        signature = self._identity.sign(self._site, _text(label, self._site, channel, pairs))
-        advert = Advert(channel=channel, pairs=pairs, signature=signature)
-        self.memory |= {"label": label, "subject": subject, "fewest": fewest}
-        self.memory |= {"seeds": seeds, "advert": advert}
+    def advertise(self, label: str, subjects: Mapping[str, str], fewest: int) -> Advert:
+        """`label` names the call. Sums with one subject must all have the same sites."""
+        channel = _public(seed := secrets.token_hex(_SEED_BYTES))
+        signature = self._identity.sign(self._site, _text(label, self._site, channel, fewest))
+        advert = Advert(channel=channel, fewest=fewest, signature=signature)
+        self.memory |= {"label": label, "subjects": subjects, "channel": seed, "advert": advert}
         return advert
 
-    def share(self, adverts: Mapping[str, Advert]) -> dict[str, str]:
-        """A box for each site, this one included, that holds its shares of both seeds."""
-        memory, seeds = self.memory, self.memory["seeds"]
-        if adverts.get(self._site) != memory["advert"]:
-            raise RunError("The coordinator did not pass on this site's own masking keys.")
-        for site, advert in adverts.items():
-            if site != self._site:
-                text = _text(memory["label"], site, advert["channel"], advert["pairs"])
-                self._identity.verify(site, text, advert["signature"])
-        self._settle("adverts", dict(sorted(adverts.items())))
-        self._require_enough(adverts)
-        memory["roster"] = _digest(memory["adverts"])
-        ours = _private(seeds["channel"])
-        memory["channels"] = {
-            site: _agree(ours, advert["channel"], memory["roster"]).hex()
-            for site, advert in adverts.items()
-        }
-        own, pairs = (_split(seeds[name], len(adverts)) for name in ("own", "pairs"))
-        return {
-            site: self._seal(site, first + second)
-            for site, first, second in zip(sorted(adverts), own, pairs, strict=True)
-        }
-
-    def mask(self, boxes: Mapping[str, str], vector: Vector, terms: Message) -> Vector:
-        """Mask a vector in place. Masks only cancel between sites that had the same `terms`."""
+    def deal(self, adverts: Mapping[str, Advert]) -> Deal:
+        """Share new seeds among the sites, this one included. Each deal needs the memory as it
+        was after `advertise`."""
         memory = self.memory
-        self._require_among(boxes, memory["adverts"])
-        self._settle("shares", {site: self._open(site, box) for site, box in boxes.items()})
-        self._settle("terms", _digest(terms))
+        if adverts.get(self._site) != memory["advert"]:
+            raise RunError("The coordinator did not pass on this site's own key.")
+        for site, advert in adverts.items():
+            text = _text(memory["label"], site, advert["channel"], advert["fewest"])
+            self._identity.verify(site, text, advert["signature"])
+        roster = memory["roster"] = _digest(adverts)
+        memory |= {"fewest": fewest_inputs(adverts), "threshold": threshold(len(adverts))}
+        ours = _private(memory.pop("channel"))
+        memory["channels"] = {
+            site: _agree(ours, advert["channel"], roster).hex() for site, advert in adverts.items()
+        }
+        self._require_among(adverts, adverts)
+        seeds = memory["seeds"] = {
+            sum: {kind: secrets.token_hex(_SEED_BYTES) for kind in ("own", "pairs")} for sum in SUMS
+        }
+        keys = {sum: _public(seeds[sum]["pairs"]) for sum in SUMS}
+        shares = {
+            f"{sum} {kind}": _split(seed, adverts)
+            for sum in SUMS
+            for kind, seed in seeds[sum].items()
+        }
+        return Deal(
+            keys=keys,
+            signature=self._identity.sign(self._site, _text("deal", roster, keys)),
+            boxes={
+                site: self._seal(site, keys, {name: by[site] for name, by in shares.items()})
+                for site in adverts
+            },
+        )
+
+    def accept(self, deals: Mapping[str, Deal]) -> None:
+        """Learn which sites to mask with, and take this site's shares from their boxes."""
+        memory = self.memory
+        self._require_among(deals, memory["channels"])
+        for site, deal in deals.items():
+            text = _text("deal", memory["roster"], deal["keys"])
+            self._identity.verify(site, text, deal["signature"])
+        self._settle("keys", {site: deal["keys"] for site, deal in deals.items()})
+        self._settle("shares", {site: self._open(site, deal) for site, deal in deals.items()})
+
+    def mask(self, sum: str, vector: Vector, terms: Message) -> Vector:
+        """Mask in place. Masks only cancel between sites that had the same keys and `terms`."""
+        seeds, keys = self.memory["seeds"][sum], _keys_of(sum, self.memory["keys"])
+        self._settle(f"terms of the {sum}", view := _digest([keys, terms]))
         vector = with_counter(vector)
-        add_mask(vector, _own_key(memory["seeds"]["own"]), 1)
-        others = {site: memory["adverts"][site] for site in boxes if site != self._site}
-        _add_pair_masks(vector, self._site, memory["seeds"]["pairs"], others, memory["terms"])
+        add_mask(vector, _own_key(seeds["own"]), 1)
+        _add_pair_masks(vector, self._site, seeds["pairs"], keys, view)
         return vector
 
-    def confirm(self, survivors: Sequence[str]) -> str:
+    def confirm(self, sum: str, survivors: Sequence[str]) -> str:
         """Sign the list of the sites whose vectors are in the sum."""
-        self._require_among(set(survivors), self.memory["shares"])
-        self._settle("survivors", sorted(set(survivors)))
-        self._identity.bind(self._site, self.memory["subject"], self.memory["survivors"])
-        return self._identity.sign(self._site, self._confirmation())
+        return self._identity.sign(self._site, self._bind(sum, set(survivors)))
 
-    def unmask(self, signatures: Mapping[str, str]) -> dict[str, str]:
-        """Once a majority has signed the same list: a share of one seed of each site."""
-        memory, survivors = self.memory, set(self.memory["survivors"])
-        if len(signatures.keys() & survivors) < threshold(len(memory["adverts"])):
-            raise RunError("Too few sites confirmed whose vectors are in the secure sum.")
-        for site, signature in signatures.items():
-            self._identity.verify(site, self._confirmation(), signature)
+    def unmask(
+        self, sum: str, survivors: Sequence[str], signatures: Mapping[str, str]
+    ) -> dict[str, str]:
+        """A share of one seed of each site."""
+        shares, confirmation = self.memory["shares"], self._bind(sum, set(survivors))
+        if shares.keys() - survivors:
+            if len(signatures.keys() & survivors) < self.memory["threshold"]:
+                raise RunError("Too few sites confirmed whose vectors are in the secure sum.")
+            for site, signature in signatures.items():
+                self._identity.verify(site, confirmation, signature)
         return {
-            site: own if site in survivors else pairs
-            for site, (own, pairs) in memory["shares"].items()
+            site: held[f"{sum} {'own' if site in survivors else 'pairs'}"]
+            for site, held in shares.items()
         }
 
-    def _confirmation(self) -> str:
-        return _text(self.memory["roster"], self.memory["terms"], self.memory["survivors"])
+    def _bind(self, sum: str, survivors: set[str]) -> str:
+        """Promise to unmask no other sites' sum, and return the text that says so."""
+        view = self.memory[f"terms of the {sum}"]
+        self._require_among(survivors, self.memory["shares"])
+        self._identity.bind(self._site, self.memory["subjects"][sum], sorted(survivors))
+        return _text("survivors", view, sorted(survivors))
 
     def _settle(self, name: str, value: Any) -> None:
         """A phase may be repeated, as after a lost reply, but never on other terms."""
         if self.memory.setdefault(name, value) != value:
-            raise RunError(f"The coordinator changed the {name} of a secure sum under way.")
+            raise RunError(f"The coordinator changed the {name} while a secure sum was under way.")
 
     def _require_among(self, sites: Collection[str], earlier: Collection[str]) -> None:
         if self._site not in sites or any(site not in earlier for site in sites):
             raise RunError("The coordinator's list of sites does not fit the phase before.")
-        self._require_enough(sites)
-
-    def _require_enough(self, sites: Collection[str]) -> None:
-        fewest = max(self.memory["fewest"], threshold(len(self.memory["adverts"])))
-        if len(sites) < fewest:
+        if len(sites) < (fewest := self.memory["fewest"]):
             raise RunError(f"It joins no secure sum of {len(sites)} sites: it needs {fewest}.")
 
-    def _seal(self, site: str, shares: bytes) -> str:
-        nonce = secrets.token_bytes(_NONCE_BYTES)
+    def _seal(self, site: str, keys: Mapping[str, str], shares: Mapping[str, str]) -> str:
         cipher = AESGCM(bytes.fromhex(self.memory["channels"][site]))
-        return (nonce + cipher.encrypt(nonce, shares, _text(self._site, site).encode())).hex()
+        nonce, address = secrets.token_bytes(_NONCE_BYTES), _text(self._site, site, keys).encode()
+        return (nonce + cipher.encrypt(nonce, json.dumps(shares).encode(), address)).hex()
 
-    def _open(self, site: str, box: str) -> list[str]:
+    def _open(self, site: str, deal: Deal) -> Any:
         cipher = AESGCM(bytes.fromhex(self.memory["channels"][site]))
+        address = _text(site, self._site, deal["keys"]).encode()
         try:
-            raw, address = bytes.fromhex(box), _text(site, self._site).encode()
-            shares = cipher.decrypt(raw[:_NONCE_BYTES], raw[_NONCE_BYTES:], address)
+            raw = bytes.fromhex(deal["boxes"][self._site])
+            return json.loads(cipher.decrypt(raw[:_NONCE_BYTES], raw[_NONCE_BYTES:], address))
         except (InvalidTag, ValueError):
             raise RunError(f"The shares from site {site!r} were changed on their way.") from None
-        return [shares[:SEED_BYTES].hex(), shares[SEED_BYTES:].hex()]
 
 
 class TooFew(RunError):
     """So many sites dropped out that the sum stays masked."""
 
 
-class Exchanges(Protocol):
-    """How the coordinator reaches the members. Sites that drop out are missing from the answers.
-
-    It is worth waiting for `needed` of them.
-    """
-
-    def ask(
-        self,
-        phase: str,
-        sites: Sequence[str],
-        needed: int,
-        send: Mapping[str, Message],
-        about: Collection[str] | None = None,
-    ) -> Mapping[str, Message]:
-        """Each site's answer, which has an entry for each site in `about`."""
-
-    def add_masked(
-        self,
-        sites: Sequence[str],
-        needed: int,
-        terms: Message,
-        boxes: Callable[[str], Mapping[str, str]],
-    ) -> tuple[Vector, list[str]]:
-        """The sum of the masked vectors, and whose they were."""
-
-
 class Masked(TypedDict):
     """A sum whose sites are settled, and that still has its masks."""
 
+    sum: str
     total: Vector
-    terms: str
-    adverts: dict[str, Advert]
-    sharers: list[str]
+    terms: Message
+    roster: list[str]
+    """The sites that advertised."""
+    keys: dict[str, dict[str, str]]
+    """Of the sites that dealt."""
     survivors: list[str]
 
 
-def collect(exchanges: Exchanges, sites: Sequence[str], fewest: int, terms: Message) -> Masked:
-    """At the coordinator: the first three phases, after which nothing is yet revealed."""
-    needed = max(fewest, FEWEST)
-    require(needed, sites, sites)
-    adverts = dict(exchanges.ask("advertise", sites, needed, {}))
-    require(needed := max(needed, threshold(len(adverts))), adverts, sites)
-    boxes = exchanges.ask("share", list(adverts), needed, {"adverts": adverts}, adverts)
-    require(needed, boxes, sites)
-    total, survivors = exchanges.add_masked(
-        list(boxes), needed, terms, lambda site: {sender: boxes[sender][site] for sender in boxes}
-    )
-    require(needed, survivors, sites)
-    return Masked(
-        total=total, terms=_digest(terms), adverts=adverts, sharers=list(boxes), survivors=survivors
-    )
+Ask = Callable[[str, Sequence[str], int, Mapping[str, Message]], Mapping[str, Any]]
+"""Takes a phase, its sites, how many of them must answer, and its arguments. Gives the answers."""
 
 
-def reveal(exchanges: Exchanges, masked: Masked) -> Vector:
+def reveal(masked: Masked, ask: Ask) -> Vector:
     """At the coordinator: the last two phases. They may be repeated, and give the same sum."""
-    adverts, survivors = masked["adverts"], masked["survivors"]
-    needed = threshold(len(adverts))
-    signatures = dict(exchanges.ask("confirm", survivors, needed, {"survivors": survivors}))
-    require(needed, signatures, survivors)
-    send = {"signatures": signatures}
-    shares = exchanges.ask("unmask", list(signatures), needed, send, masked["sharers"])
-    require(needed, shares, survivors)
-    places = {site: place for place, site in enumerate(sorted(adverts), 1)}
-    holders = list(shares)[:needed]
+    survivors, keys = masked["survivors"], _keys_of(masked["sum"], masked["keys"])
+    needed, send = threshold(len(masked["roster"])), {"sum": masked["sum"], "survivors": survivors}
+    signatures = dict(ask("confirm", survivors, needed, send)) if keys.keys() - survivors else {}
+    shares = ask("unmask", list(signatures) or survivors, needed, send | {"signatures": signatures})
+    places = {site: place for place, site in enumerate(sorted(masked["roster"]), 1)}
+    holders, view = list(shares)[:needed], _digest([keys, masked["terms"]])
     total = {name: tensor.clone() for name, tensor in masked["total"].items()}
-    for site in masked["sharers"]:
+    for site in keys:
         points = [(places[holder], bytes.fromhex(shares[holder][site])) for holder in holders]
         seed = Shamir.combine(points).hex()
         if site in survivors:
             add_mask(total, _own_key(seed), -1)
         else:  # what it would have added cancels what the others did
-            others = {other: adverts[other] for other in survivors}
-            _add_pair_masks(total, site, seed, others, masked["terms"])
+            _add_pair_masks(total, site, seed, {other: keys[other] for other in survivors}, view)
     if total.pop(_COUNTER).tolist() != [len(survivors)]:
         raise RunError(
             f"The masks of a secure sum did not cancel: one of {abbreviate(survivors)} sent a "
@@ -262,19 +256,24 @@ def require(needed: int, answered: Collection[str], asked: Collection[str]) -> N
         )
 
 
+def _keys_of(sum: str, keys: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+    return {site: own[sum] for site, own in keys.items()}
+
+
 def _add_pair_masks(
-    vector: Vector, site: str, seed: str, others: Mapping[str, Advert], terms: str
+    vector: Vector, site: str, seed: str, keys: Mapping[str, str], view: str
 ) -> None:
     ours = _private(seed)
-    for other, advert in others.items():
-        add_mask(vector, _agree(ours, advert["pairs"], terms), 1 if site < other else -1)
+    for other in keys.keys() - {site}:
+        add_mask(vector, _agree(ours, keys[other], view), 1 if site < other else -1)
 
 
-def _split(seed: str, sites: int) -> list[bytes]:
-    return [share for _, share in Shamir.split(threshold(sites), sites, bytes.fromhex(seed))]
+def _split(seed: str, sites: Collection[str]) -> dict[str, str]:
+    shares = Shamir.split(threshold(len(sites)), len(sites), bytes.fromhex(seed))
+    return {site: share.hex() for site, (_, share) in zip(sorted(sites), shares, strict=True)}
 
 
-def _derive(secret: bytes, purpose: str, size: int = SEED_BYTES) -> bytes:
+def _derive(secret: bytes, purpose: str, size: int = _SEED_BYTES) -> bytes:
     return HKDF(hashes.SHA256(), size, None, f"potluck {purpose}".encode()).derive(secret)
 
 

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 from torch import Tensor
 
 from potluck.aggregation.reducers import Gather
+from potluck.aggregation.secure.protocol import SUMS, with_counter
 from potluck.aggregation.secure.vectors import Vector, Wrapping, form
 from potluck.core import messages
 from potluck.core.messages import Message
@@ -22,31 +23,36 @@ class _Slot(BaseModel, extra="forbid"):
     bits: Literal[32, 64]
 
 
+class _Advert(BaseModel, extra="forbid"):
+    channel: _Key
+    fewest: int
+    signature: _Text
+
+
 class _Told(BaseModel, extra="forbid"):
     slots: dict[Annotated[str, Field(pattern=r'^\["(tensor|parameter|buffer)", ".*"\]$')], _Slot]
-    fewest: int
+    advert: _Advert
     ticket: Any
 
 
-class _Advert(BaseModel, extra="forbid"):
-    channel: _Key
-    pairs: _Key
+class _Deal(BaseModel, extra="forbid"):
+    keys: Annotated[dict[Literal["survey", "values"], _Key], Field(min_length=len(SUMS))]
     signature: _Text
+    boxes: dict[str, _Text]
 
 
 _FORMS: dict[str, TypeAdapter[Any]] = {
     "told": TypeAdapter(_Told),
-    "advertise": TypeAdapter(_Advert),
-    "share": TypeAdapter(dict[str, _Text]),
+    "deal": TypeAdapter(_Deal),
     "confirm": TypeAdapter(_Text),
     "unmask": TypeAdapter(dict[str, _Share]),
 }
 
 
 class Checked(Gather):
-    """The answers of a phase. Given `about`, each has an entry for just those sites."""
+    """The answers of a phase. Their boxes or shares must be for just the sites in `about`."""
 
-    def __init__(self, phase: str, about: Collection[str] | None = None) -> None:
+    def __init__(self, phase: str, about: Collection[str] = ()) -> None:
         self._phase = phase
         self._about = about
 
@@ -55,16 +61,17 @@ class Checked(Gather):
             _FORMS[self._phase].validate_python(value, strict=True)
         except ValidationError:
             raise ValueError("it is not what this phase of a secure sum takes") from None
-        if self._about is not None and set(value) != set(self._about):
+        entries = value["boxes"] if self._phase == "deal" else value
+        if self._phase in ("deal", "unmask") and set(entries) != set(self._about):
             raise ValueError("it is not about the sites of this secure sum")
         return self, value
 
 
 class MaskedVectors(Wrapping):
-    """Vectors that all have the form of a given one."""
+    """Vectors that all have the form of a given one, once that is masked."""
 
     def __init__(self, like: Vector) -> None:
-        self._form = form(like)
+        self._form = form(with_counter(like))
         self.bytes = messages.size(like)
 
     def opened(self, value: Message) -> tuple[Reducer, Message]:

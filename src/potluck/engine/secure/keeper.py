@@ -1,18 +1,12 @@
 """What secure sums need of a site: an identity, and a place for secrets between exchanges."""
 
 import hashlib
-import json
-import secrets
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Protocol
 
-import numpy as np
-import torch
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
-from torch import Tensor
 
 from potluck.aggregation.secure.protocol import FEWEST, Identity
 from potluck.core import messages
@@ -40,7 +34,7 @@ def require_same_sites(before: Sequence[str], now: Sequence[str]) -> None:
 
 class Simulated(Keeper):
     """For any number of simulated sites. The next exchange may reach another worker, so a ticket
-    is the message itself, encrypted. Keys derive from names: they guard nothing from their user."""
+    is the message itself. Keys derive from names: nothing here is hidden from its user."""
 
     def __init__(self) -> None:
         self._bound: dict[str, tuple[str, Sequence[str]]] = {}
@@ -64,34 +58,12 @@ class Simulated(Keeper):
         return FEWEST
 
     def keep(self, round: int, secret: Message, ticket: Message = None) -> Message:
-        outline, tensors = messages.pack(secret)
-        forms = [(str(tensor.numpy().dtype), tensor.shape) for tensor in tensors]
-        nonce = secrets.token_bytes(16)
-        head = np.frombuffer(json.dumps([outline, forms]).encode(), np.uint8)
-        return [nonce.hex(), *_crypt(nonce, [head, *(tensor.numpy() for tensor in tensors)])]
+        return secret
 
     def fetch(self, ticket: Message) -> Message:
-        nonce, *sealed = ticket
-        head, *parts = _crypt(bytes.fromhex(nonce), [part.numpy() for part in sealed])
-        outline, forms = json.loads(head.numpy().tobytes())
-        tensors = [
-            torch.from_numpy(part.numpy().view(kind).reshape(shape))
-            for part, (kind, shape) in zip(parts, forms, strict=True)
-        ]
-        return messages.unpack(outline, tensors)
+        return messages.plain(ticket)
 
 
 @lru_cache(maxsize=1024)
 def _identity(site: str) -> Ed25519PrivateKey:
     return Ed25519PrivateKey.from_private_bytes(hashlib.sha256(site.encode()).digest())
-
-
-def _crypt(nonce: bytes, arrays: Sequence[np.ndarray]) -> list[Tensor]:
-    """The arrays' bytes, encrypted or decrypted."""
-    stream = Cipher(algorithms.AES(bytes(16)), modes.CTR(nonce)).encryptor()
-    done = []
-    for array in arrays:
-        room = np.empty(array.nbytes + 16, np.uint8)
-        stream.update_into(array.ravel().view(np.uint8).data, room.data)
-        done.append(torch.from_numpy(room[: array.nbytes]))
-    return done

@@ -7,7 +7,7 @@ from potluck.aggregation.protection import Arguments, Declaration, Protection
 from potluck.aggregation.reducers import Gather, Sum
 from potluck.aggregation.secure import encoding
 from potluck.aggregation.secure.demands import Demanding
-from potluck.aggregation.secure.protocol import Member
+from potluck.aggregation.secure.protocol import SUMS, SURVEY, VALUES, Member
 from potluck.aggregation.secure.vectors import Wrapping
 from potluck.core.errors import InputError, RunError
 from potluck.core.messages import Message
@@ -26,9 +26,6 @@ TOLD, KEPT, TRAINING = "potluck.told", "potluck.kept", "potluck.training"
 that are summed, the examples and the loss of the step's training."""
 UNMASKED = "potluck.unmasked"
 """The argument by which a simulation asks for the metrics of its own test set, which is no site."""
-VALUES = "values"
-"""The stage of the sum of the values. Those before it are the attempts at the survey, by number."""
-MOST_ATTEMPTS = 6
 
 
 class TrainingSite(Site, Protocol):
@@ -71,68 +68,54 @@ class Secure(Protection):
             for field in fields
         }
         parts = encoding.take_apart(shares | {TRAINING: training})
+        peaks = {name: max(peak, demands.ceiling) for name, peak in encoding.peaks(parts).items()}
+        member = Member(site.name, self.keeper, {"numbers": list(parts["numbers"]), "peaks": peaks})
         label = f"{visit.stamp} {step.name}"
-        brief = {
-            "label": label,
-            # The sites' statistics overlap, so all of them must come from one set of sites.
-            "subject": "agreement" if step.name.startswith("task.") else label,
-            "fewest": max(demands.fewest, self.keeper.fewest()),
-            "numbers": list(parts["numbers"]),
-            "peaks": {k: max(peak, demands.ceiling) for k, peak in encoding.peaks(parts).items()},
-        }
-        told = {
-            "slots": encoding.slots(parts),
-            "fewest": brief["fewest"],
-            "ticket": self.keeper.keep(site.round, brief),
-        }
-        kept = self.keeper.keep(site.round, {"label": label, "parts": parts})
+        # The sites' statistics overlap, so all of them must come from one set of sites.
+        agrees = step.name.startswith("task.")
+        subjects = {sum: "agreement" if agrees else f"{label} {sum}" for sum in SUMS}
+        advert = member.advertise(label, subjects, max(demands.fewest, self.keeper.fewest()))
+        ticket = self.keeper.keep(site.round, member.memory)
+        told = {"slots": encoding.slots(parts), "advert": advert, "ticket": ticket}
+        kept = self.keeper.keep(site.round, {"advert": advert, "parts": parts})
         shown = {name: value for name, value in reply.fields.items() if (step.name, name) in OPEN}
         return Reply(weight=reply.weight, **shown, **{TOLD: told, KEPT: kept})
 
     @step(ticket=Gather(), says=Gather())
-    def advertise(self, site: Site, ticket: Message, stage: int | str, nonce: str) -> Reply:
-        """The nonce makes this a new job, for which new keys are drawn."""
-        if stage not in (VALUES, *range(MOST_ATTEMPTS)):
-            raise RunError(f"A secure sum has no stage {stage!r:.20}.")
-        brief = self.keeper.fetch(ticket)
-        member = Member(site.name, self.keeper, {"brief": brief, "stage": stage})
-        subject = brief["subject"] + f" {stage}" * (brief["subject"] == brief["label"])
-        advert = member.advertise(f"{brief['label']} {stage}", subject, brief["fewest"])
-        return Reply(ticket=self.keeper.keep(site.round, member.memory), says=advert)
-
-    @step(ticket=Gather(), says=Gather())
-    def share(self, site: Site, ticket: Message, adverts: Mapping[str, Any]) -> Reply:
-        return self._go_on(site, ticket, lambda member: member.share(adverts))
+    def deal(self, site: Site, ticket: Message, adverts: Mapping[str, Any], nonce: str) -> Reply:
+        """The nonce makes this a new job. Its seeds are kept under a new ticket."""
+        member = self._member(site, ticket)
+        deal = member.deal(adverts)
+        return Reply(ticket=self.keeper.keep(site.round, member.memory), says=deal)
 
     @step(ticket=Gather(), says=Wrapping())
-    def mask(
-        self, site: Site, ticket: Message, boxes: Mapping[str, str], terms: Any, kept: Message
+    def survey(self, site: Site, ticket: Message, deals: Mapping[str, Any], terms: Any) -> Reply:
+        member = self._member(site, ticket)
+        member.accept(deals)
+        vector = encoding.survey(member.memory["numbers"], member.memory["peaks"], **terms)
+        masked = member.mask(SURVEY, vector, terms)
+        return Reply(ticket=self.keeper.keep(site.round, member.memory, ticket), says=masked)
+
+    @step(ticket=Gather(), says=Wrapping())
+    def values(self, site: Site, ticket: Message, kept: Message, terms: Any) -> Reply:
+        member, held = self._member(site, ticket), self.keeper.fetch(kept)
+        if held["advert"] != member.memory["advert"]:  # one mask on two replies hides neither
+            raise RunError("The coordinator asked for another reply than the one it had surveyed.")
+        masked = member.mask(VALUES, encoding.encode(held["parts"], terms), terms)
+        return Reply(ticket=self.keeper.keep(site.round, member.memory, ticket), says=masked)
+
+    @step(says=Gather())
+    def confirm(self, site: Site, ticket: Message, sum: str, survivors: Sequence[str]) -> Reply:
+        return Reply(says=self._member(site, ticket).confirm(sum, survivors))
+
+    @step(says=Gather())
+    def unmask(
+        self, site: Site, ticket: Message, sum: str, survivors: Sequence[str], signatures: Any
     ) -> Reply:
-        def masked(member: Member) -> Message:
-            brief, stage = member.memory["brief"], member.memory["stage"]
-            if stage != VALUES:
-                vector = encoding.survey(brief["numbers"], brief["peaks"], terms, stage)
-            elif (held := self.keeper.fetch(kept))["label"] == brief["label"]:
-                vector = encoding.encode(held["parts"], terms)
-            else:
-                raise RunError("The coordinator asked for the reply to another call.")
-            return member.mask(boxes, vector, terms)
+        return Reply(says=self._member(site, ticket).unmask(sum, survivors, signatures))
 
-        return self._go_on(site, ticket, masked)
-
-    @step(ticket=Gather(), says=Gather())
-    def confirm(self, site: Site, ticket: Message, survivors: Sequence[str]) -> Reply:
-        return self._go_on(site, ticket, lambda member: member.confirm(survivors))
-
-    @step(ticket=Gather(), says=Gather())
-    def unmask(self, site: Site, ticket: Message, signatures: Mapping[str, str]) -> Reply:
-        return self._go_on(site, ticket, lambda member: member.unmask(signatures))
-
-    def _go_on(self, site: Site, ticket: Message, phase: Callable[[Member], Message]) -> Reply:
-        """What a site has settled is kept before its answer leaves."""
-        member = Member(site.name, self.keeper, self.keeper.fetch(ticket))
-        says = phase(member)
-        return Reply(ticket=self.keeper.keep(site.round, member.memory, ticket), says=says)
+    def _member(self, site: Site, ticket: Message) -> Member:
+        return Member(site.name, self.keeper, self.keeper.fetch(ticket))
 
 
 def summed_fields(step: Declaration) -> list[str]:
