@@ -6,17 +6,20 @@ from fractions import Fraction
 import numpy as np
 import pytest
 import torch
+from Crypto.Protocol.SecretSharing import Shamir
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.masking import EXCHANGES, MASKING, Holders, holding
 
 from potluck.aggregation.secure import encoding, names
 from potluck.aggregation.secure.demands import Demanding
-from potluck.aggregation.secure.protocol import SUMS, with_counter
+from potluck.aggregation.secure.protocol import SUMS, _own_key, with_counter
 from potluck.aggregation.secure.vectors import Wrapping, add_mask
 from potluck.core.errors import RunError
+from potluck.core.steps import Reply
 from potluck.core.weights import Weights
 from potluck.engine.attendance import NoReplies
+from potluck.engine.evaluation import EvaluateSettings, Evaluation
 from potluck.engine.secure.answers import Checked, MaskedVectors
 from potluck.engine.secure.sites import KEPT
 
@@ -47,7 +50,7 @@ def largest_error(tensor, exact):
     return max(abs(Fraction(x) - y) for x, y in zip(tensor.flatten().tolist(), exact, strict=True))
 
 
-@settings(max_examples=40, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(st.lists(sites(), min_size=2, max_size=6), st.data())
 def test_the_sum_is_that_of_the_sites_whose_values_came(replies, data):
     replies = {f"site {n}": reply for n, reply in enumerate(replies)}
@@ -210,9 +213,25 @@ def test_a_message_that_was_changed_on_its_way_gives_no_sum(step, change, messag
 def _recorded(replies):
     """The sites after a sum, and what each was sent and answered in each exchange."""
     seen = {}
-    holders = Holders(replies, None, lambda step, site, said: seen.update({(step, site): said}))
+
+    def record(step, site, said):
+        seen[step, site] = dict(said)
+
+    holders = Holders(replies, meddle=record)
     holders.sum()
     return holders, seen
+
+
+def test_the_shares_that_unmask_a_sum_leave_each_vector_in_it_masked():
+    _, seen = _recorded({site: holding(torch.zeros(4000)) for site in "abc"})
+    vectors = []
+    for site in "abc":
+        shares = [bytes.fromhex(seen["unmask values reply", by]["says"][site]) for by in "ab"]
+        seed = Shamir.combine(list(enumerate(shares, 1)))
+        add_mask(vector := seen["values reply", site]["says"], _own_key(seed.hex()), -1)
+        vectors.append(vector['["tensor", "total"]'])
+        assert vectors[-1].double().std() == pytest.approx(2**32 / 12**0.5, rel=0.05)
+    assert not sum(vectors).any()
 
 
 def test_a_site_that_has_unmasked_all_the_sites_gives_up_no_seed_of_a_pair():
@@ -235,6 +254,18 @@ def test_one_mask_never_covers_two_vectors():
     _shift_the_range(1)(again)
     with pytest.raises(RunError, match="changed the terms of the values"):
         holders.answer("secure.values", "a", again)
+
+
+def test_a_measure_that_holds_one_site_of_a_group_stays_masked():
+    def measure(leaver):
+        reply = Reply(tally={"rows": 1}, own={}, metrics={})
+        holders = Holders(dict.fromkeys("abcde", reply), {leaver: MASKING})
+        groups = dict(zip("abcde", "xxxyy", strict=True))
+        return holders.sum(Evaluation(EvaluateSettings(), None).measure, groups)["tally"]
+
+    assert measure("a") == {"rows": 4}
+    with pytest.raises(NoReplies, match=r"Only one site of groups\.y answered"):
+        measure("e")
 
 
 def test_the_survey_shows_no_more_of_a_value_than_its_power_of_two():

@@ -39,6 +39,16 @@ def test_a_secure_run_learns_what_a_plain_one_does(clinics, tmp_path, settings):
     assert not any(site["metrics"] for site in summary(secure)["sites"].values())
 
 
+def test_unseen_sites_are_measured_together(clinics, tmp_path):
+    east = write_csv(tmp_path / "east.csv", [row | {"age": 40} for row in patients("west")])
+    settings = {"data": {"sites": {"east": str(east)}}, "evaluate": {"unseen": ["east", "west"]}}
+    for name, more in [("plain", {}), ("secure", SECURE)]:
+        potluck.run(clinics, out=tmp_path / name, workers=1, rounds=1, **settings, **more)
+    plain, secure = (summary(tmp_path / name)["unseen"] for name in ("plain", "secure"))
+    assert secure["sites"] == plain["sites"]
+    assert secure["metrics"] == pytest.approx(plain["metrics"], 1e-5)
+
+
 def test_workers_and_a_resumed_run_give_the_same_bits(clinics, tmp_path):
     settings = {"strategy": {"name": "scaffold"}, "evaluate": {"every": 1}, **SECURE}
     potluck.run(clinics, out=tmp_path / "whole", workers=1, **settings)

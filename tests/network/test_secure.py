@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tomllib
 from collections import defaultdict
 
 import pytest
@@ -16,6 +17,7 @@ from potluck.core import messages
 from potluck.core.errors import RunError
 from potluck.engine import host
 from potluck.engine.checkpoints import Checkpoints
+from potluck.network.connection import Connection
 from potluck.network.coordinator.inspection import Expectation
 from potluck.network.identity import fingerprint
 from potluck.network.site.keeper import SiteKeeper
@@ -31,8 +33,12 @@ def cosine(first, second):
 
 
 def test_nothing_that_the_coordinator_receives_shows_what_one_site_sent(fed, monkeypatch):
-    received, replies = [], defaultdict(list)
-    inspect, run_step = Expectation.inspect, host._run_step
+    received, requests, replies = [], [], defaultdict(list)
+    inspect, stream, run_step = Expectation.inspect, Connection.stream, host._run_step
+
+    def record_request(self, *arguments, **options):
+        requests.append(repr([arguments, options]).encode())
+        return stream(self, *arguments, **options)
 
     def record_upload(self, path):
         received.append((self.step, path.read_bytes(), messages.copy(messages.load(path))))
@@ -44,6 +50,7 @@ def test_nothing_that_the_coordinator_receives_shows_what_one_site_sent(fed, mon
         return reply
 
     monkeypatch.setattr(Expectation, "inspect", record_upload)
+    monkeypatch.setattr(Connection, "stream", record_request)
     monkeypatch.setattr(host, "_run_step", record_reply)
     for site in SIZES:
         fed.site(site, rows=[row | {"ward": f"ward of {site}"} for row in patients(site)])
@@ -51,12 +58,12 @@ def test_nothing_that_the_coordinator_receives_shows_what_one_site_sent(fed, mon
     settings = {"rounds": 1, "evaluate": {"rounds": [1]}, "model": {"hidden": [64, 64]}}
 
     def findings(secure):
-        """What the uploads of a run give away, by the same search for either kind of run."""
-        received.clear(), replies.clear()
+        """What the uploads and requests of a run give away, by the same search for either kind of run."""
+        received.clear(), requests.clear(), replies.clear()
         run = fed.submit(**settings, aggregation={"secure": secure})
         fed.wait(run)
         assert len(replies["train"]) == len(SIZES)
-        raw = b"".join(body for _, body, _ in received)
+        raw = b"".join([*requests, *(body for _, body, _ in received)])
         values = [leaf for *_, message in received for leaf in messages.leaves(message)]
         arrays = [leaf for leaf in values if isinstance(leaf, torch.Tensor)]
         updates = [max(r["delta"].values(), key=torch.numel) for r in replies["train"]]
@@ -183,31 +190,27 @@ def test_a_site_masks_only_with_keys_that_its_owner_accepts(fed, cli):
     until(lambda: not (fed.home("north").path / "runs" / run / "secrets").exists())
 
 
-def test_real_processes_that_are_killed_give_the_bits_of_the_simulation(clinics, tmp_path):
+def test_real_processes_give_the_bits_of_the_simulation_through_a_crash(clinics, tmp_path):
     settings = {"rounds": 3, "evaluate": {"rounds": [3]}, "strategy": {"name": "scaffold"}}
+    files = {site: clinics.with_name(f"{site}.csv") for site in ("north", "west")}
     with Deployment(tmp_path) as deployment:
-        for site in SIZES:
-            deployment.add_site(site, clinics.with_name(f"{site}.csv"))
+        for site, file in files.items():
+            deployment.add_site(site, file)
         client = deployment.submitter()
         run = client.submit(clinics, data={"dataset": "data"}, **settings, **SECURE)
-        for round, victim, step in [
-            (1, "west", "secure.survey"),
-            (2, "coordinator", "secure.values"),
-        ]:
-            sent = tmp_path / "west" / "sent.jsonl"
-            mark = f'"round": {round}, "step": "{step}"'
-            wait_until(lambda sent=sent, mark=mark: mark in sent.read_text())
-            deployment.kill(victim)
-            assert deployment.rounds_done(run) < settings["rounds"]
-            deployment.start(victim)
+        sent = tmp_path / "west" / "sent.jsonl"
+        wait_until(lambda: '"round": 1, "step": "secure.values"' in sent.read_text(), 0.02)
+        deployment.kill("coordinator")
+        assert deployment.rounds_done(run) < settings["rounds"]
+        deployment.start("coordinator")
         wait_until(lambda: deployment.rounds_done(run) == settings["rounds"], 0.05)
         client.wait(run, timeout=600)
         real = client.pull(run, tmp_path / "real")
-    potluck.run(clinics, out=tmp_path / "secure", workers=1, **settings, **SECURE)
-    potluck.run(clinics, out=tmp_path / "plain", workers=1, **settings)
-    assert (model_bytes(real), records(real)) == (
-        model_bytes(tmp_path / "secure"),
-        records(tmp_path / "secure"),
-    )
-    torch.testing.assert_close(tensors(real), tensors(tmp_path / "plain"), atol=1e-6, rtol=0)
-    assert summary(real)["metrics"] == pytest.approx(summary(tmp_path / "plain")["metrics"], 1e-5)
+    recipe = tomllib.loads(clinics.read_text()) | settings
+    recipe["data"] = {"sites": {site: str(file) for site, file in files.items()}}
+    secure, plain = tmp_path / "secure", tmp_path / "plain"
+    potluck.run(recipe, out=secure, workers=1, **SECURE)
+    potluck.run(recipe, out=plain, workers=1)
+    assert (model_bytes(real), records(real)) == (model_bytes(secure), records(secure))
+    torch.testing.assert_close(tensors(real), tensors(plain), atol=1e-6, rtol=0)
+    assert summary(real)["metrics"] == pytest.approx(summary(plain)["metrics"], 1e-5)

@@ -10,7 +10,7 @@ from potluck.engine.calls import Answers, Note
 from potluck.engine.federation import Round
 from potluck.engine.secure.sites import Secure
 
-EXCHANGES = ["give", "deal", "survey", "confirm survey", "unmask survey"]
+EXCHANGES = ["step", "deal", "survey", "confirm survey", "unmask survey"]
 EXCHANGES += ["values", "confirm values", "unmask values"]
 """In order. Sites are only asked to confirm a sum from which one of them is missing."""
 MASKING = EXCHANGES.index("values")
@@ -36,12 +36,16 @@ class Holders:
         self._meddle = meddle or (lambda step, site, message: None)
         self._secure = Secure(None)
 
-    def sum(self):
-        return Round(self, 0, 1, protections=[self._secure]).call(Holdings().give, self.sites)
+    def sum(self, step=None, groups=None):
+        self._step = step or Holdings().give
+        fed = Round(self, 0, 1, protections=[self._secure])
+        fed.groups = groups or {}
+        return fed.call(self._step, self.sites)
 
     def deliver(self, call, reducers, blocks, errand):
+        owner, _, phase = call.step.partition(".")
         sum = errand(blocks[0][0]).send.get("sum", "")
-        self.steps.append(name := f"{call.step.partition('.')[2]} {sum}".strip())
+        self.steps.append(name := f"{phase} {sum}".strip() if owner == "secure" else "step")
         for (site,) in blocks:
             if max(map(EXCHANGES.index, self.steps)) < self._leaves.get(site, len(EXCHANGES)):
                 arguments = messages.plain({**call.send, **errand(site).send})
@@ -57,7 +61,7 @@ class Holders:
         owner, _, method = step.partition(".")
         if owner == "secure":
             return getattr(self._secure, method)(visit, **arguments)
-        declared = Declaration(step, Holdings.give.reducers)
+        declared = Declaration(step, self._step.reducers)
         return self._secure.answer(visit, declared, arguments, lambda _: self._replies[site])
 
 

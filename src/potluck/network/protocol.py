@@ -168,6 +168,8 @@ class Job(Wire):
     arguments: list[Blob]
     """Those for every site, and then any for this one."""
     until: Goal | None = None
+    enclosed: dict[Digest, Annotated[str, Field(pattern="^([0-9a-f]{2})*$")]] = {}
+    """Those arguments that are too small to be worth a download, in hexadecimal."""
 
 
 class SignedProgress(Wire):

@@ -8,6 +8,8 @@ from potluck.network.connection import Connection, Unreachable
 from potluck.network.protocol import Blob, Received
 
 CHUNK_BYTES = 2**20
+SMALL_BYTES = 2**15
+"""Up to this size, a file costs less than a request does."""
 
 
 def hash_file(path: Path) -> "hashlib._Hash":
@@ -39,10 +41,12 @@ def download(connection: Connection, route: str, blob: Blob, path: Path) -> None
         raise Unreachable("A download arrived damaged: its checksum is wrong. Try again.")
 
 
-def upload(connection: Connection, route: str, blob: Blob, path: Path) -> None:
-    """Send whatever part of a file the coordinator does not have yet."""
-    params = blob.model_dump()
-    received = connection.ask("GET", route, Received, params=params)
+def upload(connection: Connection, route: str, blob: Blob, path: Path, new: bool = False) -> None:
+    """Send whatever part of a file the coordinator does not have yet. It has none of a `new` one,
+    but is still asked about a large one, which it may refuse."""
+    params, received = blob.model_dump(), Received(offset=0, complete=False)
+    if not new or blob.size > SMALL_BYTES:
+        received = connection.ask("GET", route, Received, params=params)
     if not received.complete:
         connection.ask(
             "PUT",

@@ -18,7 +18,7 @@ The phases are `advertise`, `deal`, `mask`, `confirm` and `unmask`. They differ 
 import hashlib
 import json
 import secrets
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypedDict
 
 import torch
@@ -46,8 +46,8 @@ class Identity(Protocol):
 
     def sign(self, site: str, text: str) -> str: ...
 
-    def verify(self, site: str, text: str, signature: str) -> None:
-        """Raise a RunError unless that site signed the text."""
+    def verify(self, signed: Iterable[tuple[str, str, str]]) -> None:
+        """Given sites, texts and signatures, raise a RunError unless each site signed its text."""
 
     def bind(self, site: str, subject: str, sites: Sequence[str]) -> None:
         """Remember for good whose sum this is. Raise a RunError if it has been another set's."""
@@ -103,9 +103,10 @@ class Member:
         memory = self.memory
         if adverts.get(self._site) != memory["advert"]:
             raise RunError("The coordinator did not pass on this site's own key.")
-        for site, advert in adverts.items():
-            text = _text(memory["label"], site, advert["channel"], advert["fewest"])
-            self._identity.verify(site, text, advert["signature"])
+        self._identity.verify(
+            (site, _text(memory["label"], site, own["channel"], own["fewest"]), own["signature"])
+            for site, own in adverts.items()
+        )
         roster = memory["roster"] = _digest(adverts)
         memory |= {"fewest": fewest_inputs(adverts), "threshold": threshold(len(adverts))}
         ours = _private(memory.pop("channel"))
@@ -135,9 +136,10 @@ class Member:
         """Learn which sites to mask with, and take this site's shares from their boxes."""
         memory = self.memory
         self._require_among(deals, memory["channels"])
-        for site, deal in deals.items():
-            text = _text("deal", memory["roster"], deal["keys"])
-            self._identity.verify(site, text, deal["signature"])
+        self._identity.verify(
+            (site, _text("deal", memory["roster"], deal["keys"]), deal["signature"])
+            for site, deal in deals.items()
+        )
         self._settle("keys", {site: deal["keys"] for site, deal in deals.items()})
         self._settle("shares", {site: self._open(site, deal) for site, deal in deals.items()})
 
@@ -162,8 +164,7 @@ class Member:
         if shares.keys() - survivors:
             if len(signatures.keys() & survivors) < self.memory["threshold"]:
                 raise RunError("Too few sites confirmed whose vectors are in the secure sum.")
-            for site, signature in signatures.items():
-                self._identity.verify(site, confirmation, signature)
+            self._identity.verify((site, confirmation, own) for site, own in signatures.items())
         return {
             site: held[f"{sum} {'own' if site in survivors else 'pairs'}"]
             for site, held in shares.items()

@@ -1,7 +1,7 @@
 """What secure sums need of a site: an identity, and a place for secrets between exchanges."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Protocol
 
@@ -42,11 +42,12 @@ class Simulated(Keeper):
     def sign(self, site: str, text: str) -> str:
         return _identity(site).sign(text.encode()).hex()
 
-    def verify(self, site: str, text: str, signature: str) -> None:
-        try:
-            _identity(site).public_key().verify(bytes.fromhex(signature), text.encode())
-        except (InvalidSignature, ValueError):
-            raise RunError(f"A signature of site {site!r} is wrong.") from None
+    def verify(self, signed: Iterable[tuple[str, str, str]]) -> None:
+        for site, text, signature in signed:
+            try:
+                _identity(site).public_key().verify(bytes.fromhex(signature), text.encode())
+            except (InvalidSignature, ValueError):
+                raise RunError(f"A signature of site {site!r} is wrong.") from None
 
     def bind(self, site: str, subject: str, sites: Sequence[str]) -> None:
         """Only the last subject is remembered: a simulation always reaches the same sites."""

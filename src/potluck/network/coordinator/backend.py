@@ -127,7 +127,9 @@ class Remote:
             "until": call.until and call.until.model_dump(),
         }
         epoch = self.epoch if call.until else None
-        job = Job.model_validate(work | {"id": _digest(work)})
+        small = {blob.digest: path for blob, path in arguments if blob.size <= transfer.SMALL_BYTES}
+        enclosed = {digest: path.read_bytes().hex() for digest, path in small.items()}
+        job = Job.model_validate(work | {"id": _digest(work), "enclosed": enclosed})
         unfolded = sent_in_full(reducers)
         sent = [call.send, errand.send, unfolded]
         if self._own_strategy and call.step.startswith("strategy."):

@@ -3,7 +3,7 @@
 import json
 import re
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.engine.secure.keeper import Keeper, require_same_sites
 from potluck.network.identity import fingerprint, is_signed, make_private
-from potluck.network.site.policy import Pin, changing_policy, read_policy
+from potluck.network.site.policy import Pin, Policy, changing_policy, read_policy
 from potluck.network.site.requests import Request
 
 _PURPOSE = "secure sum"
@@ -32,28 +32,32 @@ class SiteKeeper(Keeper):
         key = self._home.key
         return f"{key.public}.{key.sign(_PURPOSE, f'{self._request.id} {text}')}"
 
-    def verify(self, site: str, text: str, signature: str) -> None:
-        key, _, signed = signature.partition(".")
-        if not self._request.signed.order.asks(site):
-            raise RunError(f"The coordinator brought {site!r:.80} into a run that does not ask it.")
-        if not is_signed(key, signed, _PURPOSE, f"{self._request.id} {text}"):
-            raise RunError(f"A signature of site {site!r} is wrong.")
-        if fingerprint(key) != self._expected(site, fingerprint(key)):
-            raise RunError(
-                f"Site {site!r} signs with another key than the one pinned at {self._home.name}. "
-                f"If it has a new one, pin that there: potluck site pin {site} FINGERPRINT"
-            )
+    def verify(self, signed: Iterable[tuple[str, str, str]]) -> None:
+        policy = read_policy(self._home)
+        for site, text, signature in signed:
+            key, _, proof = signature.partition(".")
+            if not self._request.signed.order.asks(site):
+                raise RunError(
+                    f"The coordinator brought in {site!r:.80}, which the run does not ask."
+                )
+            if not is_signed(key, proof, _PURPOSE, f"{self._request.id} {text}"):
+                raise RunError(f"A signature of site {site!r} is wrong.")
+            if fingerprint(key) != self._expected(policy, site, fingerprint(key)):
+                raise RunError(
+                    f"Site {site!r} signs with another key than the one pinned at "
+                    f"{self._home.name}. If it has a new one, pin that there: "
+                    f"potluck site pin {site} FINGERPRINT"
+                )
 
-    def _expected(self, site: str, offered: str) -> str:
+    def _expected(self, policy: Policy, site: str, offered: str) -> str:
         """Unless the owner has pinned a site's key, the first one that it signs with stays."""
         if site == self._home.name:
             return fingerprint(self._home.key.public)
-        policy = read_policy(self._home)
         if policy.pinned_only and policy.unconfirmed([site]):
             raise RunError(f"Its owner takes only pinned keys, and has none for {site!r}.")
         if (pin := policy.pins.get(site)) is None:
-            with changing_policy(self._home) as policy:
-                pin = policy.pins.setdefault(site, Pin(fingerprint=offered, confirmed=False))
+            with changing_policy(self._home) as latest:
+                pin = latest.pins.setdefault(site, Pin(fingerprint=offered, confirmed=False))
         return pin.fingerprint
 
     def bind(self, site: str, subject: str, sites: Sequence[str]) -> None:

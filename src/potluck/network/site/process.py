@@ -148,7 +148,8 @@ class SiteProcess:
 
     def _reply(self, job: Job, request: Request, policy: Policy, reporter: Reporter) -> None:
         outbox = Outbox(request.folder / "outbox")
-        if (reply := outbox.find(job)) is None:
+        reply = before = outbox.find(job)
+        if reply is None:
             blobs = self._fetch(job, request.folder / "inbox")
             if not job.step.startswith("secure."):  # these serve a reply that has to stay
                 outbox.make_way(job)
@@ -167,15 +168,18 @@ class SiteProcess:
             reply = outbox.keep(job, answer)
             if job.step.startswith("strategy."):
                 self._say(job.run, f"Run {job.run}: trained round {job.round}.")
-        self._send(job, reply)
+        self._send(job, reply, new=before is None)
 
     def _fetch(self, job: Job, inbox: Path) -> dict[str, Path]:
         self._activity = "downloading"
         blobs = {blob.digest: blob for blob in [*job.arguments, job.agreed] if blob}
-        for old in inbox.glob("*"):
+        inbox.mkdir(exist_ok=True)
+        for old in inbox.iterdir():
             if old.name not in blobs:
                 old.unlink()
         for digest, blob in blobs.items():
+            if digest in job.enclosed and not (inbox / digest).exists():
+                (inbox / digest).write_bytes(bytes.fromhex(job.enclosed[digest]))
             route = f"/jobs/{job.id}/blobs/{digest}"
             transfer.download(self._connection, route, blob, inbox / digest)
         return {digest: inbox / digest for digest in blobs}
@@ -192,12 +196,12 @@ class SiteProcess:
         if part := self._parts.pop(run, None):
             part.close()
 
-    def _send(self, job: Job, reply: Kept) -> None:
+    def _send(self, job: Job, reply: Kept, new: bool) -> None:
         self._activity = "uploading"
         where = {"run": job.run, "round": job.round, "step": job.step}
         record_sent(self._home, "reply", **where, **reply.blob.model_dump())
         try:
-            transfer.upload(self._connection, f"/jobs/{job.id}/reply", reply.blob, reply.path)
+            transfer.upload(self._connection, f"/jobs/{job.id}/reply", reply.blob, reply.path, new)
         except Refused as error:
             if error.status not in _REJECTED:
                 raise
