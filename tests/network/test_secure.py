@@ -58,7 +58,7 @@ def test_nothing_that_the_coordinator_receives_shows_what_one_site_sent(fed, mon
     settings = {"rounds": 1, "evaluate": {"rounds": [1]}, "model": {"hidden": [64, 64]}}
 
     def findings(secure):
-        """What the uploads and requests of a run give away, by the same search for either kind of run."""
+        """What a run's requests give away, by the same search for either kind of run."""
         received.clear(), requests.clear(), replies.clear()
         run = fed.submit(**settings, aggregation={"secure": secure})
         fed.wait(run)
