@@ -55,10 +55,12 @@ def test_a_site_that_missed_a_round_gets_the_others_weights_in_full(monkeypatch,
     assert runs.summary(tmp_path)["bytes_down"] == whole * 3 * 8 + (16 - whole) * encoded
 
 
-def test_buffers_travel_exactly():
+@pytest.mark.parametrize("strategy", ["fedavg", "scaffold", "pgfed"])
+def test_buffers_travel_exactly(strategy):
     def statistics(**more):
         model = nn.Sequential(nn.BatchNorm1d(3, dtype=torch.float64), lines.line())
-        return list(lines.train(model, rounds=3, local=LOCAL, **more).model.buffers())
+        result = lines.train(model, rounds=3, local=LOCAL, strategy=strategy, **more)
+        return list(result.model.buffers())
 
     torch.testing.assert_close(statistics(compression={"method": "int2"}), statistics())
 

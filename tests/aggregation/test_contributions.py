@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+import torch
 from support import lines, runs
 from support.clinics import patients, write_csv
 from support.saboteurs import Saboteurs
@@ -13,6 +14,7 @@ from potluck.cli.scores import scores
 from potluck.engine.attendance import NoReplies
 from potluck.engine.scoring import Scoring
 from potluck.engine.visit import Visit
+from potluck.strategies.fedavg import FedAvg
 
 LOCAL = {"lr": 0.05, "batch_size": 16, "momentum": 0}
 
@@ -87,6 +89,28 @@ def test_a_replay_is_flagged_and_earns_nothing(tmp_path, compression):
     assert second == pytest.approx(0.6 * first)
 
 
+@pytest.mark.parametrize("bad", [{"a": "double once"}, {"b": "tiny"}])
+def test_an_update_in_another_precision_is_scored(tmp_path, bad):
+    settings = {"strategy": Saboteurs(bad=bad), "contributions": {"validator": "c"}}
+    model, sites = lines.line(torch.float32), lines.datasets(dtype=torch.float32)
+    lines.train(model, sites, rounds=2, data={"validation": 0.3}, out=tmp_path, **settings)
+    assert logged(tmp_path, "similarity", 2).keys() == lines.SIZES.keys()
+
+
+class Resting(FedAvg):
+    @potluck.step(delta=potluck.Mean())
+    def train(self, site, weights):
+        reply = super().train(site, weights)
+        reply.weight *= site.name != "c" or site.round == 1
+        return reply
+
+
+def test_a_site_that_is_asked_and_gives_nothing_loses_credit(tmp_path):
+    twins = dict.fromkeys("bc", lines.datasets()["c"])
+    scored(tmp_path, sites=twins, strategy=Resting(), rounds=2)
+    assert logged(tmp_path, "contribution", 2) == pytest.approx({"b": 0.7, "c": 0.3})
+
+
 def test_sites_that_all_resemble_the_last_update_are_not_copies():
     assert copies({"a": 0.995, "b": 0.99, "c": 0.992}) == set()
     assert copies({"a": 1.0, "b": 0.99, "c": 0.992}) == {"a"}
@@ -138,6 +162,7 @@ def test_exported_names_stay_text(tmp_path, capsys):
         ({"contributions": {"rows": 5}}, "give one of"),
         ({"contributions": {"held_out": "gone.csv"}}, "gone.csv"),
         ({"contributions": {"held_out": "t.csv"}, "data": {"test": "t.csv"}}, "no say in training"),
+        ({"contributions": {"held_out": "./t.csv"}, "data": {"test": {"a": "t.csv"}}}, "no say"),
         ({"aggregation": {"secure": True}}, "secure = false"),
         ({"data": {"validation": 0}}, "has no held-out rows"),
     ],

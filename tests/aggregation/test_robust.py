@@ -48,14 +48,11 @@ def test_rules_agree_with_numpy_in_stripes_from_disk(monkeypatch, count, setting
         for row in torch.tensor(rows)
     ]
     parameters, sites = rows[:, :23].astype(float), list(map(str, range(count)))
-    lengths = dict(zip(sites, np.linalg.norm(parameters, axis=1).tolist(), strict=True))
     with closing(stack.Stack(updates[0])) as held:
         for site, update in zip(sites, updates, strict=True):
             held.put(site, update)
         spread = robust.Spread.of(held, sites)
-        got = held.as_weights(
-            robust.combine(AggregationSettings(**settings), held, spread, lengths)
-        )
+        got = held.as_weights(robust.combine(AggregationSettings(**settings), held, spread))
     found = torch.cat([got["b"], got["w"].flatten()])
     np.testing.assert_allclose(found, expected(parameters), atol=1e-5)
     np.testing.assert_allclose(got["a"], np.median(rows[:, 23:], 0), atol=1e-6)
@@ -123,6 +120,7 @@ def test_a_round_with_no_sound_update_fails():
         ({"aggregation": {"rule": "median", "faulty": 1}}, "faulty is only for"),
         ({"aggregation": {"exclude_outliers": True}}, "needs a robust rule"),
         ({"aggregation": {"bound": 1}}, "bound is only for"),
+        ({"compression": {"method": "sparse"}}, 'mostly zeros.*"krum"'),
     ],
 )
 def test_what_cannot_work_is_refused(settings, advice):

@@ -32,6 +32,8 @@ class Saboteurs(FedAvg):
             "zeros": lambda: 0 * delta,
             "noise": lambda: delta.map(lambda tensor: torch.randn_like(tensor) * size),
             "stale": lambda: first,
+            "double once": lambda: delta if last else delta.map(torch.Tensor.double),
+            "tiny": lambda: 1e-100 * delta.map(torch.Tensor.double),
             "replay": lambda: weights - last if last else delta,
         }[self.bad.get(site.name)]()
         return Reply(delta=sent, weight=site.size)

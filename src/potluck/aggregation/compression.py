@@ -63,7 +63,7 @@ class Compression(Protection):
         }
         others = {name: value for name, value in arguments.items() if name not in copies}
         reply = inner(arguments := copies[_SHARED] | others | copies[_OWN])
-        shapes, lost = _shapes_in(arguments), dict(kept["lost"])
+        shapes, lost = _note_shapes({}, arguments), dict(kept["lost"])
         for field in step.updates:
             update = reply.fields[field]
             if not isinstance(update, Weights) or shape_digest(update.parameters) not in shapes:
@@ -84,13 +84,13 @@ class Compression(Protection):
         memory = fed.memory(self)
         last = memory.get(request.step.name, {"copies": {}, "holders": {}})
         holders = last["holders"].keys() & request.sites
-        shapes, owned = _shapes_in(request.send), {}
+        shapes, owned = _note_shapes({}, request.send), {}
         send, copies, changes = self._catch_up(request.send, last["copies"] if holders else {})
         if alike := len(holders) in (0, len(request.sites)):
             send[_SHARED] = changes
 
         def each(site: str) -> Arguments:
-            shapes.update(_shapes_in(arguments := request.each(site)))
+            _note_shapes(shapes, arguments := request.each(site))
             own, owned[site], own_changes = self._catch_up(arguments, last["holders"].get(site, {}))
             if own_changes:
                 own[_OWN] = own_changes
@@ -174,9 +174,13 @@ def sent_in_full(reducers: Mapping[str, Reducer]) -> list[Weights]:
     return next((list(decoding.shapes.values()) for decoding in decodings), [])
 
 
-def _shapes_in(arguments: Arguments) -> dict[str, Weights]:
-    sent = (value for value in arguments.values() if isinstance(value, Weights))
-    return {shape_digest(weights.parameters): hollow(weights) for weights in sent}
+def _note_shapes(shapes: dict[str, Weights], arguments: Arguments) -> dict[str, Weights]:
+    """A model and its gradient share an entry, which keeps the model's buffers."""
+    for sent in arguments.values():
+        if isinstance(sent, Weights):
+            digest = shape_digest(sent.parameters)
+            shapes[digest] = hollow(sent) | shapes.get(digest, Weights({}))
+    return shapes
 
 
 def _encoded(codec: Codec, vector: Tensor, source: Weights) -> Message:

@@ -57,9 +57,7 @@ def fewest_sites(settings: AggregationSettings) -> int:
     return 1 if settings.bound else needs.get(settings.rule, 3)
 
 
-def combine(
-    settings: AggregationSettings, stack: Stack, spread: Spread, lengths: dict[str, float]
-) -> Tensor:
+def combine(settings: AggregationSettings, stack: Stack, spread: Spread) -> Tensor:
     """One update from those in `spread`, which may be fewer than `faulty` was meant for."""
     sites, result = list(spread.distances), spread.middle.clone()
     if settings.rule == "median":
@@ -73,8 +71,9 @@ def combine(
     if settings.rule == "krum":
         factors = dict.fromkeys(_krum(stack, spread, min(faulty, (len(sites) - 1) // 2)), 1.0)
     else:
-        bound = settings.bound or median(lengths[site] for site in sites)
-        factors = {site: bound / lengths[site] if lengths[site] > bound else 1 for site in sites}
+        lengths = {site: stack.lengths[site] for site in sites}
+        bound = settings.bound or median(lengths.values())
+        factors = {site: bound / own if own > bound else 1 for site, own in lengths.items()}
     total = result[: stack.parameter_count].zero_()
     for site, factor in factors.items():
         total.add_(stack.row(site)[: len(total)], alpha=factor / len(factors))

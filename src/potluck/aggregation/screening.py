@@ -76,11 +76,12 @@ class Screening(Protection):
         apart: dict[str, Reducer] = {name: _Apart(r) for name, r in request.reducers.items()}
         with closing(_Stacking(request.reducers["delta"])) as stacking:
             out = inner(replace(request, reducers=apart | {"delta": stacking}))
-            stack, lengths = out["delta"], stacking.lengths
-            refused = self._refusals(fed, request, out, stacking)
+            stack: Stack = out["delta"]
+            refused = self._refusals(fed, request, out, stacking.digests)
             sound = [site for site in out.sites if site not in refused]
             voters = [site for site in sound if out.weights[site]] or sound
-            refused |= self.judge(fed, request, stack, {s: lengths[s] for s in voters}, refused)
+            lengths = {site: stack.lengths[site] for site in voters}
+            refused |= self.judge(fed, request, stack, lengths, refused)
             spread = robust.Spread.of(stack, [site for site in voters if site not in refused])
             for site, distance in spread.distances.items():
                 fed.log("distance", distance, site)
@@ -103,7 +104,7 @@ class Screening(Protection):
                 mean = request.reducers["delta"]
                 delta = _refold(mean, lambda site: stack.as_weights(stack.row(site)), weights)
             else:
-                delta = stack.as_weights(robust.combine(self._settings, stack, spread, lengths))
+                delta = stack.as_weights(robust.combine(self._settings, stack, spread))
         return replace(out, fields={"delta": delta, **fields}, weights=weights)
 
     def judge(
@@ -128,12 +129,12 @@ class Screening(Protection):
         return {"outliers": memory.get("outliers", {})}
 
     def _refusals(
-        self, fed: Coordination, request: Request, out: Outcome, stacking: "_Stacking"
+        self, fed: Coordination, request: Request, out: Outcome, digests: Mapping[str, str]
     ) -> dict[str, str]:
         others = [values for name, values in out.fields.items() if name != "delta"]
         finite = {
             site: size
-            for site, size in stacking.lengths.items()
+            for site, size in out["delta"].lengths.items()
             if all(_is_finite(values[site]) for values in others)
         }
         refused = {site: "it is not finite" for site in out.sites if site not in finite}
@@ -146,7 +147,7 @@ class Screening(Protection):
         for site, own in finite.items():
             if own > longest:
                 refused[site] = "it is implausibly large"
-            elif own and seen.setdefault(stacking.digests[site], size) != size:
+            elif own and seen.setdefault(digests[site], size) != size:
                 refused[site] = "it is stale: the same was sent for an earlier model"
         for digest in list(seen)[:-REMEMBERED_UPDATES]:
             del seen[digest]
@@ -180,7 +181,6 @@ class _Stacking(_Apart):
 
     def __init__(self, later: Reducer) -> None:
         super().__init__(later)
-        self.lengths: dict[str, float] = {}
         self.digests: dict[str, str] = {}
         self._stack: Stack | None = None
 
@@ -190,7 +190,6 @@ class _Stacking(_Apart):
         self._stack = self._stack or Stack(value)
         if _is_finite(value):
             self.digests[site] = _digest(value.parameters)
-            self.lengths[site] = length(*value.parameters.values())
             self._stack.put(site, value)
         return self._stack
 

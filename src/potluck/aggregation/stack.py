@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from potluck.aggregation.flat import flatten, hollow, shape_digest, unflatten
+from potluck.aggregation.flat import flatten, hollow, length, shape_digest, unflatten
 from potluck.core.weights import Weights
 
 MEMORY_BYTES = 64 * 2**20
@@ -23,6 +23,8 @@ class Stack:
         self.width = sum(tensor.numel() for tensor in like.values())
         doubles = any(tensor.dtype == torch.float64 for tensor in like.values())
         self.dtype = torch.float64 if doubles else torch.float32
+        self.lengths: dict[str, float] = {}
+        """Of each row's parameters as they are kept, whatever type they came in."""
         self._rows: dict[str, int] = {}
         self._file = tempfile.SpooledTemporaryFile(MEMORY_BYTES, prefix="potluck-")  # noqa: SIM115
 
@@ -37,8 +39,10 @@ class Stack:
             raise ValueError(f"The update of {site!r} has other names or shapes than the others.")
         self._rows[site] = len(self._rows)
         self._file.seek(0, 2)
-        for part in (update.parameters, update.buffers):
-            for piece in flatten(part, self.dtype).split(STRIPE_VALUES):
+        parameters = flatten(update.parameters, self.dtype)
+        self.lengths[site] = length(parameters)
+        for part in (parameters, flatten(update.buffers, self.dtype)):
+            for piece in part.split(STRIPE_VALUES):
                 self._file.write(piece.numpy().data)
 
     def row(self, site: str) -> Tensor:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from potluck.aggregation.compression import Compression
@@ -71,6 +72,13 @@ def _refuse_conflicts(recipe: "Recipe") -> None:
             "hub.peers publishes each site's own model, which [privacy] and aggregation.secure "
             "exist to hide. Remove hub.peers: the global model can still be published."
         )
+    totals = [field for step in declarations(recipe) for field in step.updates if field != "delta"]
+    if recipe.hub and recipe.hub.start and totals:
+        raise InputError(
+            f"hub.start would bring back the sum of this strategy's {totals[0]}, but not each "
+            "site's part of it, and that would bias every later step. Resume the run in its own "
+            "folder, or go on with fedprox."
+        )
     if aggregation.secure and aggregation.rule != "mean":
         raise InputError(
             f'aggregation.rule = "{aggregation.rule}" has to see each site\'s update, which '
@@ -91,7 +99,13 @@ def _refuse_conflicts(recipe: "Recipe") -> None:
             f'aggregation.rule = "{aggregation.rule}" cannot guard the gradients that pgfed hands '
             'from site to site. Set rule = "mean", or use "ditto" for models of the sites\' own.'
         )
-    if (scores := recipe.contributions) and scores.held_out and scores.held_out == recipe.data.test:
+    method = recipe.compression and recipe.compression.method
+    if method == "sparse" and aggregation.rule in ("median", "trimmed-mean"):
+        raise InputError(
+            f'Sparse updates are mostly zeros, so aggregation.rule = "{aggregation.rule}" would '
+            'throw away most of what they carry. Set rule = "krum", or method = "int2".'
+        )
+    if _scores_on_test_rows(recipe):
         raise InputError(
             "contributions.held_out is data.test, which must have no say in training. "
             "Give it other rows, or name a site as contributions.validator."
@@ -102,6 +116,15 @@ def _refuse_conflicts(recipe: "Recipe") -> None:
             "[compression] each has scales or places of its own. Remove one of them; to save "
             "bytes in a secure run, raise local.steps or local.epochs and lower rounds."
         )
+
+
+def _scores_on_test_rows(recipe: "Recipe") -> bool:
+    data, held_out = recipe.data, recipe.contributions and recipe.contributions.held_out
+    if not (held_out and data.test):
+        return False
+    tests = data.test.values() if isinstance(data.test, dict) else [data.test]
+    own, *others = ((data.root / Path(s).expanduser()).resolve() for s in (held_out, *tests))
+    return own in others
 
 
 def declarations(recipe: "Recipe") -> list[Declaration]:

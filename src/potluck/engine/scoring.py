@@ -131,8 +131,9 @@ class Scoring(Screening):
         else:
             for site, gain in gains.items():
                 fed.log("gain", gain, site)
-            gains |= dict.fromkeys([*refused, *copies], 0.0)
             before = memory.get("scores", {})
+            idle = [site for site in request.sites if site in before and site not in gains]
+            gains |= dict.fromkeys([*refused, *copies, *idle], 0.0)
             memory["scores"] = contributions.smoothed(before, gains, settings.smoothing)
         scores = memory.get("scores", {})
         for site, share in contributions.shares(scores).items():
@@ -161,7 +162,7 @@ class Scoring(Screening):
         memory = fed.memory(self)
         model = flatten(sent["weights"].only(stack.like.parameters), stack.dtype)
         last, memory["model"] = memory.get("model"), model
-        if last is None or not (moved := length(change := model - last)):
+        if last is None or not (moved := length(change := model - last.to(model.dtype))):
             return set()
         change /= moved
         similarities = {
