@@ -3,6 +3,7 @@
 import shutil
 import threading
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from support.federation import SUBMITTER, until
@@ -41,6 +42,37 @@ def test_publishing_needs_each_machines_consent_and_the_download_permission(fede
     fed.wait(run)
     assert hub.files("lab/model", "1.3.0")["model.safetensors"] == model_bytes(fed.pull(run))
     until(lambda: "1.2.6" in hub.tags["lab/peer-north"])  # 48 rows in batches of 8
+
+
+def test_what_waits_for_a_slow_hub_stays_once_a_site_withdraws(federate, hub):
+    fed, released = federate(outside={REPO: None}), threading.Event()
+    north = fed.site("north")
+    hub.is_down = lambda path: "/commit/" in path and not released.wait(60)
+    run = fed.submit(hub={"repo": REPO})
+    until(lambda: fed.status(run).rounds_done == 3)
+    north.allow(SUBMITTER, None, ("train", "metrics"), True, None)
+    until(lambda: "download permission" in fed.doing(run, "north"))
+    released.set()
+    fed.wait(run)
+    assert list(hub.tags["lab/model"]) == ["1.1.0"]
+
+
+def test_a_site_stops_logging_when_its_owner_removes_the_project(federate, monkeypatch):
+    address, rounds = f"wandb://{PROJECT}", set()
+
+    def note(record, target):
+        if not rounds:
+            north.remove(address)
+        rounds.add(record.epoch + 1)
+
+    peer_log = SimpleNamespace(note=note, finish=lambda: None)
+    monkeypatch.setattr("potluck.network.site.relay.PeerLog", lambda *_: peer_log)
+    monkeypatch.setattr("potluck.network.site.relay.SECONDS_BETWEEN_NOTES", 0)
+    monkeypatch.setattr("potluck.tracking.outlets.WandB", lambda *_: Mock(open=lambda: 0))
+    fed = federate(outside={address: None})
+    (north := fed.site("north")).add({}, {}, {address: None})
+    fed.wait(fed.submit(tracking={"wandb": PROJECT}, **DILOCO))
+    assert rounds == {1}
 
 
 def test_folders_stay_on_their_own_machine_and_the_default_one_is_pulled(fed):
@@ -106,6 +138,7 @@ def test_progress_is_rebuilt_from_what_peers_log_to_wandb(federate, monkeypatch,
         run = fed.submit(rounds=2, tracking={"wandb": PROJECT}, **DILOCO)
         fed.wait(run)
         until(lambda: not any("_persist" in thread.name for thread in threading.enumerate()))
+    assert not list(fed.pull(run).rglob("*wandb*"))
     logged = [found for found in wandb_history(fed.folder) if found.config["role"] == "peer"]
     assert sorted(found.config["peer"] for found in logged) == ["north", "south"]
 

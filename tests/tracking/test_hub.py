@@ -1,11 +1,12 @@
 """Published checkpoints, in a folder and through the real client on a stand-in for the Hub."""
 
+import itertools
 import json
 import threading
 
 import pytest
 import torch
-from support import runs
+from support import lines, runs
 from support.hubserver import hub_for_this_test
 
 import potluck
@@ -138,11 +139,33 @@ def test_another_run_of_the_same_name_is_not_overwritten(clinics, repo):
         potluck.run(clinics, seed=1, hub={"repo": repo})
 
 
+def test_nor_is_it_after_an_outage_or_a_change_of_repository(clinics, hub, tmp_path, caplog):
+    potluck.run(clinics, hub={"repo": REPO})
+    theirs, calls = dict(hub.tags["lab/model"]), itertools.count()
+    hub.is_down = lambda path: next(calls) == 0
+    potluck.run(clinics, seed=1, hub={"repo": REPO})
+    potluck.run(clinics, seed=1, rounds=1, hub={"repo": "own"}, out=tmp_path / "moved")
+    potluck.run(clinics, seed=1, rounds=2, hub={"repo": REPO}, out=tmp_path / "moved")
+    assert hub.tags["lab/model"] == theirs
+    assert caplog.text.count("already holds 1.3.0") == 2
+
+
+def test_a_model_with_an_infinite_mask_can_be_continued(tmp_path):
+    def train(**settings):
+        model = lines.line()
+        model.register_buffer("mask", torch.tensor([0, -torch.inf]))
+        return lines.slope(lines.train(model, **settings)).tolist()
+
+    repo = str(tmp_path / "published")
+    assert train(rounds=2, hub={"repo": repo}) == train(rounds=2, hub={"start": f"{repo}@1.1.0"})
+
+
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
         ({"strategy": MOMENTUM}, "lacks the 'velocity'"),
         ({"model": {"hidden": [9]}}, "another model"),
+        ({"strategy": "scaffold"}, "control_delta.*fedprox"),
         ({"rounds": 1}, "Raise rounds"),
         ({"hub": {"start": "published", "run": "other"}}, "no checkpoint of run 'other'"),
         ({"hub": {"start": "published@1.7.0"}}, "no global checkpoint 1.7.0"),

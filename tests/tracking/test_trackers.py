@@ -33,9 +33,11 @@ def test_tensorboard_has_each_round_once_even_if_it_was_turned_on_later(clinics,
 
 def test_wandb_goes_on_with_one_run_and_gets_no_paths(clinics, tmp_path, monkeypatch):
     run = tmp_path / "run"
+    (own := tmp_path / "own.py").write_text("from potluck.strategies.fedavg import FedAvg as Own")
+    settings = {"strategy": f"{own}:Own", "tracking": {"wandb": "lab/clinics"}}
     with wandb_offline(monkeypatch, tmp_path):
         for rounds in (2, 4):
-            potluck.run(clinics, rounds=rounds, tracking={"wandb": "lab/clinics"}, out=run)
+            potluck.run(clinics, rounds=rounds, out=run, **settings)
     (logged,) = wandb_history(run)
     assert (logged.entity, logged.project, logged.config["role"]) == (
         "lab",
@@ -44,6 +46,7 @@ def test_wandb_goes_on_with_one_run_and_gets_no_paths(clinics, tmp_path, monkeyp
     )
     losses = [(row["_step"], row["train/loss"]) for row in logged.rows if "train/loss" in row]
     assert losses == curve(run, site=None, split="train", metric="loss")
+    assert logged.config["recipe"]["strategy"]["name"] == "own.py:Own"
     assert str(tmp_path) not in str(logged.config)
 
 

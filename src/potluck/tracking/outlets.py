@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from potluck.core.strategy import State
 from potluck.engine.checkpoints import Checkpoints, Record
@@ -30,13 +31,19 @@ class Outlets:
         recipe = plan.recipe
         self._checkpoints = checkpoints
         self._may = may
-        self._publishing = recipe.hub and Publishing(recipe.hub, plan, folder, checkpoints)
+        # Hidden, so that it is never pulled: the W&B client logs of its machine here.
+        workplace = folder.private / ".outlets"
+        if recipe.hub or recipe.tracking.wandb:
+            workplace.mkdir(exist_ok=True)
+        self._publishing = recipe.hub and Publishing(
+            recipe.hub, plan, checkpoints, folder.path / "hub", workplace, lambda: may("download")
+        )
         trackers: list[Tracker] = []
         if recipe.tracking.tensorboard:
             trackers.append(TensorBoard(folder.path / "tensorboard"))
         if project := recipe.tracking.wandb:
             tables = {k: v for k, v in recipe.tables().items() if k in _SHARED_TABLES}
-            trackers.append(WandB(project, folder.private, name, tables))
+            trackers.append(WandB(project, workplace, name, _without_folders(tables)))
         metrics, with_sites = folder.path / "metrics.jsonl", len(plan.counts) <= MOST_SITES
         self._feeders = [Feeder(tracker, metrics, with_sites) for tracker in trackers]
 
@@ -65,13 +72,22 @@ class Outlets:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         for feeder in self._feeders:
             feeder.finish()
-        if self._publishing and error is None and self._may("download"):
+        if self._publishing and error is None:
             self._publishing.finish()
 
     def _committed(self, round: int) -> None:
-        if self._publishing and self._may("download"):
+        if self._publishing:
             self._publishing.committed(round)
         if self._feeders and self._may("metrics"):
             self._checkpoints.wait()
             for feeder in self._feeders:
                 feeder.committed(round)
+
+
+def _without_folders(setting: Any) -> Any:
+    """A file that a setting names is known by its last part, since the rest tells of a machine."""
+    if isinstance(setting, dict):
+        return {key: _without_folders(value) for key, value in setting.items()}
+    if isinstance(setting, list):
+        return list(map(_without_folders, setting))
+    return Path(setting).name if isinstance(setting, str) else setting

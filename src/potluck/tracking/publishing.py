@@ -1,7 +1,10 @@
 """Publish a run's global checkpoints, and start a run from one."""
 
 import logging
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 from potluck.core.errors import InputError
 from potluck.core.strategy import State
@@ -12,25 +15,33 @@ from potluck.engine.hub.repositories import InFolder, NoRepository, Unavailable,
 from potluck.engine.hub.settings import HubSettings
 from potluck.engine.hub.tags import Tag
 from potluck.engine.plan import Plan
-from potluck.engine.runfolder import RunFolder
 
 log = logging.getLogger(__name__)
 
 
 class Publishing:
     def __init__(
-        self, settings: HubSettings, plan: Plan, folder: RunFolder, checkpoints: Checkpoints
+        self,
+        settings: HubSettings,
+        plan: Plan,
+        checkpoints: Checkpoints,
+        default: Path,
+        workplace: Path,
+        may_publish: Callable[[], bool],
     ) -> None:
         self._settings = settings
         self._plan = plan
         self._checkpoints = checkpoints
+        self._may_publish = may_publish
+        root = plan.recipe.data.root
         self._repository = (
-            open_repository(settings.repo, plan.recipe.data.root)
-            if settings.repo
-            else InFolder(folder.path / "hub")
+            open_repository(settings.repo, root) if settings.repo else InFolder(default)
         )
-        self._publisher = Publisher(self._repository, folder.private / "outbox", settings.run)
-        self._last_staged = folder.private / "published"
+        self._series = f"{self._repository.address}@{settings.run}"
+        self._publisher = Publisher(
+            self._repository, workplace / "outbox", settings.run, self._check_upload
+        )
+        self._claimed, self._last_staged = workplace / "claimed", workplace / "staged"
 
     def start(self, fresh: State) -> tuple[int, State]:
         """The rounds that count as done when a new run begins, and its state."""
@@ -44,30 +55,42 @@ class Publishing:
                 )
             done, state = tag.epoch, published_state(self._plan, fresh, repository, tag)
             log.info("The run goes on from %s of %s.", tag, repository.address)
-        self._refuse_to_overwrite(done)
+        self._last_staged.write_text(f"{self._series}.{done}")  # that one is not this run's work
+        self._claimed.unlink(missing_ok=True)
+        with suppress(Unavailable):  # the first upload tries again
+            self._claim(done)
         return done, state
 
     def committed(self, round: int) -> None:
-        if not self._settings.due(round, self._plan.recipe.rounds):
-            return
-        tag = Tag(self._settings.run, round)
-        where = f"{self._repository.address}@{tag}"
-        if self._last_staged.exists() and self._last_staged.read_text() == where:
-            return
-        state, _ = self._checkpoints.load(round)
-        self._publisher.publish(tag, partial(write_global, self._plan, state, round))
-        self._last_staged.write_text(where)
+        where = f"{self._series}.{round}"
+        is_due = self._settings.due(round, self._plan.recipe.rounds)
+        if is_due and not _says(self._last_staged, where) and self._may_publish():
+            state, _ = self._checkpoints.load(round)
+            write = partial(write_global, self._plan, state, round)
+            self._publisher.publish(Tag(self._settings.run, round), write)
+            self._last_staged.write_text(where)
 
     def finish(self) -> None:
         self._publisher.finish()
 
-    def _refuse_to_overwrite(self, done: int) -> None:
-        try:
+    def _check_upload(self, tag: Tag) -> None:
+        """A checkpoint may have waited long, and a resumed run may name another repository."""
+        if not self._may_publish():
+            raise InputError("A site has withdrawn its download permission.")
+        if not _says(self._claimed, self._series):
+            self._claim(tag.epoch - 1)
+
+    def _claim(self, done: int) -> None:
+        """Make sure that no other run has the tags of later rounds."""
+        with suppress(NoRepository):
             tags = self._repository.tags(self._settings.run)
-        except (NoRepository, Unavailable):  # publishing reports an outage, and outlasts it
-            return
-        if tags and tags[-1].epoch > done:
-            raise InputError(
-                f"{self._repository.address} already holds {tags[-1]}. Give this run another name "
-                "with hub.run, or go on from there with hub.start."
-            )
+            if tags and tags[-1].epoch > done:
+                raise InputError(
+                    f"{self._repository.address} already holds {tags[-1]}. Give this run another "
+                    "name with hub.run, or go on from there with hub.start."
+                )
+        self._claimed.write_text(self._series)
+
+
+def _says(note: Path, text: str) -> bool:
+    return note.exists() and note.read_text() == text

@@ -49,7 +49,7 @@ def read_contents(repository: Repository, tag: Tag, name: str) -> dict[str, Any]
             raise InputError(f"The {where} is damaged, or was not written by Potluck.") from error
     if is_newer:
         raise InputError(f"The {where} is in a newer format. Upgrade Potluck.")
-    if not all(t.isfinite().all() for t in messages.leaves(contents) if isinstance(t, Tensor)):
+    if not _is_sound(contents):
         raise InputError(f"The {where} holds numbers that are not finite.")
     return contents
 
@@ -82,6 +82,16 @@ def published_state(plan: Plan, fresh: State, repository: Repository, tag: Tag) 
         log.warning("%s was trained with other labels or scaling than these sites agree on.", where)
     is_same = contents.get("strategy") == plan.recipe.strategy.name
     return State(**(found if is_same else {name: found[name] for name in vars(fresh)}))
+
+
+def _is_sound(message: Message) -> bool:
+    """Only a buffer, such as an attention mask, may hold infinities."""
+    if isinstance(message, Weights):
+        has_nan = any(buffer.isnan().any() for buffer in message.buffers.values())
+        return not has_nan and _is_sound(dict(message.parameters))
+    if isinstance(message, dict | list):
+        return all(map(_is_sound, message.values() if isinstance(message, dict) else message))
+    return not isinstance(message, Tensor) or bool(message.isfinite().all())
 
 
 def _layout(weights: Message) -> object:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from potluck.core import disk
-from potluck.core.errors import PotluckError
 from potluck.engine.hub.repositories import InFolder, OnHub, Repository
 from potluck.engine.hub.tags import Tag
 
@@ -20,8 +19,16 @@ LAST_WAIT_SECONDS = 600
 class Publisher:
     """Checkpoints wait in an outbox on disk, so what one process cannot send the next one does."""
 
-    def __init__(self, repository: Repository, outbox: Path, run: str) -> None:
+    def __init__(
+        self,
+        repository: Repository,
+        outbox: Path,
+        run: str,
+        check: Callable[[Tag], None] = lambda tag: None,
+    ) -> None:
+        """`check` comes just before each upload, and raises if that may not be made."""
         self._repository = repository
+        self._check = check
         self._outbox = outbox
         self._run = run
         self._lock = threading.Lock()
@@ -45,6 +52,8 @@ class Publisher:
 
     def finish(self) -> None:
         """Give what still waits a last try."""
+        if self._sender:
+            log.info("Waiting for the last uploads to %s.", self._repository.address)
         if self._wait():
             self._start()
             self._wait()
@@ -81,8 +90,9 @@ class Publisher:
                     self._sender, self._failing = None, False
                     return
             try:
+                self._check(tag)
                 self._repository.put(tag, self._outbox / str(tag))
-            except (PotluckError, OSError) as error:
+            except Exception as error:  # if this thread died, no other would take its place
                 if not self._failing:
                     log.warning("%s Training goes on, and publishing will be tried again.", error)
                 with self._lock:

@@ -46,9 +46,6 @@ class Repository(ABC):
     def get(self, tag: Tag, name: str, folder: Path) -> Path:
         """One file of a checkpoint, to read only. `folder` takes it if it must be downloaded."""
 
-    @abstractmethod
-    def delete(self, tag: Tag) -> None: ...
-
     def _lacks(self, tag: Tag, name: str) -> InputError:
         return InputError(f"{self.address} has no {name} under the tag {tag}.")
 
@@ -88,9 +85,6 @@ class InFolder(Repository):
             raise self._lacks(tag, name)
         return path
 
-    def delete(self, tag: Tag) -> None:
-        disk.remove(self._path / str(tag))
-
 
 class OnHub(Repository):
     """A model repository. The endpoint and the token are those of `huggingface_hub`."""
@@ -111,7 +105,7 @@ class OnHub(Repository):
         self._ask(self._api.create_repo, private=True, exist_ok=True)
         commit = self._ask(self._api.create_commit, operations=operations, commit_message=str(tag))
         if str(tag) in self._commits():
-            self.delete(tag)
+            self._ask(self._api.delete_tag, tag=str(tag))
         self._ask(self._api.create_tag, tag=str(tag), revision=commit.oid)
 
     def get(self, tag: Tag, name: str, folder: Path) -> Path:
@@ -124,9 +118,6 @@ class OnHub(Repository):
             if isinstance(error.__cause__, self._errors.RemoteEntryNotFoundError):
                 raise self._lacks(tag, name) from None
             raise
-
-    def delete(self, tag: Tag) -> None:
-        self._ask(self._api.delete_tag, tag=str(tag))
 
     def _commits(self) -> dict[str, str]:
         try:

@@ -118,7 +118,10 @@ def _outlets(recipe: Recipe, site: str) -> list[str]:
     lines = []
     if hub := recipe.hub:
         where = hub.repo or "the run's folder at the coordinator"
-        lines.append(f"The model and the strategy's state are published as it trains, in {where}.")
+        lines.append(
+            f"The model is published as it trains, in {where}. So is the strategy's state, which "
+            "under pgfed or atc holds each site's gradient or model."
+        )
         if hub.peers:
             lines.append(
                 "Each site publishes its own copy of the model, with its optimiser and private "

@@ -55,13 +55,16 @@ class Participation:
         if recipe.privacy:
             name = registered.public.name
             self._answer = Spending(request.home, name, request.id, self._host).answer
-        self.demands = registered.demands
+        self._dataset = request.dataset
+        self._terms = registered.demands, policy.outside
         self._agreed: str | None = None
         self._threads = 1
 
-    def fits(self, job: Job) -> bool:
-        """Rows are gone once they have become examples, so another agreement needs a new start."""
-        return self._agreed in (None, job.agreed and job.agreed.digest)
+    def fits(self, job: Job, policy: Policy) -> bool:
+        """Another agreement needs a new start, since rows are gone once they have become examples.
+        So does a change in what the owner demands, or lets the run reach."""
+        terms = policy.datasets[self._dataset].demands, policy.outside
+        return terms == self._terms and self._agreed in (None, job.agreed and job.agreed.digest)
 
     def close(self) -> None:
         self._relay.finish()

@@ -186,8 +186,7 @@ class SiteProcess:
 
     def _participation(self, request: Request, policy: Policy, job: Job) -> Participation:
         part = self._parts.get(job.run)
-        demands = policy.datasets[request.dataset].demands
-        if part is None or not part.fits(job) or part.demands != demands:
+        if part is None or not part.fits(job, policy):
             self._leave(job.run)
             part = self._parts[job.run] = Participation(request, policy, self._machine)
         return part

@@ -47,11 +47,7 @@ class Published:
             tag = Tag(self._settings.run, job.round - 1, steps)
             self._publisher.publish(tag, partial(_write, contents))
 
-    def restore(
-        self,
-        job: Job,
-        errand: Errand,
-    ) -> tuple[Errand, Message]:
+    def restore(self, job: Job, errand: Errand) -> tuple[Errand, Message]:
         """Fetch the state that a job needs, if this machine lacks it.
 
         Also returns any checkpoint from the middle of that very job.
@@ -73,14 +69,17 @@ class Published:
     def _inherit(self, job: Job, errand: Errand) -> Errand:
         """A run with `hub.start` goes on from the site's last finished work in the earlier one."""
         inherited = replace(errand, base=FIRST)
+        if self._states.has(inherited):
+            return inherited
         if self._may_inherit and job.round and job.step.startswith("strategy."):
             found = self._newest(
                 job.round - 2, lambda found: found["run"] != job.run and "provisional" not in found
             )
             if found:
                 self._states.save(errand, FIRST, found["state"])
+                return inherited
             self._may_inherit = False
-        return inherited if self._states.has(inherited) else errand
+        return errand
 
     def _newest(self, epoch: int, fits: Callable[[dict[str, Any]], bool]) -> dict[str, Any] | None:
         try:
