@@ -33,11 +33,12 @@ def accuracies(folder, seed, out):
     def percent(metrics):
         return 100 * mean(site["accuracy"] for site in metrics)
 
-    fedavg = run("fedavg", strategy="fedavg", personal={"finetune": FINETUNE}, baselines=True)
+    fedavg = run("fedavg", strategy="fedavg", personal={"finetune": FINETUNE})
+    pgfed = run("pgfed", baselines=True)
     return {
         "FedAvg": percent(site["global"] for site in fedavg),
-        "alone": percent(site["baselines"]["alone"] for site in fedavg),
-        "PGFed": percent(site["metrics"] for site in run("pgfed")),
+        "alone": percent(site["baselines"]["alone"] for site in pgfed),
+        "PGFed": percent(site["metrics"] for site in pgfed),
         "Ditto": percent(site["metrics"] for site in run("ditto", strategy=DITTO)),
         "fine-tuned": percent(site["metrics"] for site in fedavg),
     }

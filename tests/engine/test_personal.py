@@ -62,6 +62,29 @@ def test_finetuning_starts_from_the_last_model_and_leaves_no_trace_in_the_run(tm
         lines.train(rounds=1, personal=personal).site_model("a")
 
 
+def test_finetuning_with_another_optimiser_is_the_same_from_the_saved_recipe(clinics, tmp_path):
+    clinics.write_text(clinics.read_text().replace("lr = 0.2", "momentum = 0.5"))
+    first = potluck.run(clinics, personal={"finetune": {"optimizer": "adam"}}, out=tmp_path / "a")
+    again = potluck.run(tmp_path / "a" / "recipe.toml")
+    stated = potluck.run(clinics, personal={"finetune": {"optimizer": "adam", "lr": 0.001}})
+    assert first.metrics == again.metrics == stated.metrics
+
+
+def test_a_lone_site_gets_the_passes_of_finetuning_too():
+    settings = {"data": {"validation": 0.3}, "local": {"lr": 0.1}, "baselines": True}
+    tuned = lines.train(rounds=2, personal={"finetune": {"epochs": 3}}, **settings).summary
+    longer = lines.train(rounds=5, **settings).summary
+    for site in lines.SIZES:
+        found, expected = (run["sites"][site]["baselines"]["alone"] for run in (tuned, longer))
+        assert found == pytest.approx(expected)
+
+
+def test_private_parts_that_never_trained_are_warned_of(clinics, cli):
+    settings = "--set=personal.private=head", "--set=strategy.sites_per_round=2", "--out=run"
+    assert "are untrained" in " ".join(cli("run", clinics, *settings, "--set=rounds=1").err.split())
+    assert "untrained" not in cli("run", clinics, *settings, "--set=rounds=6").err
+
+
 def test_the_whole_gradient_weighs_uneven_batches_by_their_rows():
     class Descent(Strategy):
         def round(self, state, fed):
@@ -114,6 +137,10 @@ def test_with_a_private_head_only_a_sites_model_is_whole(clinics, cli, tmp_path)
         ({"personal": {"private": "norms"}}, "no normalisation layer"),
         ({"personal": {"private": "*"}}, "would share nothing"),
         ({"personal": {"finetune": {"epoch": 1}}}, "personal.finetune .*epochs"),
+        (
+            {"personal": {"finetune": {}}, "strategy": {"name": "diloco", "samples": 64}},
+            "steps or epochs of its own",
+        ),
         ({"personal": {"private": "head"}, "data": {"test_only": "west"}}, "site that trains"),
     ],
 )

@@ -61,6 +61,16 @@ def test_sites_end_with_one_encoder_and_heads_of_their_own(finished, tiny):
     assert summary(finished)["bytes_up"] == pytest.approx(travelled, rel=0.01)
 
 
+@pytest.mark.parametrize("kind", ["bert", "t5"])
+def test_no_file_that_all_groups_may_have_names_a_groups_labels(kind, tiny, tmp_path):
+    recipe, run = write_groups(tmp_path / "data", tiny(kind)), tmp_path / "run"
+    things = recipe.with_name("colours.jsonl")
+    things.write_text(things.read_text().replace("green", "viridian"))
+    potluck.run(recipe, out=run, workers=1, rounds=1, hub={"every": 1}, evaluate={"rounds": []})
+    files = [path for path in run.rglob("*") if path.is_file() and b"viridian" in path.read_bytes()]
+    assert {path.relative_to(run).parts[1] for path in files} == {"colours-1", "colours-2"}
+
+
 def test_a_sites_score_is_that_of_its_exported_model(finished):
     rows = list(map(json.loads, (finished.parent / "test.jsonl").read_text().splitlines()))
     losses = []

@@ -80,8 +80,13 @@ class LocalSettings(Settings):
         return optimizer if isinstance(optimizer, str) else describe_callable(optimizer)
 
     def changed(self, changes: Mapping[str, Any]) -> "LocalSettings":
-        """These settings with some replaced. Either of `epochs` and `steps` replaces both."""
+        """These settings with some replaced. Either of `epochs` and `steps` replaces both.
+
+        Between SGD and any other optimiser, neither the rate nor the momentum carries over.
+        """
         given = {key: getattr(self, key) for key in self.model_fields_set}
+        if (changes.get("optimizer", self.optimizer) == "sgd") != (self.optimizer == "sgd"):
+            given = {key: value for key, value in given.items() if key not in ("lr", "momentum")}
         if changes.keys() & {"epochs", "steps"}:
             given |= {"epochs": None, "steps": None}
         return validate(LocalSettings, given | dict(changes), "local")

@@ -27,6 +27,11 @@ class OwningSite(Site, Protocol):
     def own_model(self, weights: Weights) -> Weights: ...
 
 
+def fine_tuned(site: Site, weights: Weights, changes: Mapping[str, Any]) -> Weights:
+    """A schedule spans this one fit."""
+    return site.fit(weights, local=changes, stage=range(site.round, site.round + 1)).weights
+
+
 @dataclass(frozen=True)
 class Personal:
     settings: PersonalSettings
@@ -61,8 +66,7 @@ class Personal:
         """Nothing leaves the site. Its own model stays loaded, and in its state."""
         model = site.own_model(weights)
         if self.settings.finetune is not None:
-            once = range(site.round, site.round + 1)
-            model = site.fit(model, local=self.settings.finetune, stage=once).weights
+            model = fine_tuned(site, model, self.settings.finetune)
         site.state.clear()  # no round builds on this version
         site.state[KEPT] = model
         site.load(model)

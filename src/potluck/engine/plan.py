@@ -1,5 +1,6 @@
 """The recipe, the sites' counts and their agreement, and what follows from them."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -56,6 +57,11 @@ class Plan:
     @property
     def cohort_size(self) -> int:
         return self.recipe.strategy.sites_per_round or len(self.sizes("train"))
+
+    @property
+    def mean_turns(self) -> int:
+        """The rounds that the average site trains in, rounded up."""
+        return math.ceil(self.recipe.rounds * self.cohort_size / len(self.sizes("train")))
 
     @property
     def setup(self) -> Setup:

@@ -12,22 +12,29 @@ from potluck.engine.protections import protections_of
 from potluck.engine.recipe import Recipe
 from potluck.engine.secure import refusals
 from potluck.engine.sitedata import Census, Counts
-from potluck.engine.unseen import choose_unseen
+from potluck.engine.unseen import choose_unseen, has_say_in_agreement
 from potluck.tasks.grouped import Grouped
 
 
 def make_plan(
-    recipe: Recipe, backend: Backend, represented: Mapping[str, Counts] | None = None
+    recipe: Recipe,
+    backend: Backend,
+    represented: Mapping[str, Counts] | None = None,
+    awaited: Collection[str] = (),
 ) -> Plan:
-    """`represented` counts the run's sites, if those of the back end only speak for them."""
+    """`represented` counts the run's sites, if those of the back end only speak for them.
+
+    Real sites that are `awaited` were asked, and may join later.
+    """
     protections = protections_of(recipe)
     fed = Round(backend, recipe.seed, protections=protections)
     census: dict[str, Counts] = dict(fed.call(Census().count, fed.sites)["counts"])
-    fed.sizes = rows_in(census, "train")
+    silent = [site for site in census if not has_say_in_agreement(recipe, site)]
+    fed.sizes = rows_in(census, "train", silent)
     counts = represented or census
     fed.groups = homes(recipe.groups, counts)
     check_members(recipe.groups, counts)
-    unseen = choose_unseen(recipe, counts)
+    unseen = choose_unseen(recipe, counts, awaited)
     training = len(rows_in(counts, "train", unseen))
     _check_sites(recipe, counts.keys(), training)
     for protection in protections:

@@ -10,7 +10,6 @@ from potluck.aggregation.settings import (
     CompressionSettings,
     ContributionSettings,
 )
-from potluck.core.errors import InputError
 from potluck.core.settings import Count, Settings, Whole
 from potluck.core.strategy import Strategy
 from potluck.data.settings import DataSettings
@@ -64,15 +63,6 @@ class Recipe(Settings):
         quorum, cohort = self.federation.quorum, self.strategy.sites_per_round
         if quorum and cohort and quorum > cohort:
             raise ValueError(f"federation.quorum is {quorum}, but a round has {cohort} sites.")
-        return self
-
-    @model_validator(mode="after")
-    def _check_finetuning(self) -> Self:
-        try:
-            if self.personal.finetune:
-                self.local.changed(self.personal.finetune)
-        except InputError as error:
-            raise InputError(f"personal.finetune takes the keys of [local]. {error}") from None
         return self
 
     @model_validator(mode="after")

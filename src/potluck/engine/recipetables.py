@@ -12,6 +12,7 @@ from potluck.engine.groups import parse_groups
 from potluck.engine.protections import check_protections
 from potluck.engine.recipe import Recipe
 from potluck.strategies import STRATEGIES
+from potluck.strategies.diloco import DiLoCo
 from potluck.strategies.products import averaging_products
 from potluck.tasks import TASKS
 from potluck.tasks.contract import Task
@@ -29,6 +30,7 @@ def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
     recipe.task.check_batch(recipe.local.batch_size)
     if recipe.model.lora and recipe.model.lora.average == "products":
         recipe = recipe.model_copy(update={"strategy": averaging_products(recipe.strategy)})
+    _check_last_fits(recipe)
     check_protections(recipe)
     return recipe
 
@@ -61,6 +63,26 @@ def _add_strategy(tables: dict[str, Any], root: Path) -> None:
     written = {name: _table(tables, name) for name in ("data", "local")}
     for name, defaults in strategy.adapt(written).items():
         tables[name] = defaults | written[name]
+
+
+def _check_last_fits(recipe: Recipe) -> None:
+    """Those after the last round: fine-tuning, and an unseen site's of its private parts."""
+    finetune, strategy = recipe.personal.finetune, recipe.strategy
+    try:
+        tuned = recipe.local.changed(finetune or {})
+    except InputError as error:
+        raise InputError(f"personal.finetune takes the keys of [local]. {error}") from None
+    try:
+        recipe.task.check_batch(tuned.batch_size)
+    except InputError as error:
+        raise InputError(f"In personal.finetune: {error}") from None
+    if not (isinstance(strategy, DiLoCo) and (strategy.samples or strategy.seconds)):
+        return
+    start = "strategy.samples and strategy.seconds end only the fits of a round."
+    if finetune is not None and not finetune.keys() & {"steps", "epochs"}:
+        raise InputError(f"{start} Give personal.finetune steps or epochs of its own.")
+    if recipe.evaluate.unseen and (recipe.groups or recipe.personal.private):
+        raise InputError(f"{start} For an unseen site's private parts, use local.steps instead.")
 
 
 def parse_task(table: object, root: Path, name: str = "task") -> Task:

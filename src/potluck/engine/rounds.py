@@ -1,11 +1,12 @@
 """The one round loop."""
 
+import logging
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeAlias
 
-from potluck.core.errors import RunError
+from potluck.core.errors import RunError, abbreviate
 from potluck.core.seeds import derive_seed
 from potluck.core.strategy import State
 from potluck.core.weights import Weights
@@ -22,6 +23,8 @@ from potluck.engine.protections import Memories, memories_in, protections_of, wi
 from potluck.engine.replica import Replica
 from potluck.engine.roundlog import metric_records, training_losses, training_scores
 from potluck.engine.unseen import UnseenSites
+
+log = logging.getLogger(__name__)
 
 Progress: TypeAlias = Callable[[str, int, int], AbstractContextManager[Callable[[Record], None]]]
 """Takes a title, the rounds done and the rounds in all. Its context is told of each commit."""
@@ -97,12 +100,28 @@ class Coordinator:
         if self._whole or not plan.personal.differs(plan.objective):
             # `rounds` may have been lowered to a round that was not due for evaluation.
             return scores or self._examiner.measure(fed, state)
+        self._warn_of_untrained_parts()
         fed.skip_calls()
         with suppress(NoReplies):
             plan.personal.finish(fed, state, self._trainers)
         UnseenSites(plan).settle(fed, state)
         self.kept = dict(fed.stamps)
         return self._examiner.measure_finished(fed, state, scores)
+
+    def _warn_of_untrained_parts(self) -> None:
+        plan = self.plan
+        if (
+            plan.personal.has_global_model(plan.objective)
+            or plan.recipe.personal.finetune is not None
+        ):
+            return
+        drawn = {site for record in self.checkpoints.records for site in record["cohort"]}
+        if idle := [site for site in self._trainers if site not in drawn]:
+            log.warning(
+                "These sites trained in no round, so the private parts on which they are measured "
+                "are untrained: %s. Raise rounds, or set personal.finetune.",
+                abbreviate(idle),
+            )
 
     def federation(self, round: int) -> Round:
         recipe = self.plan.recipe

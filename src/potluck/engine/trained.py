@@ -37,7 +37,8 @@ def save_model(
 ) -> None:
     """Make a folder that holds all that is needed to use the model, wherever it is moved.
 
-    Unless it is the model of one `site`, its private tensors are as the sites started with them.
+    Unless it is the model of one `site`, its private tensors are as the sites started with them,
+    and it names no group's labels.
     """
     group = plan.groups.get(site, plan.recipe.group_of(site)) if site else None
     objective = plan.objective.of(group)
@@ -59,7 +60,7 @@ def save_model(
         "task": tables["task"],
         "model": tables["model"],
         "reading": reading,
-        "agreed": own.agreed,
+        "agreed": {} if plan.recipe.groups and site is None else own.agreed,
     }
     if site is not None:
         card["site"] = site

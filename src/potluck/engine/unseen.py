@@ -1,7 +1,7 @@
 """Unseen sites: they never take part in a round, and show what a newcomer would get."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING, Protocol
 
@@ -13,7 +13,7 @@ from potluck.core.weights import Weights
 from potluck.engine.attendance import NoReplies
 from potluck.engine.evaluation import Evaluation, Scores
 from potluck.engine.local import Trainer
-from potluck.engine.sitedata import COMMON_TEST, Counts, Split
+from potluck.engine.sitedata import Counts, Split
 
 if TYPE_CHECKING:
     from potluck.engine.plan import Plan
@@ -23,19 +23,40 @@ UNSEEN = "unseen"
 """In place of a split, for their scores."""
 
 
-def choose_unseen(recipe: "Recipe", counts: Mapping[str, Counts]) -> list[str]:
-    if not (wanted := recipe.evaluate.unseen):
+def name_unseen(recipe: "Recipe", able: Iterable[str]) -> "Recipe":
+    """With names in place of a share, so that each site knows its part from the recipe alone."""
+    if not isinstance(share := recipe.evaluate.unseen, float):
+        return recipe
+    sites = sorted(able)
+    count = max(1, math.floor(round(share * len(sites), 9)))
+    drawn = sorted(generator(recipe.seed, UNSEEN).permutation(sites)[:count].tolist())
+    evaluate = recipe.evaluate.model_copy(update={"unseen": drawn})
+    return recipe.model_copy(update={"evaluate": evaluate})
+
+
+def unseen_names(recipe: "Recipe") -> list[str]:
+    return recipe.evaluate.unseen if isinstance(recipe.evaluate.unseen, list) else []
+
+
+def has_say_in_agreement(recipe: "Recipe", site: str) -> bool:
+    """A whole group may be unseen, and then has only its own rows to go by."""
+    return bool(recipe.groups) or site not in unseen_names(recipe)
+
+
+def choose_unseen(
+    recipe: "Recipe", counts: Mapping[str, Counts], awaited: Collection[str] = ()
+) -> list[str]:
+    """Among the sites that are counted. Those that are `awaited` may yet come."""
+    if not recipe.evaluate.unseen:
         return []
-    able = sorted(site for site, own in counts.items() if own["train_rows"] and site != COMMON_TEST)
-    if isinstance(wanted, float):
-        count = max(1, math.floor(round(wanted * len(able), 9)))
-        chosen = set(generator(recipe.seed, UNSEEN).permutation(able)[:count].tolist())
-    elif unknown := (chosen := set(wanted)).difference(able):
+    able = [site for site, own in counts.items() if own["train_rows"]]
+    chosen = set(unseen_names(name_unseen(recipe, able)))
+    if unknown := chosen.difference(able, set(awaited) - counts.keys()):
         raise InputError(
             f"evaluate.unseen: no site {min(unknown)!r} has training rows. "
-            + suggest(min(unknown), able)
+            + suggest(min(unknown), sorted(able))
         )
-    unseen = [site for site in counts if site in chosen]
+    unseen = [site for site in able if site in chosen]
     for site in unseen:
         _check_site(recipe, site, counts[site])
     return unseen
@@ -73,7 +94,8 @@ class UnseenSites:
             return
         with suppress(NoReplies):
             if not self._have_whole_model:
-                fed.call(Newcomers().fit_private_parts, plan.unseen, send=send)
+                turns = {"turns": plan.mean_turns}
+                fed.call(Newcomers().fit_private_parts, plan.unseen, send=send | turns)
             fed.call(plan.personal.keep, plan.unseen, send=send)
 
     def measure(
@@ -105,13 +127,13 @@ class Newcomers:
     """Their own side."""
 
     @step()
-    def fit_private_parts(self, site: Newcomer, weights: Weights) -> Reply:
-        """Nothing: the parts stay at the site. They train for as long as the run did."""
+    def fit_private_parts(self, site: Newcomer, weights: Weights, turns: int) -> Reply:
+        """Nothing: the parts stay at the site. They train for as long as the others' did."""
         local = site.trainer.settings
         unit = "steps" if local.steps else "epochs"
         site.fit(
             weights,
-            local={unit: getattr(local, unit) * site.round},
+            local={unit: getattr(local, unit) * min(turns, site.round)},
             stage=range(site.round, site.round + 1),
             edit_gradients=_freeze,
         )

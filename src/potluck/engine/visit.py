@@ -27,6 +27,7 @@ from potluck.engine.personal import KEPT
 from potluck.engine.privacy.records import refuse_noiseless
 from potluck.engine.private import hiding
 from potluck.engine.stints import Stint
+from potluck.engine.unseen import UNSEEN, has_say_in_agreement
 from potluck.tasks.contract import Examples
 
 if TYPE_CHECKING:
@@ -68,7 +69,10 @@ class Visit:
 
     @property
     def rows(self) -> Mapping[str, Rows]:
-        return self.data.rows
+        rows = self.data.rows
+        if "train" in rows and not has_say_in_agreement(self._host.recipe, self.name):
+            rows[UNSEEN] = rows.pop("train")
+        return rows
 
     @property
     def min_count(self) -> int:

@@ -43,6 +43,7 @@ class Runs:
         return self.connection.ask("GET", "/datasets", list[Offer])
 
     def submit(self, recipe: "Recipe", code_readers: Sequence[str] = ()) -> str:
+        from potluck.engine.unseen import name_unseen
         from potluck.network.grouping import datasets_of, with_members
         from potluck.network.recipes import base_model_folder, pack_recipe  # which imports PyTorch
 
@@ -55,6 +56,8 @@ class Runs:
                 )
         if recipe.groups:
             recipe = with_members(recipe, self._willing_sites)
+        sites = recipe.federation.sites or self._willing_sites(recipe)
+        recipe = name_unseen(recipe, set(sites) - set(recipe.data.test_only))
         tables, bundle = pack_recipe(recipe)
         order = validate(
             Order,
@@ -63,7 +66,7 @@ class Runs:
             created=datetime.now(UTC).isoformat(timespec="seconds"),
             nonce=secrets.token_hex(8),
             dataset=datasets_of(recipe),
-            sites=recipe.federation.sites or self._willing_sites(recipe),
+            sites=sites,
             open=bool(recipe.federation.quorum and not recipe.federation.sites),
             recipe=tables,
             code=bundle and bundle.digest,

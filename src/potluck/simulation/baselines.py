@@ -8,9 +8,10 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from statistics import mean
+from typing import Any
 
 from potluck.aggregation.reducers import Gather
 from potluck.core.errors import InputError
@@ -20,6 +21,7 @@ from potluck.core.weights import Weights
 from potluck.engine.checkpoints import Checkpoints
 from potluck.engine.evaluation import Scores
 from potluck.engine.host import Host
+from potluck.engine.personal import fine_tuned
 from potluck.engine.plan import Plan
 from potluck.engine.protections import unprotected
 from potluck.engine.rounds import Coordinator, Progress
@@ -51,8 +53,9 @@ class Alone(Strategy):
         return Reply()
 
     @step(weights=Gather())
-    def show(self, site: Site) -> Reply:
-        return Reply(weights=site.state["weights"])
+    def show(self, site: Site, finetune: dict[str, Any] | None = None) -> Reply:
+        weights = site.state["weights"]
+        return Reply(weights=weights if finetune is None else fine_tuned(site, weights, finetune))
 
 
 def batches_a_round(plan: Plan) -> int | None:
@@ -89,25 +92,31 @@ class Baselines:
         pools = plan.objective.scores_rows_apart and not plan.recipe.evaluate.metrics
         self._judges = [POOL] if pools else list(plan.sizes(plan.headline_split))
 
-    def alone(self, tables: LoneTables | None = None) -> Scores:
-        """Text and images are prepared alike everywhere. Tables need each site's own way."""
+    def alone(self, tables: LoneTables | None = None, personal: bool = False) -> Scores:
+        """Text and images are prepared alike everywhere. Tables need each site's own way.
+
+        With `personal`, each model meets only its own site's rows, whatever the plan's do.
+        """
         strategy, sizes = (
             Alone(keep="inner" if self._keeps_optimizer else None),
             self._plan.sizes("train"),
         )
         sites = tables.for_training() if tables else self._sites
         seat = self._table_seats(tables) if tables else lambda run, site: nullcontext(run)
-        split, personal = self._plan.headline_split, self._plan.is_judged_by_own_models
+        split, finetune = self._plan.headline_split, self._plan.recipe.personal.finetune
+        personal = personal or self._plan.is_judged_by_own_models
         overall, at_home = [], []
         own: dict[str, dict[str, float]] = {}
         with self._train("alone", strategy, sites, sizes, 1) as run:
             for site in sizes:
                 last = run.checkpoints.rounds_done
-                weights = run.federation(last + 1).call(strategy.show, [site])["weights"][site]
+                show = partial(run.federation(last + 1).call, strategy.show, [site])
+                weights = show(send={"finetune": finetune})["weights"][site]
                 with seat(run, site) as here:
                     own |= self._site_scores(here, weights, [site])
                     if not personal:
-                        overall.append(self._overall(here, weights))
+                        untuned = weights if finetune is None else show()["weights"][site]
+                        overall.append(self._overall(here, untuned))
                     elif site in self._plan.sizes(split):
                         send = {"weights": weights, "split": split}
                         fed = here.federation(last)
@@ -145,12 +154,11 @@ class Baselines:
         steps_factor: int,
     ) -> Iterator[Coordinator]:
         recipe = unprotected(self._plan.recipe)
-        participation = Fraction(self._plan.cohort_size, len(self._plan.sizes("train")))
         steps = batches_a_round(self._plan)
         steps = steps and steps * steps_factor
         recipe = recipe.model_copy(
             update={
-                "rounds": math.ceil(recipe.rounds * participation),
+                "rounds": self._plan.mean_turns,
                 "strategy": strategy,
                 "local": recipe.local.model_copy(update={"steps": steps}),
             }

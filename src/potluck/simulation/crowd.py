@@ -6,7 +6,7 @@ A site's data is made when it is asked for, so a round costs the same however ma
 import mmap
 import tempfile
 from array import array
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import IO, Self
@@ -58,16 +58,17 @@ class Roster:
         """[sites, splits]."""
         return np.diff(self.ends).reshape(-1, len(SPLITS))
 
-    def union(self) -> dict[str, Indices]:
-        """The rows that any site has in each split."""
-        sizes = self.sizes()
-        kinds = np.repeat(
-            np.resize(np.arange(len(SPLITS), dtype=np.int8), sizes.size), sizes.ravel()
-        )
-        used = np.zeros((len(SPLITS), int(self.rows.max()) + 1), bool)
-        used[kinds, self.rows.numpy()] = True
+    def union(self, sites: Iterable[str]) -> dict[str, Indices]:
+        """The rows that any of these sites has in each split."""
+        sizes, elsewhere = self.sizes(), len(SPLITS)
+        kinds = np.full(sizes.shape, elsewhere, np.int8)
+        kinds[[self.places[site] for site in sites]] = np.arange(len(SPLITS))
+        used = np.zeros((elsewhere + 1, int(self.rows.max()) + 1), bool)
+        used[np.repeat(kinds.ravel(), sizes.ravel()), self.rows.numpy()] = True
         return {
-            split: np.flatnonzero(own) for split, own in zip(SPLITS, used, strict=True) if own.any()
+            split: np.flatnonzero(own)
+            for split, own in zip(SPLITS, used, strict=False)
+            if own.any()
         }
 
 
@@ -112,12 +113,22 @@ class Crowd(LazySites):
         others = {site: data.encoded(objective) for site, data in self.others.items()}
         return replace(self, source=source, others=others, objective=objective)
 
-    def spokesmen(self) -> dict[str, SiteData]:
-        """The few sites that agree on the data for all: one has the rows of the whole crowd."""
-        splits = {
-            split: self._take(torch.from_numpy(rows)) for split, rows in self.roster.union().items()
-        }
-        return {EVERYONE: SiteData(splits, 0, self.train_on_validation), **self.others}
+    def spokesmen(self, unseen: Collection[str] = ()) -> dict[str, SiteData]:
+        """The few sites that agree on the data for all.
+
+        One has the rows of the whole crowd, but the first unseen site has those of all such.
+        """
+        apart, speakers = set(unseen), dict[str, list[str]]()
+        first = next((site for site in unseen if site not in self.others), EVERYONE)
+        for site in self.roster.places:
+            if site not in self.others:
+                speakers.setdefault(first if site in apart else EVERYONE, []).append(site)
+        return {name: self._joined(sites) for name, sites in speakers.items()} | self.others
+
+    def _joined(self, sites: list[str]) -> SiteData:
+        union = self.roster.union(sites)
+        splits = {split: self._take(torch.from_numpy(rows)) for split, rows in union.items()}
+        return SiteData(splits, 0, self.train_on_validation)
 
     def counts(self) -> dict[str, Counts]:
         """As a census would give them. Sites that are alike share an entry."""

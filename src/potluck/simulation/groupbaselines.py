@@ -1,6 +1,5 @@
 """The baselines of a recipe with groups: each site alone, and each group's data in one place."""
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,7 +30,8 @@ def group_baselines(
             machines,
             lambda title, done, total, group=group: progress(f"{group} {title}", done, total),  # type: ignore[misc]
         )
-        found["alone"][group], found["pooled"][group] = rivals.alone(), rivals.pooled()
+        found["alone"][group] = rivals.alone(personal=True)
+        found["pooled"][group] = rivals.pooled()
     return {name: _joined(groups) for name, groups in found.items()}
 
 
@@ -39,9 +39,9 @@ def _by_itself(plan: Plan, group: str) -> Plan:
     """An ordinary run, in which all sites train for as long as the average one did."""
     own, recipe = plan.of(group), plan.recipe
     changes = {
-        "rounds": math.ceil(recipe.rounds * plan.cohort_size / len(plan.sizes("train"))),
+        "rounds": plan.mean_turns,
         "strategy": FedAvg(),
-        "personal": PersonalSettings(finetune={}),  # so that a model meets only its own site's rows
+        "personal": PersonalSettings(finetune=recipe.personal.finetune),
         "data": own.recipe.data.model_copy(update={"root": recipe.data.root}),  # of the model
     }
     return replace(own, recipe=own.recipe.model_copy(update=changes))

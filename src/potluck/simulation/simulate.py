@@ -10,7 +10,7 @@ import torch
 from potluck.core.errors import InputError
 from potluck.engine.devices import keep_freed_memory
 from potluck.engine.host import Host
-from potluck.engine.plan import Plan
+from potluck.engine.plan import Plan, rows_in
 from potluck.engine.planning import make_plan
 from potluck.engine.recipe import Recipe
 from potluck.engine.rounds import Coordinator, Progress, silent
@@ -20,6 +20,7 @@ from potluck.engine.sitemodels import save_site_models
 from potluck.engine.sitestates import SiteStates
 from potluck.engine.summary import Summary
 from potluck.engine.team import Source, Team, make_host, threads_per_rank
+from potluck.engine.unseen import name_unseen, unseen_names
 from potluck.simulation.baselines import Baselines, batches_a_round
 from potluck.simulation.cohort.path import Route
 from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND
@@ -40,11 +41,14 @@ def prepare(recipe: Recipe, population: Population, states: Path) -> tuple[Plan,
     """Do all that comes before training, so that any wrong input shows before a file is written."""
     torch.set_num_threads(1)
     sites = population.sites
+    counts = sites.counts() if isinstance(sites, Crowd) else {}
+    able = rows_in(counts, "train") or [site for site, data in sites.items() if data.size]
+    recipe = name_unseen(recipe, able)
     source = Source("population", {}, population.fingerprints)
     host = make_host(recipe, sites, SiteStates(states, durable=False), source)
     if isinstance(sites, Crowd):
-        spokesmen = InProcess(Host(recipe, sites.spokesmen(), host.states))
-        plan = make_plan(recipe, spokesmen, sites.counts())
+        spokesmen = InProcess(Host(recipe, sites.spokesmen(unseen_names(recipe)), host.states))
+        plan = make_plan(recipe, spokesmen, counts)
     else:
         plan = make_plan(recipe, InProcess(host))
     for warning in plan.objective.warnings():

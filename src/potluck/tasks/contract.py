@@ -88,7 +88,10 @@ class DataSite(Protocol):
 
     @property
     def rows(self) -> Mapping[str, Rows]:
-        """The site's rows by split: "train", "validation", "test". No split is empty."""
+        """The site's rows by split: "train", "validation", "test". No split is empty.
+
+        An unseen site has "unseen" in place of "train", so that its rows shape no scaling.
+        """
 
     @property
     def min_count(self) -> int:

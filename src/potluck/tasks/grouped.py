@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from copy import copy
+from copy import copy, deepcopy
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -174,7 +174,10 @@ class Together(Member):
         return across({group: self.members[group].metrics(tally) for group in measured})
 
     def save(self, model: Any, folder: Path) -> None:
-        self.own.pretrained.save(model.encoder if self._stands_alone else model.task, folder)
+        saved = model.encoder if self._stands_alone else model.task
+        self.own.pretrained.save(saved, folder)
+        if (folder / "config.json").exists():
+            _without_labels(saved.config).save_pretrained(folder)
         (folder / "README.md").write_text(_README, encoding="utf-8")
 
     def load(self, folder: Path) -> Any:
@@ -193,6 +196,14 @@ class Together(Member):
     def warnings(self) -> list[str]:
         members = self.members.items()
         return [f"In groups.{name}: {text}" for name, m in members for text in m.own.warnings()]
+
+
+def _without_labels(config: Any) -> Any:
+    """Every group may have the shared model, so it does not name the first one's labels."""
+    plain = deepcopy(config)
+    plain.id2label = {place: f"LABEL_{place}" for place in config.id2label}
+    plain.label2id = {name: place for place, name in plain.id2label.items()}
+    return plain
 
 
 def across(groups: Mapping[str, Mapping[str, float]]) -> dict[str, float]:

@@ -1,5 +1,7 @@
 """What a published checkpoint holds, and whether a run can go on from it."""
 
+import hashlib
+import json
 import logging
 import tempfile
 from pathlib import Path
@@ -19,6 +21,7 @@ from potluck.engine.plan import Plan
 from potluck.engine.protections import without_memories
 from potluck.engine.stored import FORMAT
 from potluck.engine.trained import save_model
+from potluck.tasks.contract import Agreement
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +34,7 @@ def write_global(plan: Plan, state: State, round: int, folder: Path) -> None:
     save_model(plan, state.weights, round, folder)
     contents = {
         "format": FORMAT,
-        "agreed": plan.agreed,
+        "agreed": _digest(plan.agreed),
         "strategy": plan.recipe.strategy.name,
         "state": vars(without_memories(state)),
     }
@@ -78,7 +81,7 @@ def published_state(plan: Plan, fresh: State, repository: Repository, tag: Tag) 
             )
         if isinstance(expected, Weights) and _layout(found[name]) != _layout(expected):
             raise InputError(f"hub.start: the {name} of {where} are those of another model.")
-    if contents.get("agreed") != plan.agreed:
+    if contents.get("agreed") != _digest(plan.agreed):
         log.warning("%s was trained with other labels or scaling than these sites agree on.", where)
     is_same = contents.get("strategy") == plan.recipe.strategy.name
     return State(**(found if is_same else {name: found[name] for name in vars(fresh)}))
@@ -92,6 +95,11 @@ def _is_sound(message: Message) -> bool:
     if isinstance(message, dict | list):
         return all(map(_is_sound, message.values() if isinstance(message, dict) else message))
     return not isinstance(message, Tensor) or bool(message.isfinite().all())
+
+
+def _digest(agreed: Agreement) -> str:
+    """An agreement itself would tell every reader each group's labels."""
+    return hashlib.sha256(json.dumps(agreed, sort_keys=True).encode()).hexdigest()
 
 
 def _layout(weights: Message) -> object:

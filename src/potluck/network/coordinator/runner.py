@@ -24,6 +24,7 @@ from potluck.engine.runfolder import RunFolder
 from potluck.engine.sitedata import Census
 from potluck.engine.stored import FORMAT, read_stored
 from potluck.engine.summary import Summary
+from potluck.engine.unseen import unseen_names
 from potluck.network.coordinator.access import Access
 from potluck.network.coordinator.backend import Regroup, Remote
 from potluck.network.coordinator.exchange import Exchange
@@ -154,7 +155,7 @@ class Runner(threading.Thread):
             raise RunError("Sites withdrew as it began, and too few are left for its quorum.")
         while True:
             with suppress(Regroup):
-                return self._keep(make_plan(recipe, self.backend))
+                return self._keep(make_plan(recipe, self.backend, awaited=asked))
 
     def _admit(self, plan: Plan) -> Plan:
         counts, latecomers = {}, self._latecomers()
@@ -163,7 +164,8 @@ class Runner(threading.Thread):
                 census = Round(self.backend, plan.recipe.seed).call(Census().count, latecomers)
                 counts = dict(census["counts"])
         self._turned_away |= dict.fromkeys(set(latecomers) - counts.keys(), time.monotonic())
-        return self._keep(replace(plan, counts={**plan.counts, **counts}))
+        unseen = [*plan.unseen, *(site for site in counts if site in unseen_names(plan.recipe))]
+        return self._keep(replace(plan, counts={**plan.counts, **counts}, unseen=unseen))
 
     def _latecomers(self) -> list[str]:
         known, long_ago = set(self.backend.sites), time.monotonic() - LATECOMER_RETRY_SECONDS

@@ -4,6 +4,7 @@ from potluck.core.errors import InputError
 from potluck.core.settings import Count, Positive, Settings
 from potluck.engine.privacy.settings import DEFAULT_DELTA, Delta, Epsilon, Unit
 from potluck.engine.recipe import Recipe
+from potluck.engine.unseen import unseen_names
 
 
 class Demands(Settings):
@@ -56,9 +57,10 @@ class Demands(Settings):
         own_noise = self.unit == "site" and (self.epsilon or self.budget)
         if (self.secure or own_noise) and not recipe.aggregation.secure:
             lacks.append("aggregation.secure = true")
-        unseen = recipe.evaluate.unseen if isinstance(recipe.evaluate.unseen, list) else []
         limits = {
-            "the number of sites": len(set(sites) - {*recipe.data.test_only, *unseen}),
+            "the number of sites": len(
+                set(sites) - {*recipe.data.test_only, *unseen_names(recipe)}
+            ),
             "strategy.sites_per_round": recipe.strategy.sites_per_round,
             "federation.quorum": recipe.federation.quorum,
         }

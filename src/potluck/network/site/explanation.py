@@ -6,6 +6,7 @@ from potluck.core.errors import abbreviate
 from potluck.engine.disclosure import always_sent, sent_by
 from potluck.engine.privacy.coverage import statement
 from potluck.engine.recipe import Recipe
+from potluck.engine.unseen import unseen_names
 from potluck.network.identity import fingerprint
 from potluck.network.protocol import EVERYONE
 from potluck.network.site.policy import Policy
@@ -109,7 +110,7 @@ def _place(recipe: Recipe, site: str) -> list[str]:
             f"You are in the group {group!r} of: {abbreviate(list(recipe.groups))}. All share the "
             "encoder. Your task's head stays here, and other groups are not told your labels."
         )
-    if isinstance(recipe.evaluate.unseen, list) and site in recipe.evaluate.unseen:
+    if site in unseen_names(recipe):
         lines.append("You are an unseen site: you measure the model, and send no update.")
     return lines
 
