@@ -44,12 +44,13 @@ def test_publishing_needs_each_machines_consent_and_the_download_permission(fede
     until(lambda: "1.2.6" in hub.tags["lab/peer-north"])  # 48 rows in batches of 8
 
 
-def test_what_waits_for_a_slow_hub_stays_once_a_site_withdraws(federate, hub):
+def test_a_slow_hub_holds_up_no_other_run_and_gets_no_more_once_a_site_withdraws(federate, hub):
     fed, released = federate(outside={REPO: None}), threading.Event()
     north = fed.site("north")
     hub.is_down = lambda path: "/commit/" in path and not released.wait(60)
     run = fed.submit(hub={"repo": REPO})
     until(lambda: fed.status(run).rounds_done == 3)
+    fed.wait(fed.submit(rounds=1))
     north.allow(SUBMITTER, None, ("train", "metrics"), True, None)
     until(lambda: "download permission" in fed.doing(run, "north"))
     released.set()

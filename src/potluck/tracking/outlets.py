@@ -1,7 +1,7 @@
 """All that a run's models and metrics go to, besides its own folder."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +18,10 @@ _SHARED_TABLES = ("seed", "rounds", "local", "strategy", "compression", "aggrega
 
 
 class Outlets:
-    """`may` says whether the data's owners let the model, or the metrics, go out just now."""
+    """`may` says whether the data's owners let the model, or the metrics, go out just now.
+
+    Whatever may wait long for a service does so within `waiting`.
+    """
 
     def __init__(
         self,
@@ -27,10 +30,12 @@ class Outlets:
         checkpoints: Checkpoints,
         name: str,
         may: Callable[[Literal["download", "metrics"]], bool] = lambda right: True,
+        waiting: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
         recipe = plan.recipe
         self._checkpoints = checkpoints
         self._may = may
+        self._waiting = waiting
         # Hidden, so that it is never pulled: the W&B client logs of its machine here.
         workplace = folder.private / ".outlets"
         if recipe.hub or recipe.tracking.wandb:
@@ -48,7 +53,8 @@ class Outlets:
         self._feeders = [Feeder(tracker, metrics, with_sites) for tracker in trackers]
 
     def start(self, fresh: State) -> tuple[int, State]:
-        return self._publishing.start(fresh) if self._publishing else (0, fresh)
+        with self._waiting():
+            return self._publishing.start(fresh) if self._publishing else (0, fresh)
 
     def beside(self, progress: Progress) -> Progress:
         """`progress`, with the outlets told of each round too."""
@@ -70,10 +76,11 @@ class Outlets:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        for feeder in self._feeders:
-            feeder.finish()
-        if self._publishing and error is None:
-            self._publishing.finish()
+        with self._waiting():
+            for feeder in self._feeders:
+                feeder.finish()
+            if self._publishing and error is None:
+                self._publishing.finish()
 
     def _committed(self, round: int) -> None:
         if self._publishing:

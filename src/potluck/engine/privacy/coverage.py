@@ -105,6 +105,8 @@ def statement(recipe: "Recipe", settings: PrivacySettings) -> dict[str, Any]:
     ]
     if recipe.task.outside():
         not_covered.append("Held-out prompts and answers that go to a judge.")
+    if recipe.model.init or (recipe.hub and recipe.hub.start):
+        not_covered.append("The training of the earlier model that this run starts from.")
     if settings.unit == "record":
         protects = "Any one training record at a site: a row, or a whole conversation."
         against = "Everybody outside the site, the coordinator included."

@@ -121,7 +121,9 @@ class Runner(threading.Thread):
         with (
             folder.claim(recipe, {}) as checkpoints,
             Summary(folder, plan, checkpoints, facts) as summary,
-            Outlets(plan, folder, checkpoints, self._id, self._submitter_may) as outlets,
+            Outlets(
+                plan, folder, checkpoints, self._id, self._submitter_may, self._roster.waiting
+            ) as outlets,
         ):
             while True:
                 self.backend.sites = list(summary.plan.counts)
