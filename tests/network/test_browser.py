@@ -108,6 +108,20 @@ def test_other_peoples_words_stay_text_on_every_page(fed, window):
     assert window.complaints == []
 
 
+def test_a_live_list_keeps_its_focus_as_runs_move_and_tells_of_a_lost_connection(fed, window):
+    fed.owner("north", standing=False)
+    older, newer = fed.submit(), fed.submit()
+    page = window.sign_in(link(fed, "sam"))
+    page.get_by_role("link", name=newer[:8]).focus()
+    fed.sam.cancel(newer)
+    newest = fed.submit()
+    expect(page.locator(".runs code")).to_have_text([run[:8] for run in (newest, older, newer)])
+    assert newer[:8] in page.evaluate("document.activeElement.closest('a').textContent")
+    assert window.complaints == []
+    window.context.set_offline(True)
+    expect(page.locator("#connection")).to_contain_text("may be out of date")
+
+
 def test_a_report_opens_offline_and_keeps_hostile_names_as_text(window, clinics):
     out = clinics.parent / "run"
     potluck.run(clinics, out=out, data={"sites": {HOSTILE: "north.csv", "south": "south.csv"}})

@@ -9,6 +9,7 @@ import ssl
 import zipfile
 from types import SimpleNamespace
 
+import httpx
 import pytest
 from support.browsing import Visitor, link, words
 from support.byhand import HandSite
@@ -73,6 +74,17 @@ def test_the_command_signs_in_a_member_or_the_operator(fed, cli):
         assert viewer in visitor.read("/")
         assert hashlib.sha256(served).hexdigest() in printed.err
     assert "potluck join" in cli("dashboard").err
+
+
+def test_below_a_proxys_path_every_address_has_that_path(federate):
+    fed = federate(behind_proxy=True, url="https://localhost/fl")
+    direct = f"http://127.0.0.1:{fed.service.port}"
+    form = {"data": {"link": link(fed)}, "headers": {"Origin": "https://localhost"}}
+    answer = httpx.post(f"{direct}/sign-in", **form)
+    cookie = answer.headers["Set-Cookie"]
+    assert (answer.headers["Location"], "Secure" in cookie) == ("/fl/", True)
+    shown = httpx.get(direct, headers={"Cookie": cookie.partition(";")[0]}).text
+    assert set(re.findall(r'(?:href|src|action)="(/\w*)', shown)) == {"/fl"}
 
 
 def test_a_form_needs_our_origin_and_this_sessions_token(fed):
@@ -149,7 +161,7 @@ def test_a_live_page_follows_rights_at_once_and_draws_only_what_is_new(fed, monk
         metrics.write('{"round": 3, "si')
     sam, path = Visitor(fed, "sam"), f"/runs/{run}"
     whole = sam.http.get(path)
-    assert "rounds done 2 of 9" in words(whole)
+    assert re.search(r"rounds 2 of 9 .* loss [\d.]+ while training", words(whole))
     assert re.search(r'aria-label="Training loss at each site. north: .*; south: ', whole.text)
     version = re.search(r'data-version="(\w+)"', whole.text)[1]
     with monkeypatch.context() as patch:
@@ -159,7 +171,7 @@ def test_a_live_page_follows_rights_at_once_and_draws_only_what_is_new(fed, monk
     south.allow("sam", None, ("train", "download"), True, None)
     less = sam.http.get(path, headers={"X-Known-Version": version})
     assert "south did not share" in words(less)
-    assert "<svg" not in less.text and "training loss" not in words(less)
+    assert "<svg" not in less.text and "while training" not in words(less)
 
 
 def test_a_failed_run_says_why_keeps_its_log_to_those_with_the_right_and_resumes(fed):
@@ -183,7 +195,7 @@ def test_an_epochs_progress_is_shown(fed):
     run = fed.submit(local={"steps": 100}, strategy={"name": "diloco", "samples": 300})
     north.work_until()
     shown = Visitor(fed, "sam").read(f"/runs/{run}")
-    assert "Epoch 0 samples 0 of 300" in shown and "next outer step - not known yet" in shown
+    assert "Epoch 0 samples 0 of 300" in shown and "ends in - not known" in shown
 
 
 def test_a_thousand_sites_are_counted_and_can_be_found(fed):
@@ -231,7 +243,7 @@ def test_time_left_follows_the_recent_rounds(monkeypatch):
         clock.now += 100 if done <= 10 else 3
         run.note(130 - done)
     left = []
-    for wait in (0, 2, 500):
+    for wait in (0, 2, 10, 500):
         clock.now += wait
         left.append(run.seconds_left())
-    assert left == pytest.approx([300, 298, 297])
+    assert left == pytest.approx([300, 298, 297, None])

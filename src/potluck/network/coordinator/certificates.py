@@ -42,7 +42,7 @@ class Authority:
         return encode(self._key.sign(statement("hello", nonce), ec.ECDSA(hashes.SHA256())))
 
     def issue(self, host: str) -> Path:
-        """A file with a new key and certificate for a host. `ca.crt` is for browsers and curl."""
+        """A file with a new key and certificate for a host. `ca.crt` is for curl."""
         key = ec.generate_private_key(ec.SECP256R1())
         hosts = dict.fromkeys([host, "localhost", "127.0.0.1", "::1"])
         authority = x509.AuthorityKeyIdentifier.from_issuer_public_key(self._key.public_key())

@@ -1,8 +1,11 @@
 """How long a run has yet to go."""
 
 import time
+from itertools import pairwise
+from statistics import fmean
 
 RECENT_ROUNDS = 20
+GRACE_SECONDS = 10
 
 
 class Pace:
@@ -18,8 +21,10 @@ class Pace:
         self._rounds_left = rounds_left
 
     def seconds_left(self) -> float | None:
-        """A round that is overdue may end at any moment, but the later ones are still to come."""
-        if len(ends := self._ends) < 2:
+        """Unknown until two rounds have ended, and while the run is held up."""
+        if not (rounds := [end - start for start, end in pairwise(self._ends)]):
             return None
-        each = (ends[-1] - ends[0]) / (len(ends) - 1)
-        return max(0.0, each * self._rounds_left - min(each, time.monotonic() - ends[-1]))
+        each, waited = fmean(rounds), time.monotonic() - self._ends[-1]
+        if waited > 2 * max(rounds) + GRACE_SECONDS:
+            return None
+        return max(0.0, each * self._rounds_left - min(each, waited))

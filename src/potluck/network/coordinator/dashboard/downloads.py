@@ -22,7 +22,7 @@ from potluck.network.transfer import CHUNK_BYTES
 from potluck.tracking.pages import report
 from potluck.tracking.pages.results import readable
 
-_MODELS = {"model": "Download the model", "best": "Download the best round's"}
+_MODELS = {"model": "Download the model", "best": "Download the best model"}
 
 router = APIRouter(route_class=PageRoute)
 

@@ -42,19 +42,22 @@ class Figures:
         self._rested = 0.0
 
     def of(self, access: Access, status: RunStatus) -> Drawn | None:
-        if results.refusal(access) or not (self._folder(access) / "summary.json").exists():
+        metrics = self._folder(access) / "metrics.jsonl"
+        if results.refusal(access) or not metrics.with_name("summary.json").exists():
             return None
-        key, stage = _key(access, status), (status.rounds_done, access.run.ended)
+        key = _key(access, status)
+        stage = access.run.ended, metrics.exists() and metrics.stat().st_size
+        if drawn := self._kept.get(key):
+            is_busy = self._drawing.locked() or time.monotonic() < self._rested
+            if drawn.stage == stage or (is_busy and status.state not in ENDED):
+                return drawn
         with self._drawing:
-            drawn = self._kept.pop(key, None)
-            is_rested = status.state in ENDED or time.monotonic() >= self._rested
-            if not drawn or (drawn.stage != stage and is_rested):
-                drawn = self._draw(access, status, stage)
-                if _key(self._anew(access), status) != key:  # rights have changed meanwhile
-                    return drawn
-            self._kept[key] = drawn
-            if len(self._kept) > MOST_KEPT:
-                del self._kept[next(iter(self._kept))]
+            if (drawn := self._kept.get(key)) and drawn.stage == stage:  # by whoever came first
+                return drawn
+            drawn = self._draw(access, status, stage)
+            if _key(self._anew(access), status) == key:  # unless rights have changed meanwhile
+                others = [item for item in self._kept.items() if item[0] != key]
+                self._kept = dict([*others, (key, drawn)][-MOST_KEPT:])
         return drawn
 
     def results(self, access: Access) -> Results:
@@ -90,9 +93,10 @@ class Figures:
 
     def _sections(self, access: Access, status: RunStatus) -> list[Section]:
         found = self.results(access)
+        unsaid = {**found.summary, "status": ""}  # the top of the page says how the run stands
+        sections = report.sections(replace(found, summary=unsaid))
         if status.state in ENDED:
-            return report.sections(found)
-        sections = report.sections(replace(found, summary={**found.summary, "status": ""}))
+            return sections
         return [
             replace(section, title="So far") if section.id == "answer" else section
             for section in sections

@@ -12,11 +12,11 @@ from potluck.tracking.pages.blocks import Block, Code, Table, Tile, Tiles
 
 
 def standing(status: RunStatus) -> Tiles:
-    tiles = [Tile("rounds done", f"{status.rounds_done:,}", f"of {status.rounds:,}", is_main=True)]
+    tiles = [Tile("rounds", f"{status.rounds_done:,}", f"of {status.rounds:,}", is_main=True)]
     if status.state == "running":
         tiles.append(_time_left("time left", status.seconds_left, "at the recent pace"))
     if status.loss is not None:
-        tiles.append(Tile("training loss", f"{status.loss:#.4g}", "in the last round"))
+        tiles.append(Tile("loss", f"{status.loss:#.4g}", "while training"))
     return Tiles(tiles)
 
 
@@ -26,8 +26,8 @@ def epoch(progress: GlobalProgress) -> Tiles:
     return Tiles(
         [
             Tile("samples", f"{progress.samples:,}", target),
-            Tile("samples a second", speed, f"at {peers}"),
-            _time_left("next outer step", progress.seconds_left, "from now"),
+            Tile("speed", speed, f"a second, at {peers}"),
+            _time_left("ends in", progress.seconds_left, "with an outer step"),
         ]
     )
 
@@ -70,6 +70,4 @@ def _spread(many: list[SiteStatus]) -> Iterator[Block]:
 
 
 def _time_left(label: str, seconds: float | None, note: str) -> Tile:
-    return (
-        Tile(label, "-", "not known yet") if seconds is None else Tile(label, span(seconds), note)
-    )
+    return Tile(label, "-", "not known") if seconds is None else Tile(label, span(seconds), note)

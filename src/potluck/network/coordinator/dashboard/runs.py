@@ -6,6 +6,7 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
+from potluck.network.coordinator import results
 from potluck.network.coordinator.access import Access
 from potluck.network.coordinator.dashboard import downloads, progress
 from potluck.network.coordinator.dashboard.approvals import waits
@@ -61,6 +62,7 @@ def show_run(request: Request, server: Server, access: VisibleRun) -> Response:
         epoch=status.progress and progress.epoch(status.progress),
         waits=waits(server, access),
         offered=downloads.offered(server, access) if status.state in ENDED else None,
+        refusal=results.refusal(access),
         sections=sections,
         figures=figures,
         known=request.headers.get("X-Known-Version"),
