@@ -195,7 +195,20 @@ def test_an_epochs_progress_is_shown(fed):
     run = fed.submit(local={"steps": 100}, strategy={"name": "diloco", "samples": 300})
     north.work_until()
     shown = Visitor(fed, "sam").read(f"/runs/{run}")
-    assert "Epoch 0 samples 0 of 300" in shown and "ends in - not known" in shown
+    assert re.search("Epoch 0 samples 0 of 300 .* time left - not known", shown)
+
+
+def test_a_private_runs_page_does_not_show_the_epsilon_of_its_start_as_spent(fed):
+    pytest.importorskip("opacus")
+    north = HandSite(fed, "north")
+    run = fed.submit(rounds=2, privacy={"unit": "record", "epsilon": 5})
+    while (job := north.work_until()).round < 2:
+        north.send(job, north.answer(job))
+    sam = Visitor(fed, "sam")
+    assert "So far" in (shown := sam.read(f"/runs/{run}")) and "ε spent" not in shown
+    north.work_to_the_end(run)
+    fed.wait(run)
+    assert re.search(r"ε spent (4\.9|5 )", sam.read(f"/runs/{run}"))
 
 
 def test_a_thousand_sites_are_counted_and_can_be_found(fed):

@@ -50,9 +50,11 @@ def _at_sites(server: Scheduler, access: Access) -> Iterator[Wait]:
             alike[stand.verdict, site == access.member.name].append(site)
     approve = f"potluck site approve {run.id}" + " --code DIGEST" * bool(run.order.code)
     for (verdict, is_yours), sites in alike.items():
-        who = f"The owner{'s' * (len(sites) > 1)} of {abbreviate(sites)}"
+        who = f"The owner of {sites[0]}"
+        if len(sites) > 1:
+            who = f"{len(sites):,} owners: {abbreviate(sites, 6)}"
         if verdict.state == "declined":
             yield Wait(who, f"Declined. {verdict.reason}".strip())
         else:
-            why = verdict.reason or "The site has yet to answer. Is it running?"
+            why = verdict.reason or "No answer has come. A site answers only while it runs."
             yield Wait(who, why, ("potluck site pending", approve), is_yours)

@@ -27,7 +27,7 @@ def epoch(progress: GlobalProgress) -> Tiles:
         [
             Tile("samples", f"{progress.samples:,}", target),
             Tile("speed", speed, f"a second, at {peers}"),
-            _time_left("ends in", progress.seconds_left, "with an outer step"),
+            _time_left("time left", progress.seconds_left, "to the outer step"),
         ]
     )
 
@@ -35,15 +35,16 @@ def epoch(progress: GlobalProgress) -> Tiles:
 def sites(status: RunStatus) -> Iterator[Block]:
     """Of many sites, the spread, and by name only the first that are late."""
     listed, title = status.sites, "What each is doing"
-    if len(listed) > MOST_SITES_LISTED:
+    if are_many := len(listed) > MOST_SITES_LISTED:
         yield from _spread(listed)
         late = [site for site in listed if site.late]
         listed = late[:MOST_SITES_LISTED]
-        title = f"The first {len(listed)} that it waits for" if late != listed else "It waits for"
+        title = "The sites that it waits for" + f" (the first {len(listed)})" * (late != listed)
     rows = [_row(site) for site in listed]
     header = [column for column in _COLUMNS if any(row[column] for row in rows)]
     if rows:
-        yield Table(title, header, [[row[c] for c in header] for row in rows], holds_words=True)
+        cells = [[row[column] for column in header] for row in rows]
+        yield Table(title, header, cells, is_folded=are_many, holds_words=True)
     for site in [site for site in status.sites if site.log][:MOST_SITES_LISTED]:
         yield Code(f"The log of {site.name}", site.log)
 
@@ -70,4 +71,6 @@ def _spread(many: list[SiteStatus]) -> Iterator[Block]:
 
 
 def _time_left(label: str, seconds: float | None, note: str) -> Tile:
+    if seconds == 0:
+        return Tile(label, "soon", "once the sites reply")
     return Tile(label, "-", "not known") if seconds is None else Tile(label, span(seconds), note)

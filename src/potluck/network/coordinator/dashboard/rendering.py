@@ -1,5 +1,6 @@
 """The dashboard's templates, which build on the report's."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import cache
 from typing import Any
@@ -14,7 +15,7 @@ from potluck.network.coordinator.routes import members, runs
 from potluck.tracking.pages import rendering
 from potluck.tracking.pages.answer import count
 
-_TABS = [
+_TABS: list[tuple[str, str, Callable[..., object]]] = [
     ("/", "Runs", runs.list_runs),
     ("/approvals", "Approvals", runs.list_runs),
     ("/sites", "Sites", members.list_members),
