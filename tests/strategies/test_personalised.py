@@ -14,6 +14,8 @@ from torch.utils.data import TensorDataset
 import potluck
 from potluck import InputError, RunError, Weights
 from potluck.core import messages
+from potluck.core.strategy import Gradient
+from potluck.engine.visit import Visit
 from potluck.simulation.inprocess import InProcess
 from potluck.strategies.pgfed import PGFed
 
@@ -160,6 +162,13 @@ def test_a_reply_with_a_wrong_row_never_enters_the_state():
 
     with pytest.raises(RunError, match="site 'a' is not one that PGFed makes"):
         lines.train(rounds=2, strategy=Wrong())
+
+
+def test_a_gradient_with_buffers_never_enters_the_state(monkeypatch):
+    monkeypatch.setattr(Visit, "gradient", lambda site, weights: Gradient(1.0, weights))
+    model = nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)).double()
+    with pytest.raises(RunError, match="site 'a' is not one that PGFed makes"):
+        lines.train(model, rounds=1, strategy="pgfed")
 
 
 def test_the_last_pass_leaves_batch_norm_as_training_did(tmp_path):

@@ -67,7 +67,7 @@ class PGFed(Strategy):
 
         alpha = dict(state.alpha)
         for site in out.sites:
-            row = _learned_row(out, site, peers)
+            row = _learned_row(out, site, peers, state.weights.parameters)
             if peers:
                 alpha[site] = alpha.get(site, {}) | row
                 fed.log("alpha_sum", sum(row.values()), site)
@@ -144,11 +144,12 @@ def _dot(gradient: Weights, weights: Weights) -> Tensor:
     return torch.stack(terms).sum()
 
 
-def _learned_row(out: Outcome, site: str, peers: list[str]) -> dict[str, float]:
+def _learned_row(out: Outcome, site: str, peers: list[str], shared: Weights) -> dict[str, float]:
     """A real site's reply is checked before it enters the state, which a resumed run relies on."""
-    row, offset = out["row"][site], out["offset"][site]
+    row, offset, gradient = (out[field][site] for field in ("row", "offset", "gradient"))
+    is_gradient = isinstance(gradient, Weights) and gradient.keys() == shared.keys()
     fits = isinstance(row, list) and len(row) == len(peers)
     numbers = fits and all(isinstance(number, float) for number in [offset, *row])
-    if not (numbers and min(row, default=0) >= 0 and isinstance(out["gradient"][site], Weights)):
+    if not (numbers and min(row, default=0) >= 0 and is_gradient):
         raise RunError(f"The reply of site {site!r} is not one that PGFed makes.")
     return dict(zip(peers, row, strict=True))
