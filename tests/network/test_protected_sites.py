@@ -10,6 +10,9 @@ from support.saboteurs import PROTECTED
 
 import potluck
 from potluck.core import messages
+from potluck.network.coordinator.inspection import BadReply, Expectation
+from potluck.strategies.fedavg import FedAvg
+from potluck.strategies.products import averaging_products
 
 
 @pytest.mark.parametrize("by_coordinator", [False, True])
@@ -53,3 +56,12 @@ def test_a_bad_compressed_reply_is_refused_with_its_reason(fed):
     north.work_to_the_end(run)
     fed.wait(run)
     assert runs.summary(fed.pull(run))["bytes_up"] == messages.size(delta)
+
+
+def test_an_update_to_average_by_products_is_inspected_as_any_other(tmp_path):
+    reducers = averaging_products(FedAvg()).train.reducers
+    note = {"weight": 1.0, "saved": False, "examples": 1, "loss": 0.0}
+    reply = {"note": note, "fields": {"delta": "text"}, "fingerprint": "0" * 64}
+    messages.save(reply, path := tmp_path / "reply")
+    with pytest.raises(BadReply, match="cannot be summed"):
+        Expectation("strategy.train", reducers, frozenset(), 1).inspect(path)

@@ -15,7 +15,8 @@ from torch import Tensor
 
 from potluck.aggregation.reducers import Gather, Mean
 from potluck.core.errors import InputError
-from potluck.core.steps import Federation, Outcome, Reply, step
+from potluck.core.messages import Message
+from potluck.core.steps import Federation, Outcome, Reducer, Reply, step
 from potluck.core.strategy import Site, State, Strategy
 from potluck.core.weights import Weights
 
@@ -38,7 +39,7 @@ def averaging_products(strategy: Strategy) -> Strategy:
         def round(self, state: State, fed: Federation) -> Any:
             return super().round(state, cast(Federation, _Merging(fed, state.weights)))
 
-        @step(**reducers | {"delta": Gather()})
+        @step(**reducers | {"delta": _Deltas()})
         def train(self, site: Site, **sent: Any) -> Reply:
             reply: Reply = super().train(site, **sent)
             return reply
@@ -46,6 +47,13 @@ def averaging_products(strategy: Strategy) -> Strategy:
         train.__doc__ = kind.train.__doc__  # what an owner is told will leave the site
 
     return cast(Strategy, AveragingProducts(**dict(strategy)))
+
+
+class _Deltas(Gather):
+    """They end in a mean, so a stranger's must be fit for one."""
+
+    def opened(self, value: Message) -> tuple[Reducer, Message]:
+        return Mean(), value
 
 
 def _require_pairs(shared: Weights) -> None:
