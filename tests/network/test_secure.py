@@ -139,6 +139,8 @@ def test_a_round_that_is_run_again_unmasks_no_other_sites(fed, clinics, tmp_path
         detail = fed.wait(run, ending).detail
         return detail, {entry.get("step") for entry in read_sent(fed.home("north"))[before:]}
 
+    # North starts afresh for every job, as it would after being killed.
+    monkeypatch.setattr(Participation, "fits", lambda self, *_: self._site != "north")
     for site in SIZES:
         fed.site(site)
     with monkeypatch.context() as patch:

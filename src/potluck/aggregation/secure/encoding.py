@@ -153,8 +153,9 @@ def encode(parts: Parts, terms: Terms) -> Vector:
         whole = np.zeros(math.prod(slot["shape"]), f"int{slot['bits']}")
         if name in tensors and len(whole):
             with np.errstate(over="ignore"):
-                steps = np.rint(np.ldexp(tensors[name].numpy().ravel(), -terms["exponents"][name]))
-            if not float(np.abs(steps).max()) < 2 ** (slot["bits"] - 1):
+                steps = np.ldexp(tensors[name].numpy().ravel(), -terms["exponents"][name])
+            np.rint(steps, out=steps)
+            if not float(max(steps.max(), -steps.min())) < 2 ** (slot["bits"] - 1):
                 raise RunError(f"The range of the secure sum would clip {_show(name)}.")
             whole[:] = steps
         vector[name] = torch.from_numpy(whole)
