@@ -160,3 +160,13 @@ def test_progress_is_rebuilt_from_what_peers_log_to_wandb(federate, monkeypatch,
 
     monkeypatch.setattr(wandb, "Api", lambda: 1 / 0)
     assert potluck.wandb_progress(PROJECT, run) is None
+
+
+def test_a_standing_approval_does_not_show_updates_to_a_validator(fed):
+    north, south = fed.site("north"), fed.site("south")
+    run = fed.submit(rounds=1, contributions={"validator": "north"})
+    until(lambda: "approved" in fed.doing(run, "north") and south.pending())
+    assert not north.pending()
+    south.approve(run, None)
+    fed.wait(run)
+    assert "north sees each site" in (fed.pull(run) / "report.html").read_text()

@@ -2,6 +2,7 @@
 
 import inspect
 
+from potluck.engine.hub.settings import SCHEME
 from potluck.engine.recipe import Recipe
 
 
@@ -25,7 +26,34 @@ def always_sent(recipe: Recipe) -> list[str]:
     ]
 
 
+def passed_on(recipe: Recipe, site: str | None = None) -> list[str]:
+    """Who gets anything besides the coordinator. With `site`, as that site's owner is told."""
+    lines = []
+    if hub := recipe.hub:
+        where = hub.addresses.get("hub.repo", "")
+        where = where if where.startswith(SCHEME) else "a folder at the coordinator"
+        lines.append(
+            f"The model is published as it trains, in {where}. So is the strategy's state, which "
+            "under pgfed or atc holds each site's gradient or model."
+        )
+        if hub.peers:
+            lines.append(
+                "Each site publishes its own copy of the model, with its optimiser and private "
+                "parts."
+            )
+        if hub.peers and site:
+            lines[-1] += f" Yours goes to {hub.peer_address(site) or 'a folder on this machine'}."
+    if project := recipe.tracking.wandb:
+        lines.append(f"All metrics go to the Weights & Biases project {project}.")
+    if recipe.contributions and (validator := recipe.contributions.validator):
+        lines.append(
+            f"{validator} sees each site's update, and reports its loss on its own held-out rows."
+        )
+    return lines
+
+
 def all_sent(recipe: Recipe) -> list[str]:
     tasks = [recipe.of(group) for group in recipe.groups] or [recipe]
     lines = sent_by(recipe, "strategy") + [line for own in tasks for line in sent_by(own, "task")]
-    return list(dict.fromkeys(lines + always_sent(recipe)))
+    lines += [*always_sent(recipe), recipe.strategy.exposes, *passed_on(recipe)]
+    return [line for line in dict.fromkeys(lines) if line]

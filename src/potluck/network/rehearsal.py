@@ -40,7 +40,7 @@ from potluck.network.site.datasets import describe_dataset
 from potluck.network.site.desk import Desk
 from potluck.network.site.owner import Owner
 from potluck.network.site.policy import Pin, changing_policy
-from potluck.network.site.requests import run_folder
+from potluck.network.site.requests import needs_a_decision, run_folder
 
 MAX_SITES = 32
 """Each is a process with its own PyTorch."""
@@ -186,7 +186,7 @@ class _Stage:
 
     def approve(self, run: str) -> None:
         """As each owner would have to, where a standing approval is not enough."""
-        for home in self._sites if self._recipe.strategy.exposes else ():
+        for home in (home for home in self._sites if needs_a_decision(self._recipe, home.name)):
             with changing_policy(home) as policy:
                 policy.decisions[run] = True
 

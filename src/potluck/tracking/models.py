@@ -58,7 +58,9 @@ def verdict(part: Scored) -> list[str]:
     """Whether federating helped, for a part with baselines."""
     models, metric = models_of(part), leading(part["metrics"])
     alone, *_, federated, pooled = cells(models, metric)
-    comparison = "better than" if gain(models, metric) > 0 else "no better than"
+    comparison = (
+        "better than" if gain(models, metric) > 0 and federated != alone else "no better than"
+    )
     sentences = [
         f"The federated model is {comparison} the average site alone: {metric} {federated} "
         f"against {alone}. Pooling all data gives {pooled}."

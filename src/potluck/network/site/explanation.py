@@ -3,7 +3,7 @@
 from typing import Any
 
 from potluck.core.errors import abbreviate
-from potluck.engine.disclosure import always_sent, sent_by
+from potluck.engine.disclosure import always_sent, passed_on, sent_by
 from potluck.engine.privacy.coverage import statement
 from potluck.engine.recipe import Recipe
 from potluck.engine.unseen import unseen_names
@@ -50,7 +50,7 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
             *_coordinator(recipe, policy.unconfirmed(others)),
             f"Other sites, which get the model in every round: {abbreviate(others) or 'none'}"
             + (", and any that join later." if order.open else "."),
-            *_outlets(recipe, request.home.name),
+            *passed_on(recipe, request.home.name),
             f"You let these download the finished model: {_names(permissions.download)}.",
             f"You let these see your metrics: {_names(permissions.metrics)}.",
             f"You let these read your error logs, which can hold data: {_names(permissions.logs)}.",
@@ -67,10 +67,6 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
         ]
     if demands := policy.datasets[request.dataset].demands.describe():
         sections["What you demand, and it offers"] = demands
-    if recipe.contributions and (validator := recipe.contributions.validator):
-        sections["Who gets it"].append(
-            f"{validator} sees each site's update, and reports its loss on its own held-out rows."
-        )
     if recipe.strategy.exposes:
         sections["It gives your rows away"] = [recipe.strategy.exposes]
     if bundle := request.signed.bundle:
@@ -112,24 +108,6 @@ def _place(recipe: Recipe, site: str) -> list[str]:
         )
     if site in unseen_names(recipe):
         lines.append("You are an unseen site: you measure the model, and send no update.")
-    return lines
-
-
-def _outlets(recipe: Recipe, site: str) -> list[str]:
-    lines = []
-    if hub := recipe.hub:
-        where = hub.repo or "the run's folder at the coordinator"
-        lines.append(
-            f"The model is published as it trains, in {where}. So is the strategy's state, which "
-            "under pgfed or atc holds each site's gradient or model."
-        )
-        if hub.peers:
-            lines.append(
-                "Each site publishes its own copy of the model, with its optimiser and private "
-                f"parts. Yours goes to {hub.peer_address(site) or 'a folder on this machine'}."
-            )
-    if project := recipe.tracking.wandb:
-        lines.append(f"All metrics go to the Weights & Biases project {project}.")
     return lines
 
 

@@ -7,6 +7,7 @@ from filelock import FileLock
 
 from potluck.core import disk
 from potluck.core.errors import InputError, abbreviate
+from potluck.engine.recipe import Recipe
 from potluck.network.connection import Connection
 from potluck.network.home import Home
 from potluck.network.identity import fingerprint
@@ -53,7 +54,7 @@ class Request:
         order = self.signed.order
         standing = policy.datasets[self.dataset].approves_in_advance(order.submitter)
         stands = standing and order.submitter in policy.pins
-        stands &= not self.recipe.preview.strategy.exposes
+        stands &= not needs_a_decision(self.recipe.preview, self.home.name)
         if not (policy.decisions.get(self.id) or stands):
             return Verdict(reason=AWAITS_OWNER)
         if order.code is not None and order.code not in policy.code:
@@ -118,6 +119,12 @@ class Request:
             raise InputError("Its owner said no.")
         self.recipe.check_schema(registered.public, site)
         registered.demands.check(self.recipe.preview, order.sites)
+
+
+def needs_a_decision(recipe: Recipe, site: str) -> bool:
+    """Whether the run shows the site's rows or updates to more than a standing approval meant."""
+    validator = recipe.contributions and recipe.contributions.validator
+    return bool(recipe.strategy.exposes) or validator not in (None, site)
 
 
 def run_folder(home: Home, run: str) -> Path:

@@ -37,6 +37,11 @@ def lines(title: str, series: Mapping[str, Points], metric: str = "", note: str 
 
 
 def histogram(title: str, values: Sequence[float], metric: str, counted: str = "sites") -> Chart:
+    """Values that are not finite are counted in its note."""
+    finite = [value for value in values if math.isfinite(value)]
+    left_out = f" {len(values) - len(finite)} are not finite." * (len(finite) < len(values))
+    if not (values := finite):
+        return Chart(title, Markup(), note=left_out)
     edges = _ticks(min(values), max(values), most=24)
     counts, _ = np.histogram(np.clip(values, edges[0], edges[-1]), edges)
     across, up = _ticks(edges[0], edges[-1]), _ticks(0, int(counts.max()), least=1)
@@ -47,7 +52,7 @@ def histogram(title: str, values: Sequence[float], metric: str, counted: str = "
     )
     fine = _form(metric, edges)
     spread = f"From {fine(min(values))} to {fine(max(values))}; median {fine(np.median(values))}."
-    note = f"Bars count {counted}. {spread}"
+    note = f"Bars count {counted}. {spread}{left_out}"
     return Chart(title, _picture(chart, f"{title}. {spread}"), note=note)
 
 

@@ -3,6 +3,7 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
@@ -12,9 +13,11 @@ from potluck.tracking.pages.answer import count
 from potluck.tracking.pages.blocks import Block, Section, Table, Text
 from potluck.tracking.pages.curves import leading_curves
 from potluck.tracking.pages.rendering import standalone
+from potluck.tracking.pages.report import without_paths
 from potluck.tracking.pages.results import Points, Results
 
-_IMMATERIAL = {"seed", "device", "threads", "cohort_path", "data.root", "hub", "tracking"}
+_IMMATERIAL = {"seed", "device", "threads", "cohort_path", "data.root", "tracking"}
+_IMMATERIAL |= {f"hub.{key}" for key in ("repo", "run", "every", "peers")}
 MOST_KEYS_IN_NAME = 2
 
 
@@ -44,7 +47,9 @@ class Comparison:
                 for label, scores in found.items()
                 if scores
             ]
-        return Table("Mean ± standard deviation over seeds", ["setting", "runs", *metrics], rows)
+        splits = " or ".join(sorted({run.summary.get("split") or "no" for run in self._finished}))
+        title = f"Mean ± standard deviation over seeds, on {splits or 'no'} rows"
+        return Table(title, ["setting", "runs", *metrics], rows)
 
     def page(self) -> str:
         made = [
@@ -78,7 +83,11 @@ class Comparison:
 
     def _cautions(self) -> Iterator[Block]:
         if left := len(self._runs) - len(self._finished):
-            yield Text(f"{count(left, 'run')} did not finish, and counts in no mean.", "warning")
+            yield Text(
+                f"{count(left, 'run')} did not finish. The means are without them.", "warning"
+            )
+        if len({run.summary.get("split") for run in self._finished}) > 1:
+            yield Text("Some runs were measured on test rows, and others not.", "warning")
         if len({str(run.summary.get("fingerprints")) for run in self._finished}) > 1:
             yield Text("The runs were not all on the same data.", "warning")
         if any(
@@ -115,7 +124,8 @@ class Comparison:
 
 
 def _settings(run: Results) -> dict[str, Any]:
-    return dict(_flat(run.recipe, ""))
+    code = {f"code in {Path(file).name}": d[:8] for file, d in run.summary.get("code", {}).items()}
+    return dict(_flat(without_paths(run.recipe), "")) | code
 
 
 def _flat(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:

@@ -84,6 +84,7 @@ def cost(results: Results) -> Iterator[Block]:
             Tile("sent to sites", decimal(down), f"{decimal(down // len(seconds))} a round"),
         ]
     )
+    yield Text("The bytes are those of training, without evaluation or framing.", "note")
     if len(seconds) > 1:
         first = summary["rounds_done"] - len(seconds) + 1
         timed = [(float(round), spent) for round, spent in enumerate(seconds, first)]
@@ -94,7 +95,7 @@ def disclosure(results: Results) -> Iterator[Block]:
     summary = results.summary
     is_real = "run" in summary
     if sent := summary.get("sent"):
-        yield Bullets("Each site sent" if is_real else "Each real site would send", sent)
+        yield Bullets("What each site sent" if is_real else "What each real site would send", sent)
     is_secure = results.recipe.get("aggregation", {}).get("secure")
     if is_secure:
         yield Text(

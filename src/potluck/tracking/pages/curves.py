@@ -35,7 +35,8 @@ def learning(results: Results) -> Iterator[Block]:
             "test": results.pooled("test", metric),
             "while training": results.pooled("train", metric),
             "unseen sites": results.pooled("unseen", metric),
-            "global model": results.pooled("validation", f"global_{metric}"),
+            "global model": results.pooled("validation", f"global_{metric}")
+            or results.pooled("test", f"global_{metric}"),
         }
         if any(series.values()):
             yield charts.lines(_title(metric), series, metric)

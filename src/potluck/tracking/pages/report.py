@@ -87,12 +87,17 @@ def reporting(folder: Path) -> Iterator[None]:
         try_report(folder)
 
 
-def without_root(recipe: dict[str, Any]) -> dict[str, Any]:
-    """A report is handed round, and `data.root` is a path on its author's machine."""
-    return recipe | {"data": {k: v for k, v in recipe["data"].items() if k != "root"}}
+def without_paths(value: Any) -> Any:
+    """A report is handed round, so it names files and not where they are on one machine."""
+    if isinstance(value, dict):
+        return {key: without_paths(item) for key, item in value.items() if key != "root"}
+    if isinstance(value, list):
+        return list(map(without_paths, value))
+    is_path = isinstance(value, str) and Path(value).is_absolute()
+    return Path(value).name if is_path else value
 
 
 def _recipe(results: Results) -> Iterator[Block]:
-    yield Code("Every setting", tomlkit.dumps(without_root(results.recipe)))
+    yield Code("Every setting", tomlkit.dumps(without_paths(results.recipe)))
     if versions := results.summary.get("versions"):
         yield Code("Versions", "\n".join(f"{name} {found}" for name, found in versions.items()))
