@@ -28,7 +28,7 @@ _TABS: list[tuple[str, str, Callable[..., object]]] = [
 def environment() -> Environment:
     loaders = [PackageLoader(__package__), PackageLoader(rendering.__package__)]
     ours = rendering.environment().overlay(loader=ChoiceLoader(loaders))
-    ours.filters = ours.filters | {"count": count, "moment": moment, "span": span}
+    ours.filters = dict(ours.filters, count=count, moment=moment, span=span)
     return ours
 
 
