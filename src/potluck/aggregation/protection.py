@@ -48,6 +48,9 @@ class Coordination(Federation, Protocol):
     def memory(self, protection: "Protection") -> dict[str, Message]:
         """The protection's own state. It is committed with the round, or lost with it."""
 
+    def settle(self, request: Request, made: Message) -> Message:
+        """What was made of the call in hand; in a round that is run again, the first time's."""
+
     def refuse(self, site: str, reason: str) -> None:
         """Take back a site's reply to the call in hand: its state is as if it had not answered."""
 

@@ -20,6 +20,7 @@ from potluck.core.steps import Outcome, Reply
 from potluck.engine.attendance import NoReplies, draw_cohort
 from potluck.engine.calls import Backend, Call, Errand, Note, declaration, fold, into_blocks
 from potluck.engine.protections import Memories
+from potluck.engine.secure.journal import Journalled
 from potluck.engine.secure.sites import Secure
 from potluck.engine.secure.summation import Summation
 
@@ -119,6 +120,14 @@ class Round:
 
     def memory(self, protection: Protection) -> dict[str, Message]:
         return self.memories.setdefault(protection.name, {})
+
+    def settle(self, request: Request, made: Message) -> Message:
+        if not isinstance(self._backend, Journalled):
+            return made
+        call = Call(request.step.name, self.round, self._calls, messages.plain(request.send))
+        if not (page := self._backend.journal.read(call)):
+            self._backend.journal.write(call, page := {"made": made})
+        return page["made"]
 
     def refuse(self, site: str, reason: str) -> None:
         log.warning("Round %d leaves out the update of site %r: %s.", self.round, site, reason)

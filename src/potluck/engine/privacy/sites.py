@@ -73,7 +73,11 @@ class SitePrivacy(Privacy):
             return super().call(fed, replace(request, send=send), inner)
         noise = calibrate(settings.epsilon, settings.delta, 1.0, self._turns(fed))
         reducers = {"delta": _NoisyMean(settings.clip, noise)}
-        return super().call(fed, replace(request, reducers=reducers), inner)
+        outcome = super().call(fed, replace(request, reducers=reducers), inner)
+        memory = fed.memory(self)
+        # Sites may have seen this sum before a crash. With fresh noise it would tell them more.
+        delta, memory["spent"] = fed.settle(request, [outcome["delta"], memory["spent"]])
+        return Outcome({"delta": delta}, outcome.weights)
 
 
 class _NoisyMean(Mean):
