@@ -8,6 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from potluck.core.messages import Message
 from potluck.core.progress import Goal
 from potluck.core.strategy import Fit, Iteration
 from potluck.core.weights import Weights
@@ -20,11 +21,17 @@ from potluck.tasks.contract import Examples
 class Stint:
     """Stands in for a trainer during one fit."""
 
-    def __init__(self, trainer: Trainer, goal: Goal, number: int, *, hides_loss: bool) -> None:
-        """`number` is the fit's place among those of its step."""
+    def __init__(
+        self, trainer: Trainer, goal: Goal, number: int, spent: Message, *, hides_loss: bool
+    ) -> None:
+        """`number` is the fit's place among those of its step.
+
+        Private work is paid for at its end, so it only goes on if that still comes to `spent`.
+        """
         self._trainer = trainer
         self._goal = goal
         self._number = number
+        self._spent = spent
         self._hides_loss = hides_loss
         self._samples = self._samples_before = 0
         self._losses: Tensor | float = 0.0
@@ -81,6 +88,7 @@ class Stint:
     def _save(self, now: Iteration) -> None:
         checkpoint = {
             "number": self._number,
+            "spent": self._spent,
             "weights": self._trainer.replica.read(),
             "moments": moments.read(now.optimizer, now.parameters),
             "steps": now.number + 1,
@@ -93,7 +101,7 @@ class Stint:
     def _resume(self, weights: Weights, course: Course) -> tuple[Weights, Course]:
         saved, ranks = self._trainer.overseer.load(), self._trainer.ranks
         saved = ranks.broadcast(saved) if ranks else saved
-        if not saved or saved["number"] != self._number:
+        if not saved or (saved["number"], saved.get("spent")) != (self._number, self._spent):
             return weights, course
         self._samples = self._samples_before = saved["samples"]
         self._losses = saved["losses"]

@@ -45,7 +45,7 @@ class Visit:
         self.round = call.round
         self.data = host.sites[errand.site]
         self.spent: list[dict[str, Any]] | None = None
-        """Set in a private run."""
+        """In a private run: all that the site has spent in it, once this step is paid for."""
         self._fits: list[tuple[int, float]] = []
         self._host = host
         self._call = call
@@ -204,7 +204,7 @@ class Visit:
             return self.trainer
         recipe = self._host.recipe
         hidden = bool(recipe.privacy or recipe.aggregation.secure)
-        return Stint(self.trainer, goal, len(self._fits), hides_loss=hidden)
+        return Stint(self.trainer, goal, len(self._fits), self.spent, hides_loss=hidden)
 
     def _kept(self, name: str | None, stage: range | None) -> dict[str, Message] | None:
         """The state of the optimiser that is kept under a name. It is empty in a new stage."""

@@ -11,6 +11,7 @@ from potluck.core.steps import Reply
 from potluck.data.groups import Groups
 from potluck.engine.devices import Compute
 from potluck.engine.local import Trainer
+from potluck.engine.privacy.accounting import as_json
 from potluck.engine.privacy.passes import Records
 from potluck.engine.privacy.protection import Account, Privacy
 from potluck.engine.privacy.training import PrivateTrainer, Turn, refusal, sampling
@@ -62,6 +63,7 @@ class RecordPrivacy(Privacy):
             )
         spend = account.price(*sampling(self.recipe.local, len(examples)))
         resting = not account.affords(spend)
+        site.spent = as_json([*account.spent, spend])
         turn = Turn(Records(examples, groups), spend, self.settings.clip, resting)
         with cast(PrivateTrainer, site.trainer).taking(turn):
             reply = inner(arguments)
