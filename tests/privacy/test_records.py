@@ -87,8 +87,8 @@ def one_step(model, dataset, clip, **more):
     return flat(model.parameters()) - flat(result.model.parameters())
 
 
-def by_hand(model, x, y):
-    losses = (functional.cross_entropy(model(a[None]), b[None]) for a, b in zip(x, y, strict=True))
+def by_hand(model, x, y, loss=functional.cross_entropy):
+    losses = (loss(model(a[None]), b[None]) for a, b in zip(x, y, strict=True))
     return torch.stack([flat(torch.autograd.grad(loss, model.parameters())) for loss in losses])
 
 
@@ -127,6 +127,19 @@ def test_no_record_moves_the_sum_further_than_the_clip(extreme):
     without = 11 * one_step(model, TensorDataset(x[:11], y[:11]), 0.5)
     x[11] *= extreme
     assert (12 * one_step(model, TensorDataset(x, y), 0.5) - without).norm() <= 0.5001
+
+
+@pytest.mark.usefixtures("noiseless")
+@pytest.mark.parametrize("loss", [None, nn.CrossEntropyLoss(torch.tensor([1.0, 50.0, 5.0]))])
+def test_a_loss_cannot_weigh_one_record_by_the_others(loss, passes):
+    """The first rows, which the trial takes, have one class and no padding."""
+    torch.manual_seed(0)
+    model, x, y = nn.Conv1d(5, 3, 1), torch.randn(12, 5, 4), torch.randint(3, (12, 4))
+    y[:3], y[6:, 1:] = 0, -100
+    each = by_hand(model, x, y, loss or functional.cross_entropy)
+    found = one_step(model, TensorDataset(x, y), 1e3, loss=loss)
+    torch.testing.assert_close(found, each.mean(0))
+    assert 12 in passes
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -255,6 +268,11 @@ class Counting(nn.Linear):
         return super().forward(x)
 
 
+class Renormalising(nn.Embedding):
+    def forward(self, x):
+        return super().forward((x[:, 0] > 0).long())
+
+
 class FitsTwice(FedAvg):
     def fit(self, site, weights):
         return site.fit(site.fit(weights).weights)
@@ -271,6 +289,7 @@ class Peeks(FedAvg):
     [
         (nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)), FedAvg(), "batch norm .* GroupNorm"),
         (Counting(), FedAvg(), "buffer 'seen'"),
+        (Renormalising(2, 1, max_norm=0.01), FedAvg(), "parameter 'weight' without noise"),
         (nn.Linear(3, 1), FitsTwice(), "one fit in a round"),
         (nn.Linear(3, 1), Peeks(), "site.gradient has no noise"),
     ],

@@ -68,6 +68,14 @@ class DatasetObjective(Objective):
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         return self._score(self._forward(model, batch.inputs), batch.targets)
 
+    def loss_by_row(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The mean of each row's own loss, which no class weights or padding of others scale."""
+        outputs = self._forward(model, batch.inputs)
+        if not (isinstance(outputs, Tensor) and isinstance(batch.targets, Tensor)):
+            raise NotImplementedError("Only tensors can be taken apart into rows.")
+        losses: Tensor = torch.vmap(self._score)(outputs[:, None], batch.targets[:, None])
+        return losses.mean()
+
     def tally(self, model: nn.Module, batches: Iterable[Batch], observe: Observer | None) -> Tally:
         return metrics.add(self._tally(model, batch, observe) for batch in batches)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
 
 from potluck.data.groups import Groups
@@ -74,7 +74,7 @@ class Passes:
     ) -> None:
         """Add the drawn records' clipped gradients. With `apart`, no two share a pass."""
         if not (apart or self._has_tried):
-            self.together, self._has_tried = self._try_together(records, loss, bound), True
+            self.together, self._has_tried = self._try_together(records, loss), True
             if not self.together:
                 log.info("Each record takes a pass of its own through this model, which is slower.")
         if apart or not self.together:
@@ -83,7 +83,7 @@ class Passes:
         for part in self._parts(records, drawn):
             with suppress(Unsuited):
                 if len(part) > 1:  # a lone record may be too long for one pass
-                    self.together.add(sums, *self._lay_out(records, part), loss, bound)
+                    self.together.add(sums, *self._lay_out(records, part), self._loss, bound)
                     continue
             one_by_one(sums, self._pieces(records, part), loss, bound)
 
@@ -114,8 +114,16 @@ class Passes:
             layout = Layout(weights, records.tokens[part].tolist())
         return batch.to(self._trainer.compute.device), layout
 
-    def _try_together(self, records: Records, loss: Loss, bound: float) -> Together | None:
-        """Clip a few records both ways. A model or a loss that mixes rows gives two answers."""
+    def _loss(self, batch: Batch) -> Tensor:
+        """Of several records. A user's loss may weigh one by the others, so it sees each alone."""
+        objective, model = self._trainer.objective, self._trainer.replica.model
+        with self._trainer.compute.autocast():
+            if isinstance(objective, DatasetObjective):
+                return objective.loss_by_row(model, batch)
+            return objective.loss(model, batch)
+
+    def _try_together(self, records: Records, loss: Loss) -> Together | None:
+        """Add up a few records both ways, unclipped. A model that mixes rows gives two answers."""
         replica = self._trainer.replica
         few = np.argsort(records.tokens if self._is_text else records.groups.sizes)[:TRIAL_RECORDS]
         try:
@@ -125,8 +133,8 @@ class Passes:
                 if isinstance(layer, _DropoutNd):
                     layer.eval()
             with torch.random.fork_rng([]):  # so that a dataset augments alike both times
-                together.add(fast, *self._lay_out(records, few), loss, bound)
-            one_by_one(slow, self._pieces(records, few), loss, bound)
+                together.add(fast, *self._lay_out(records, few), self._loss, math.inf)
+            one_by_one(slow, self._pieces(records, few), loss, math.inf)
         except (Unsuited, RuntimeError):  # a real fault shows again in training
             return None
         finally:

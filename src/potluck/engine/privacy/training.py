@@ -126,11 +126,18 @@ class PrivateTrainer(Trainer):
         if self.ranks:
             drawn = drawn[drawn % self.ranks.size == self.ranks.rank]
         may_mix_rows = bool(hooks.loss or hooks.extra_loss)
-        device = self.compute.device
+        device, parameters = self.compute.device, self.replica.parameters
+        versions = {name: parameter._version for name, parameter in parameters.items()}
         with borrowed_process(), torch.random.fork_rng([device] * (device.type == "cuda")):
             # Under a known seed, one record more would shift the others' dropout masks.
             seed_globals(secrets.randbits(63), device)
             self.passes.add(sums, turn.records, drawn, loss, turn.clip, apart=may_mix_rows)
+        for name, version in versions.items():
+            if parameters[name]._version != version:
+                raise refusal(
+                    f"reading a row changes the parameter {name!r} without noise, as an "
+                    'embedding\'s max_norm does. Remove that, or set privacy.unit = "site".'
+                )
 
 
 def _refuse_batch_norm(model: nn.Module) -> None:
