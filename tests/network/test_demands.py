@@ -8,7 +8,10 @@ from support.federation import until
 
 from potluck.core import messages
 from potluck.core.errors import InputError, RunError
+from potluck.core.progress import Goal
 from potluck.engine.calls import Call, Errand
+from potluck.engine.checkpoints import Checkpoints
+from potluck.engine.overseeing import Overseer
 from potluck.engine.privacy.protection import SPENT
 from potluck.engine.recipefile import recipe_from
 from potluck.network.site.demands import Demands
@@ -37,12 +40,14 @@ SITE = {"privacy": {"epsilon": 2, "unit": "site"}}
         ({"min_cohort": 3}, {"strategy": {"sites_per_round": 2}}, "per_round is 2", {}),
         ({"min_cohort": 3}, {"federation": {"quorum": 2}}, "quorum is 2", {}),
         ({"min_cohort": 3}, {"data": {"test_only": ["c"]}}, "number of sites is 2", {}),
+        ({"min_cohort": 2}, {"evaluate": {"unseen": 0.7}}, "is 1", {"evaluate": {"unseen": 0.5}}),
+        ({"budget": 5}, PRIVATE | {"data": {"test_only": ["a"]}}, "data.test_only", PRIVATE),
     ],
 )
 def test_each_demand(demands, lacking, reason, enough):
     def check(tables):
         recipe = recipe_from({"task": {"kind": "classification"}} | tables, {})
-        Demands(**demands).check(recipe, ["a", "b", "c"])
+        Demands(**demands).check(recipe, "a", ["a", "b", "c"])
 
     check(enough)
     with pytest.raises(InputError, match=reason):
@@ -83,6 +88,8 @@ def test_a_site_declines_what_lacks_privacy_and_stops_at_its_budget(fed):
     ledger = open_ledger(north.home, "clinic", "record")
     assert 1.99 < ledger.total("clinic") == stated["sites"]["north"]["epsilon"] <= 2
     assert {line["metric"] for line in runs.records(pulled, split="train")} == {"epsilon"}
+    sites = runs.summary(pulled)["sites"]
+    assert sites["north"]["validation_rows"] == 0 < sites["south"]["validation_rows"]
 
     stopped = fed.wait(second := fed.submit(**PRIVATE), "failed")
     assert (stopped.rounds_done, "budget of 'clinic' is used up" in stopped.detail) == (1, True)
@@ -99,7 +106,8 @@ def test_a_site_declines_what_lacks_privacy_and_stops_at_its_budget(fed):
 
 def test_real_sites_add_shares_of_the_noise_to_a_secure_sum(fed):
     owners = [fed.site(name) for name in ("north", "south")]
-    owners[0].demand(None, {"epsilon": 2, "unit": "site", "min_cohort": 2}, [])
+    for owner in owners:
+        owner.demand(None, {"epsilon": 2, "unit": "site", "min_cohort": 2}, [])
     privacy = SITE["privacy"] | {"clip": 100}  # the noise then dwarfs the weights and updates
     fed.wait(run := fed.submit(rounds=1, model={"hidden": [3000]}, privacy=privacy, **SECURE))
     pulled = fed.pull(run)
@@ -109,9 +117,32 @@ def test_real_sites_add_shares_of_the_noise_to_a_secure_sum(fed):
     assert open_ledger(owners[1].home, "clinic", "site").total("clinic") == stated["epsilon"]
 
 
-def test_a_site_counts_for_itself_whatever_it_is_told(fed):
+def test_a_round_that_is_run_again_shows_no_second_noisy_sum(fed, monkeypatch):
+    """The sites have measured the round's model by the time that the coordinator crashes."""
+    commit, models = Checkpoints.commit, []
+
+    def crash_once(self, record, state, *rest):
+        if record["round"] == 1:
+            models.append(dict(state.weights))
+            if len(models) == 1:
+                raise RunError("The coordinator crashed.")
+        commit(self, record, state, *rest)
+
+    monkeypatch.setattr(Checkpoints, "commit", crash_once)
+    north, _ = fed.site("north"), fed.site("south")
+    fed.wait(run := fed.submit(rounds=1, **SITE), "failed")
+    fed.sam.resume(run)
+    fed.wait(run)
+    torch.testing.assert_close(*models, rtol=0, atol=0)
+    stated = runs.summary(fed.pull(run))["privacy"]["epsilon"]
+    assert 1.99 < stated == open_ledger(north.home, "clinic", "site").total("clinic")
+
+
+@pytest.fixture
+def ask(fed):
+    """Ask north as after a restart, and tell it that nothing has been spent."""
     north = fed.owner("north")
-    request = north.desk.request(fed.submit(rounds=2, **PRIVATE))
+    request = north.desk.request(fed.submit(rounds=2, local={"steps": 4}, **PRIVATE))
     agreed = {
         "target": {"kind": "classes", "column": "ill", "labels": ["no", "yes"]},
         "inputs": {
@@ -122,20 +153,60 @@ def test_a_site_counts_for_itself_whatever_it_is_told(fed):
         },
     }
 
-    def ask(step, **send):
-        """Each time as after a restart, and told that nothing has been spent."""
+    def ask(step="strategy.train", turns=2, overseer=None, **send):
         part = Participation(request, read_policy(north.home), {"device": "cpu"})
         part._host.adopt(agreed)
+        part._host.trainer.overseer = overseer or Overseer()
         send["weights"] = part._host.trainer.replica.read()
-        own = {SPENT: [], "potluck.turns": 2} if step == "strategy.train" else {}
-        return part._answer(Call(step, 1, 1, send), Errand("north", None, None, own))
+        own = {SPENT: [], "potluck.turns": turns} if step == "strategy.train" else {}
+        call = Call(step, 1, 1, send, overseer and Goal(saves=1))
+        return part._answer(call, Errand("north", None, None, own))
 
-    replies = [ask("strategy.train") for _ in range(3)]
-    moved = [any(t.any() for t in reply.fields["delta"].values()) for reply in replies]
-    assert moved == [True, True, False]
-    assert 1.99 < open_ledger(north.home, "clinic", "record").total("clinic") <= 2
+    return ask
+
+
+def moves(reply):
+    return any(tensor.any() for tensor in reply.fields["delta"].values())
+
+
+def test_a_site_counts_for_itself_whatever_it_is_told(fed, ask):
+    assert [moves(ask()) for _ in range(3)] == [True, True, False]
+    assert 1.99 < open_ledger(fed.home("north"), "clinic", "record").total("clinic") <= 2
     with pytest.raises(RunError, match="only held-out rows"):
         ask("evaluation.measure", split="train")
+
+
+class Interrupted(Overseer):
+    """Its job is dropped after a checkpoint at step 3 of 4, before anything is paid."""
+
+    def __init__(self, ask, turns):
+        self.saved, self.steps = None, 0
+        with pytest.raises(RunError, match="Dropped"):
+            ask(turns=turns, overseer=self)
+
+    def check(self):
+        self.steps += 1
+        if self.steps == 4:
+            raise RunError("Dropped.")
+
+    def wants_checkpoint(self, goal):
+        return True
+
+    def save(self, checkpoint):
+        self.saved = messages.copy(checkpoint)
+
+    def load(self):
+        return self.saved
+
+
+def test_interrupted_work_only_goes_on_at_the_price_of_its_noise(ask):
+    for turns, steps in (4, 1), (1000, 4):
+        job = Interrupted(ask, turns=4)
+        ask(turns=turns, overseer=job)
+        assert job.steps == 4 + steps
+    job = Interrupted(ask, turns=2)
+    ask()
+    assert not moves(ask(overseer=job))  # the run's ε is used up by now
 
 
 def test_rare_names_and_small_measurements_stay_at_the_site(fed, monkeypatch):

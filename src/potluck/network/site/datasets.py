@@ -68,7 +68,7 @@ def read_dataset(registered: Registered, recipe: Recipe, site: str) -> tuple[Sit
     """The site's splits for a run, and a digest of all that was read."""
     group = recipe.group_of(site)
     data, task = data_settings(registered, recipe.of(group)), recipe.of(group).task
-    if "validation" in registered.sources:
+    if "validation" in registered.sources or registered.demands.largest_epsilon:
         data = data.model_copy(update={"validation": 0.0})
     rows = {
         part: read_source(source, data, task.verbatim_columns())

@@ -118,7 +118,7 @@ class Request:
         if policy.decisions.get(self.id) is False:
             raise InputError("Its owner said no.")
         self.recipe.check_schema(registered.public, site)
-        registered.demands.check(self.recipe.preview, order.sites)
+        registered.demands.check(self.recipe.preview, site, order.sites)
 
 
 def needs_a_decision(recipe: Recipe, site: str) -> bool:
