@@ -3,8 +3,13 @@
 Usage: python benchmarks/privacy.py FASHION_MNIST_FOLDER [--repeats 3]
 
 The folder holds the four IDX files (Debian's dataset-fashion-mnist package has them). The second
-opinion on ε needs Google's accountant: pip install 'dp-accounting>=0.4'. The exit status is 1
-unless ε = 8 reaches 80%, both Rényi accountants agree to 1%, and the noise is right to 3%.
+opinion on ε needs Google's accountant. It asks for an older attrs than constraints.txt has, but
+works with that one, so install it without its requirements:
+
+    pip install dm-tree && pip install --no-deps dp-accounting==0.6.0
+
+The exit status is 1 unless ε = 8 reaches 80%, both Rényi accountants agree to 1%, and the noise is
+right to 3%.
 """
 
 import argparse

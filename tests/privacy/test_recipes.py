@@ -96,6 +96,16 @@ def test_simulated_sites_stop_at_their_budget_over_several_runs(clinics, tmp_pat
     assert len(json.loads((clinics.parent / "spent.json").read_text())["datasets"]["west"]) == 2
 
 
+def test_a_run_that_goes_on_from_another_says_that_its_epsilon_leaves_that_out(clinics, tmp_path):
+    def not_covered(rounds, **hub):
+        hub["repo"] = str(tmp_path / "hub")
+        summary = potluck.run(clinics, rounds=rounds, privacy={"epsilon": 2}, hub=hub).summary
+        return " ".join(summary["privacy"]["not_covered"])
+
+    assert "starts from" not in not_covered(1)
+    assert "starts from" in not_covered(2, start=str(tmp_path / "hub"))
+
+
 def test_a_round_that_was_never_shown_costs_nothing(clinics, tmp_path, monkeypatch):
     def interrupt(self, record, *rest):
         if record["round"] == 2:

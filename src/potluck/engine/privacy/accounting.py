@@ -1,6 +1,6 @@
 """From noise to ε and back, with Opacus's Rényi accountant (Mironov et al. 2019, arXiv:1908.10530).
 
-Rényi divergences add up even when a run is chosen in the light of earlier ones, as a budget needs.
+Rényi divergences of one order add up over steps and over runs, as a budget needs.
 """
 
 import math

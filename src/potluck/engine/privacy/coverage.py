@@ -100,9 +100,13 @@ def statement(recipe: "Recipe", settings: PrivacySettings) -> dict[str, Any]:
         "Preprocessing statistics: label and category names with their counts, sums of columns "
         "and sizes of images. The model's folder holds the resulting names, means and scales.",
         "Held-out rows: their metrics, the sums behind them, and the choice of best/.",
-        "How long a site takes, and whether it fails.",
+        "How long a site takes, whether it fails, and any error log that its owner shares.",
         "Whatever the recipe's own code sends, if it has any.",
     ]
+    if recipe.model.init or (recipe.hub and recipe.hub.start):
+        not_covered.append("What the model that the run starts from has learned already.")
+    if recipe.task.kind == "self-supervised":
+        not_covered.append("The training images among which held-out ones look for neighbours.")
     if recipe.task.outside():
         not_covered.append("Held-out prompts and answers that go to a judge.")
     if recipe.model.init or (recipe.hub and recipe.hub.start):
