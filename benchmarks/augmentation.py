@@ -2,7 +2,7 @@
 
 Usage: python benchmarks/augmentation.py [--device cuda] [--models cnn resnet18 resnet50]
 
-A step is BYOL on 128 random colour images of 32 pixels a side, in the precision that a run takes.
+A step is BYOL on 128 random colour images of 32 pixels a side, in bf16 on a GPU, and else fp32.
 Kornia is measured if it is installed, with the same crop, flip, colour jitter and grey.
 """
 
