@@ -204,6 +204,10 @@ class Strategy(Settings):
         """Whether these settings ever call a step, such as "strategy.train"."""
         return True
 
+    def to_publish(self, state: State) -> State:
+        """What `[hub]` passes on. The sites of a run that starts from it may have no state."""
+        return state
+
     def findings(self, state: State) -> dict[str, Any]:
         """What was learned besides the model, as JSON by name, for `findings/NAME.json`."""
         return {}

@@ -72,6 +72,11 @@ def _refuse_conflicts(recipe: "Recipe") -> None:
             "hub.peers publishes each site's own model, which [privacy] and aggregation.secure "
             "exist to hide. Remove hub.peers: the global model can still be published."
         )
+    if recipe.hub and recipe.hub.peers and recipe.strategy.exposes:
+        raise InputError(
+            f"hub.peers publishes each site's state, which under {recipe.strategy.name} gives "
+            "other sites' rows away. Remove hub.peers: the global model can still be published."
+        )
     totals = [field for step in declarations(recipe) for field in step.updates if field != "delta"]
     if recipe.hub and recipe.hub.start and totals:
         raise InputError(

@@ -24,6 +24,8 @@ REFUSED = {
     "strategy.assign.tasks is 'mlm'": settings(assign={"tasks": "mlm"}),
     "outsiders has no use": settings(assign=False, contrast=False, outsiders=0.5),
     'set strategy.name = "atc"': settings("atc-mixing"),
+    "gives other sites' rows away": settings("atc-mixing", contrast={"public": None})
+    | {"hub": {"peers": True}},
 }
 
 

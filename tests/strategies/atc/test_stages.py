@@ -11,6 +11,7 @@ from support import runs
 from support.atc import PUBLIC, settings
 
 import potluck
+from potluck.core import messages
 from potluck.strategies.atc.mixing import MixingATC, blend
 from potluck.strategies.atc.settings import ContrastSettings
 from potluck.strategies.atc.strategy import ATC
@@ -208,6 +209,42 @@ def test_sites_that_drop_out_or_send_nonsense_are_left_alone_and_catch_up(recipe
     assert set(found(run, "neighbours")[0]["neighbours"]) == {"colours-1", "colours-2", "answers"}
     assert not any("near" in sent for sent in calls[4, "train"].sent.values())  # too few are left
     assert set(found(run, "neighbours")[1]["neighbours"]) == set(SITES) - {"colours-1"}
+
+
+def test_a_site_that_only_took_part_in_assign_is_named(recipe, tmp_path, caplog):
+    chosen = settings(assign={"rounds": 1, "tasks": "masked-lm"}, contrast={"loss": False})
+    watch(recipe, tmp_path, chosen | {"rounds": 2}, {(2, "train"): ["east"]})
+    assert "no round has trained their own task: east." in caplog.text
+
+
+def test_a_run_from_a_published_checkpoint_briefs_its_sites_anew(recipe, tmp_path):
+    chosen, repo = settings(assign={"rounds": 1, "tasks": "denoising"}), str(tmp_path / "hub")
+    first = watch(recipe, tmp_path / "first", chosen | {"rounds": 2}, hub={"repo": repo})
+    published = messages.load(tmp_path / "hub" / "1.2.0" / "state.safetensors")["state"]
+    later = watch(recipe, tmp_path / "later", chosen | {"rounds": 3}, hub={"start": repo})
+
+    assert published["synthetic"] is None  # under atc-mixing, it is the sites' own text
+    for site in SITES:
+        sent = later.calls[3, "prepare"].sent[site]
+        np.testing.assert_array_equal(flat(sent["weights"]), flat(first.states[2].models[site]))
+        np.testing.assert_array_equal(
+            flat(sent["briefing"]["decoder"]), flat(first.states[1].spare)
+        )
+    assert len(runs.records(later.out, metric="contrastive_loss")) == len(SITES)
+
+
+def test_a_site_that_is_briefed_again_keeps_its_own_decoder(recipe, tmp_path):
+    class Forgetful(ATC):
+        def round(self, state, fed):
+            return super().round(state.replace(briefed=[]), fed)
+
+    chosen = settings(assign={"rounds": 1, "tasks": "denoising"}, contrast=False) | {"rounds": 3}
+    for kind in (ATC, Forgetful):
+        run = watch(recipe, tmp_path / kind.__name__, chosen, kind=kind)
+    once, twice = (runs.tensors(tmp_path / name, "sites/east") for name in ("ATC", "Forgetful"))
+
+    assert run.calls[3, "average"].sent["east"]["briefing"]["decoder"]
+    torch.testing.assert_close(once, twice, atol=0, rtol=0)
 
 
 def test_without_contrast_the_models_of_assign_are_averaged(recipe, tmp_path):

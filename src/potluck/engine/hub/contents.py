@@ -36,7 +36,7 @@ def write_global(plan: Plan, state: State, round: int, folder: Path) -> None:
         "format": FORMAT,
         "agreed": _digest(plan.agreed),
         "strategy": plan.recipe.strategy.name,
-        "state": vars(without_memories(state)),
+        "state": vars(plan.recipe.strategy.to_publish(without_memories(state))),
     }
     messages.save(contents, folder / GLOBAL_STATE)
 
@@ -79,7 +79,7 @@ def published_state(plan: Plan, fresh: State, repository: Repository, tag: Tag) 
                 f"hub.start: {where} lacks the {name!r} that {plan.recipe.strategy.name} carries "
                 "between rounds, so it cannot go on from there. Use the strategy that wrote it."
             )
-        if isinstance(expected, Weights) and _layout(found[name]) != _layout(expected):
+        if _layout(expected) and _layout(found[name]) != _layout(expected):
             raise InputError(f"hub.start: the {name} of {where} are those of another model.")
     if contents.get("agreed") != _digest(plan.agreed):
         log.warning("%s was trained with other labels or scaling than these sites agree on.", where)

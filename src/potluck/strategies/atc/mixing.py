@@ -30,7 +30,7 @@ class MixingATC(ATC):
     exposes: ClassVar[str] = (
         "The encoder's state for each token of some of your training texts goes to the "
         "coordinator, and mixed with those of other sites to every site. Expect that all of "
-        "them can read those texts."
+        "them, and whoever may download the run's checkpoints, can read those texts."
     )
 
     def equip(self, model: Any) -> None:

@@ -6,6 +6,7 @@ round are clustered, ranked and moved, and a site that is new starts from the me
 average, a row counts once however often a round has seen it.
 """
 
+import logging
 from collections.abc import Mapping
 from functools import partial
 from typing import Annotated, Any, Literal, cast
@@ -15,7 +16,7 @@ from pydantic import Field, field_validator
 from torch import Tensor
 
 from potluck.aggregation.reducers import Gather, Mean
-from potluck.core.errors import InputError
+from potluck.core.errors import InputError, abbreviate
 from potluck.core.messages import Message
 from potluck.core.settings import NonNegative
 from potluck.core.setup import Setup
@@ -28,6 +29,8 @@ from potluck.strategies.atc.pretext import PARTS, PretextLoss
 from potluck.strategies.atc.replies import change_of, fitting, is_count, is_loss, shaped
 from potluck.strategies.atc.settings import AssignSettings, ContrastSettings, Pretext
 from potluck.strategies.atc.synthetic import Synthetic, from_text, model_with, passages
+
+log = logging.getLogger(__name__)
 
 
 class ATC(Strategy):
@@ -80,17 +83,18 @@ class ATC(Strategy):
     def model_for(self, state: State, site: str) -> Weights:
         return _whole(state, site).only(state.weights)
 
+    def to_publish(self, state: State) -> State:
+        """A later run briefs its sites anew, with a synthetic set of its own."""
+        return state.replace(synthetic=None, briefed=[])
+
     def round(self, state: State, fed: Federation) -> State:
         if self.assign and fed.round <= self.assign.rounds:
             return self._assign(self.assign, state, fed)
-        if not self.contrast:
-            return self._average(state, fed)
-        cohort, summaries = fed.sample(), None
-        if self.contrast.loss:
-            state, summaries = self._prepare(self.contrast, state, fed, cohort)
-            cohort = list(summaries)
-        state, updates, examples = self._train(state, fed, cohort, summaries)
-        return self._join_neighbours(self.contrast, state, fed, updates, examples)
+        stage = partial(self._contrast, self.contrast) if self.contrast else self._average
+        state = stage(state, fed)
+        if fed.round == fed.setup.rounds:
+            _warn_of_untrained_tasks(state)
+        return state
 
     def calls(self, step: str) -> bool:
         stages = {
@@ -146,6 +150,14 @@ class ATC(Strategy):
         return Reply(delta=fit.weights - weights, examples=fit.examples)
 
     # Contrast
+
+    def _contrast(self, settings: ContrastSettings, state: State, fed: Federation) -> State:
+        cohort, summaries = fed.sample(), None
+        if settings.loss:
+            state, summaries = self._prepare(settings, state, fed, cohort)
+            cohort = list(summaries)
+        state, updates, examples = self._train(state, fed, cohort, summaries)
+        return self._join_neighbours(settings, state, fed, updates, examples)
 
     def synthesise(self, settings: ContrastSettings, state: State, fed: Federation) -> Synthetic:
         text = passages(settings, fed.setup.root)
@@ -222,7 +234,7 @@ class ATC(Strategy):
         """A site's model, and what it gets once: its decoder from Assign, and the synthetic set."""
         parcel: dict[str, Message] = {"weights": self.model_for(state, site)}
         if site not in state.briefed:
-            decoder = _parts(_whole(state, site), "denoising")
+            decoder = _parts(state.spare | _whole(state, site), "denoising")
             parcel["briefing"] = {"decoder": decoder, "synthetic": state.synthetic}
         return parcel
 
@@ -322,8 +334,19 @@ def _briefed(state: State, sites: Mapping[str, Any]) -> State:
     return state.replace(briefed=sorted({*state.briefed, *sites}))
 
 
+def _warn_of_untrained_tasks(state: State) -> None:
+    assigned = {site for entry in state.clusters for sites in entry["clusters"] for site in sites}
+    if idle := sorted(assigned.difference(state.briefed)):
+        log.warning(
+            "These sites took part only in Assign, so no round has trained their own task: %s. "
+            "Raise rounds, or set personal.finetune.",
+            abbreviate(idle),
+        )
+
+
 def _take_in(site: Site, briefing: Message) -> None:
-    if briefing and briefing["decoder"]:
-        site.private = briefing["decoder"]
+    """A site that is briefed again keeps the decoder that it has trained since."""
+    if briefing and briefing["decoder"] and "has_decoder" not in site.state:
+        site.private, site.state["has_decoder"] = briefing["decoder"], True
     if briefing and briefing["synthetic"]:
         site.state["synthetic"] = briefing["synthetic"]
