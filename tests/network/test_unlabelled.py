@@ -10,10 +10,13 @@ from support.stripes import write_folder, write_sites
 
 import potluck
 from potluck.core import messages
+from potluck.engine.disclosure import passed_on
+from potluck.engine.plan import Plan
 from potluck.engine.recipefile import recipe_from
-from potluck.network.coordinator.inspection import Expectation
+from potluck.network.coordinator.inspection import BadReply, Expectation, measuring_trial
 from potluck.network.site.owner import Owner, read_datasets
 from potluck.network.site.participation import Participation
+from potluck.tasks import pictures
 
 SITES = ("north", "south")
 
@@ -69,6 +72,25 @@ def test_real_sites_match_the_simulation_and_send_no_features(fed, tables, tmp_p
     assert runs.summary(pulled)["metrics"] == pytest.approx(simulated.metrics)
     assert "knn_accuracy" in simulated.metrics
     assert set(map(type, measured)) == {int, float}
+
+
+def test_a_tally_whose_spread_is_no_real_number_is_refused(tables):
+    agreed = {"inputs": pictures.settle("image", {"channels": {"1": 1}}, [8])}
+    trial = measuring_trial(Plan(recipe_from(tables, {}), {}, agreed))
+    tally = {"loss": 9.0, "weight": 2, "freedom": 1, "correct": 0, "voted": 0}
+    fields = {"own": {}, "metrics": {"loss": 4.5, "spread": 1.0}}
+    trial(fields | {"tally": tally | {"scatter": 1.0}})
+    with pytest.raises(BadReply, match="its tally"):
+        trial(fields | {"tally": tally | {"scatter": -1.0}})
+
+
+@pytest.mark.parametrize(
+    ("method", "peers"), [("moco-v2", True), ("moco-v2", False), ("byol", True)]
+)
+def test_owners_are_told_when_a_queue_of_features_is_published(method, peers):
+    task = {"kind": "self-supervised", "method": method}
+    told = passed_on(recipe_from({"task": task, "hub": {"peers": peers}}, {}), "north")
+    assert ("features of up to 4,096" in " ".join(told)) == (peers and method == "moco-v2")
 
 
 def test_a_probe_needs_the_same_encoder_registered_everywhere(federate, tables, tmp_path):

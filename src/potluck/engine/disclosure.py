@@ -41,6 +41,8 @@ def passed_on(recipe: Recipe, site: str | None = None) -> list[str]:
                 "Each site publishes its own copy of the model, with its optimiser and private "
                 "parts."
             )
+        if hub.peers and (keys := getattr(recipe.task, "queue", None)):
+            lines[-1] += f" MoCo's queue is one, with features of up to {keys:,} of its images."
         if hub.peers and site:
             lines[-1] += f" Yours goes to {hub.peer_address(site) or 'a folder on this machine'}."
     if project := recipe.tracking.wandb:

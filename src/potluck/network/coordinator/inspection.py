@@ -163,7 +163,8 @@ def measuring_trial(plan: Plan) -> Trial:
     def trial(fields: Mapping[str, Any]) -> None:
         try:
             (group,) = fields["tally"] if plan.recipe.groups else [None]
-            names = objective.of(group).metrics(fields["tally"]).keys()
+            metrics = objective.of(group).metrics(fields["tally"])
+            names = {name: float(value) for name, value in metrics.items()}.keys()  # none complex
         except Exception:
             raise BadReply("its tally is not one of this task") from None
         if fields["own"].keys() != own or fields["metrics"].keys() - own != names:
