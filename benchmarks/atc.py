@@ -1,4 +1,4 @@
-"""examples/atc.toml four ways, each with the same number of steps at every site.
+"""examples/atc.toml five ways, each with the same number of steps at every site.
 
     python benchmarks/atc.py FOLDER OUT [--seeds 0 1 2] [--jobs N] [--set KEY=VALUE]...
 
@@ -17,15 +17,18 @@ from pathlib import Path
 from statistics import mean
 
 import potluck
-from potluck.engine.recipefile import parse_assignments
+from potluck.engine.recipefile import load_recipe, parse_assignments
 
 RECIPE = Path(__file__).parent.parent / "examples" / "atc.toml"
 SCORES = {"banking": "accuracy", "spam": "accuracy", "answers": "f1", "papers": "rouge_l"}
-# Unlike that of --baselines, this lone site keeps its optimiser between rounds, as the others do.
+NO_ASSIGN = "strategy.assign=false"
+VANILLA = [NO_ASSIGN, "strategy.contrast=false"]
 WAYS = {
-    "alone": ["assign=false", "contrast.neighbours=1", "contrast.loss=false"],
-    "vanilla": ["assign=false", "contrast=false"],
-    "ATC without Assign": ["assign=false"],
+    # Unlike that of --baselines, this lone site keeps its optimiser, as the others do.
+    "alone": [NO_ASSIGN, "strategy.contrast.neighbours=1", "strategy.contrast.loss=false"],
+    "vanilla": VANILLA,
+    "vanilla fine-tuned": [*VANILLA, "personal.finetune={}"],
+    "ATC without Assign": [NO_ASSIGN],
     "ATC": [],
 }
 
@@ -44,9 +47,8 @@ def main() -> None:
         jobs = []
         for seed, way in product(options.seeds, reversed(WAYS)):
             changes = [f"data.root={options.folder.resolve()}", f"seed={seed}", *options.changes]
-            changes += [f"strategy.{change}" for change in WAYS[way]]
             runs[way].append(options.out / f"{way.lower().replace(' ', '-')}-{seed}")
-            jobs.append(processes.submit(train, changes, runs[way][-1]))
+            jobs.append(processes.submit(train, changes + WAYS[way], runs[way][-1]))
         for job in jobs:
             job.result()
 
@@ -63,7 +65,10 @@ def main() -> None:
 
 def train(changes: list[str], out: Path) -> None:
     started = time.process_time()
-    potluck.run(RECIPE, out=out, workers=1, threads=1, **parse_assignments(changes))
+    settings = parse_assignments(changes)
+    if (recipe := load_recipe(RECIPE, settings)).personal.finetune is not None:
+        settings["rounds"] = recipe.rounds - 1  # fine-tuning takes one round's steps
+    potluck.run(RECIPE, out=out, workers=1, threads=1, **settings)
     print(f"{out.name}: {time.process_time() - started:.0f} s of CPU", file=sys.stderr)
 
 
