@@ -78,10 +78,10 @@ def draw(curves):
     for tenth in range(low, high + 1):
         shapes.append(f'<path d="M60 {y(tenth / 10)}h560" stroke="#e4e7ea"/>')
         shapes.append(label(52, y(tenth / 10) + 4, tenth / 10, "end"))
-    for (name, points), colour in zip(curves.items(), COLOURS, strict=True):
+    for line, ((name, points), colour) in enumerate(zip(curves.items(), COLOURS, strict=True)):
         path = " ".join(f"{x(size)},{y(loss)}" for size, loss in points)
         shapes.append(f'<path d="M{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        shapes.append(label(x(points[0][0]), y(points[0][1]) - 8, name, colour=colour))
+        shapes.append(label(620, 72 + 31 * line, name, "end", colour))
     start = (
         '<svg xmlns="http://www.w3.org/2000/svg" width="660" height="305" font-family="sans-serif" '
         'font-size="13"><rect width="100%" height="100%" fill="white"/>'
