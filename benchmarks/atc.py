@@ -17,7 +17,7 @@ from pathlib import Path
 from statistics import mean
 
 import potluck
-from potluck.engine.recipefile import load_recipe, parse_assignments
+from potluck.engine.recipes.reading import load_recipe, parse_assignments
 
 RECIPE = Path(__file__).parent.parent / "examples" / "atc.toml"
 SCORES = {"banking": "accuracy", "spam": "accuracy", "answers": "f1", "papers": "rouge_l"}

@@ -15,7 +15,7 @@ from statistics import median
 import torch
 
 from potluck.engine.devices import Compute, keep_freed_memory
-from potluck.engine.layouts import speed_up_convolutions
+from potluck.engine.training.layouts import speed_up_convolutions
 from potluck.models.settings import ModelSettings
 from potluck.tasks.contract import Batch
 from potluck.tasks.selfsupervised.augmentation import DRAWS

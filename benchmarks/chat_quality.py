@@ -15,10 +15,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import potluck
-from potluck.engine.recipetables import parse_recipe
-from potluck.engine.rounds import silent
-from potluck.engine.trained import TrainedModel
-from potluck.simulation.baselines import Baselines
+from potluck.engine.recipes.parsing import parse_recipe
+from potluck.engine.results.models import TrainedModel
+from potluck.engine.rounds.loop import silent
+from potluck.simulation.baselines.training import Baselines
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import prepare
 

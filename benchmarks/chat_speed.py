@@ -19,10 +19,10 @@ import numpy as np
 import torch
 
 from potluck.engine.devices import Compute, keep_freed_memory
-from potluck.engine.local import Hooks, Trainer
-from potluck.engine.recipetables import parse_recipe
-from potluck.engine.replica import Replica
-from potluck.engine.sitedata import read_source
+from potluck.engine.recipes.parsing import parse_recipe
+from potluck.engine.sites.splits import read_source
+from potluck.engine.training.replica import Replica
+from potluck.engine.training.trainer import Hooks, Trainer
 from potluck.models.padding import pad, padded_inputs
 
 ROWS, BATCH = 32, 8

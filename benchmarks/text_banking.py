@@ -11,9 +11,9 @@ from pathlib import Path
 from statistics import mean
 
 import potluck
-from potluck.engine.recipefile import load_recipe
-from potluck.engine.rounds import silent
-from potluck.simulation.baselines import Baselines
+from potluck.engine.recipes.reading import load_recipe
+from potluck.engine.rounds.loop import silent
+from potluck.simulation.baselines.training import Baselines
 from potluck.simulation.machine import Machines
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import prepare

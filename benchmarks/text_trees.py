@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from potluck.data.rows import Rows
 from potluck.data.settings import DataSettings
-from potluck.engine.sitedata import drop_unlabelled, make_site, read_source, split_rows
+from potluck.engine.sites.splits import drop_unlabelled, make_site, read_source, split_rows
 from potluck.tasks.text.chat import Chat
 
 SEEDS = 200

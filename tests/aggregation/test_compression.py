@@ -6,7 +6,7 @@ from torch import nn
 
 import potluck
 from potluck.aggregation.codecs import codec
-from potluck.engine.visit import Visit
+from potluck.engine.sites.visit import Visit
 from potluck.strategies.fedavg import FedAvg
 
 LOCAL = {"lr": 0.05, "batch_size": 16, "momentum": 0}

@@ -11,9 +11,9 @@ from support.saboteurs import Saboteurs
 import potluck
 from potluck.aggregation.contributions import copies
 from potluck.cli.scores import scores
-from potluck.engine.attendance import NoReplies
+from potluck.engine.rounds.attendance import NoReplies
 from potluck.engine.scoring import Scoring
-from potluck.engine.visit import Visit
+from potluck.engine.sites.visit import Visit
 from potluck.strategies.fedavg import FedAvg
 
 LOCAL = {"lr": 0.05, "batch_size": 16, "momentum": 0}

@@ -18,8 +18,9 @@ from potluck.aggregation.secure.vectors import Wrapping, add_mask
 from potluck.core.errors import RunError
 from potluck.core.steps import Reply
 from potluck.core.weights import Weights
-from potluck.engine.attendance import NoReplies
-from potluck.engine.evaluation import EvaluateSettings, Evaluation
+from potluck.engine.evaluation.measuring import Evaluation
+from potluck.engine.evaluation.settings import EvaluateSettings
+from potluck.engine.rounds.attendance import NoReplies
 from potluck.engine.secure.answers import Checked, MaskedVectors
 from potluck.engine.secure.sites import KEPT
 

@@ -15,9 +15,9 @@ from potluck.aggregation.settings import (
 )
 from potluck.data.partitions import Partition
 from potluck.data.settings import DataSettings
-from potluck.engine.evaluation import EvaluateSettings
-from potluck.engine.local import LocalSettings
-from potluck.engine.recipe import Recipe
+from potluck.engine.evaluation.settings import EvaluateSettings
+from potluck.engine.recipes.recipe import Recipe
+from potluck.engine.training.settings import LocalSettings
 from potluck.strategies import STRATEGIES
 from potluck.strategies.atc.settings import AssignSettings, ContrastSettings
 

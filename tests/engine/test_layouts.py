@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from potluck.engine.devices import Compute
-from potluck.engine.layouts import speed_up_convolutions
+from potluck.engine.training.layouts import speed_up_convolutions
 from potluck.models.networks.lenet import LeNet
 from potluck.models.networks.resnet import Block
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import potluck
 from potluck import InputError, Mean, Reply, Strategy, Weights, step
-from potluck.engine.sitemodels import site_folder
+from potluck.engine.results.site_models import site_folder
 from potluck.strategies.fedavg import FedAvg
 from potluck.strategies.products import averaging_products
 

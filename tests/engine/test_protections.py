@@ -44,7 +44,7 @@ class Offset(Protection):
 
 
 def protect(monkeypatch, protection):
-    for module in ("host", "rounds", "protections"):
+    for module in ("sites.host", "rounds.loop", "protections"):
         monkeypatch.setattr(f"potluck.engine.{module}.protections_of", lambda _: [protection])
 
 

@@ -8,7 +8,7 @@ from support.stripes import write_sites
 
 import potluck
 from potluck import InputError
-from potluck.engine.recipefile import MAX_RECIPE_BYTES, load_recipe, parse_assignments
+from potluck.engine.recipes.reading import MAX_RECIPE_BYTES, load_recipe, parse_assignments
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 LEAST = '[task]\nkind = "classification"\nlabel = "état"\n'

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import potluck
-from potluck.engine.evaluation import EvaluateSettings
-from potluck.engine.reports import fairness, report
+from potluck.engine.evaluation.settings import EvaluateSettings
+from potluck.engine.evaluation.spread import fairness, report
 
 FORMS = ["raw", "avg", "weighted_avg", "group_avg", "fairness"]
 EVERY_FORM = EvaluateSettings(report=FORMS, groups={"left": ["a", "b"], "right": ["c", "d"]})

@@ -11,7 +11,7 @@ from support import lines, runs
 from support.clinics import patients, write_csv
 
 import potluck
-from potluck.engine import runfolder
+from potluck.engine.results import folder as runfolder
 
 
 @pytest.fixture

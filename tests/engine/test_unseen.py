@@ -13,7 +13,7 @@ from torch.utils.data import TensorDataset
 
 import potluck
 from potluck.core.errors import InputError
-from potluck.engine.sitemodels import open_model
+from potluck.engine.results.site_models import open_model
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "scaffold", "fedadam"])

@@ -12,7 +12,7 @@ from support.federation import USUAL, until
 from support.runs import summary
 
 from potluck.core.errors import InputError
-from potluck.engine.recipefile import recipe_from
+from potluck.engine.recipes.reading import recipe_from
 from potluck.network.bundles import Bundle
 from potluck.network.coordinator.members import OPERATOR
 from potluck.network.site.owner import Owner

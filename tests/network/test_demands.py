@@ -10,10 +10,10 @@ from potluck.core import messages
 from potluck.core.errors import InputError, RunError
 from potluck.core.progress import Goal
 from potluck.engine.calls import Call, Errand
-from potluck.engine.checkpoints import Checkpoints
-from potluck.engine.overseeing import Overseer
 from potluck.engine.privacy.protection import SPENT
-from potluck.engine.recipefile import recipe_from
+from potluck.engine.recipes.reading import recipe_from
+from potluck.engine.results.checkpoints import Checkpoints
+from potluck.engine.training.overseer import Overseer
 from potluck.network.site.demands import Demands
 from potluck.network.site.explanation import explain
 from potluck.network.site.outbox import Outbox

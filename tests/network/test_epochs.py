@@ -10,7 +10,7 @@ from support.federation import until
 from support.runs import model_bytes
 
 from potluck.cli.statuses import describe
-from potluck.engine.overseeing import Dropped
+from potluck.engine.training.overseer import Dropped
 from potluck.network.coordinator import epochs
 from potluck.network.site.ledger import read_sent
 from potluck.network.site.reporter import Reporter

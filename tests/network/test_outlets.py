@@ -12,7 +12,7 @@ from support.offline import wandb_history, wandb_offline
 from support.runs import model_bytes
 
 import potluck
-from potluck.engine.overseeing import Dropped
+from potluck.engine.training.overseer import Dropped
 from potluck.network.site.relay import Relay
 from potluck.tracking import wandbpeers
 

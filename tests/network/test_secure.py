@@ -15,9 +15,9 @@ from support.runs import model_bytes, records, summary, tensors
 import potluck
 from potluck.core import messages
 from potluck.core.errors import RunError
-from potluck.engine import host
-from potluck.engine.checkpoints import Checkpoints
+from potluck.engine.results.checkpoints import Checkpoints
 from potluck.engine.secure.journal import Journal
+from potluck.engine.sites import host
 from potluck.network.connection import Connection
 from potluck.network.coordinator.inspection import Expectation
 from potluck.network.identity import fingerprint

@@ -10,9 +10,9 @@ from support.stripes import write_folder, write_sites
 
 import potluck
 from potluck.core import messages
-from potluck.engine.disclosure import passed_on
-from potluck.engine.plan import Plan
-from potluck.engine.recipefile import recipe_from
+from potluck.engine.recipes.disclosure import passed_on
+from potluck.engine.recipes.reading import recipe_from
+from potluck.engine.rounds.plan import Plan
 from potluck.network.coordinator.inspection import BadReply, Expectation, measuring_trial
 from potluck.network.site.owner import Owner, read_datasets
 from potluck.network.site.participation import Participation

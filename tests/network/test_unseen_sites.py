@@ -8,7 +8,7 @@ from support.clinics import SIZES, patients
 from support.federation import until
 from support.runs import records, summary
 
-from potluck.engine.sitemodels import open_model
+from potluck.engine.results.site_models import open_model
 from potluck.network.site.explanation import explain
 from potluck.network.site.ledger import read_sent
 from potluck.network.site.policy import read_policy

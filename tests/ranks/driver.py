@@ -6,8 +6,8 @@ from pathlib import Path
 
 from potluck.cli.launching import run_on_ranks
 from potluck.core.errors import PotluckError
-from potluck.engine import sharding
-from potluck.engine.recipetables import parse_recipe
+from potluck.engine.recipes.parsing import parse_recipe
+from potluck.engine.torchrun import sharding
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import simulate
 

@@ -129,7 +129,7 @@ def test_both_paths_give_the_same_weights_losses_and_bytes(name, sizes, local, s
 
 
 def no_warnings_of_falling_back():
-    return mock.patch("potluck.simulation.runner.log.warning", side_effect=AssertionError)
+    return mock.patch("potluck.simulation.backends.runner.log.warning", side_effect=AssertionError)
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ import potluck
 from potluck import InputError, RunError, Weights
 from potluck.core import messages
 from potluck.core.strategy import Gradient
-from potluck.engine.visit import Visit
-from potluck.simulation.inprocess import InProcess
+from potluck.engine.sites.visit import Visit
+from potluck.simulation.backends.inprocess import InProcess
 from potluck.strategies.pgfed import PGFed
 
 

@@ -6,7 +6,7 @@ import tomllib
 from functools import cached_property
 
 from potluck.core.errors import PotluckError
-from potluck.engine.recipefile import recipe_from
+from potluck.engine.recipes.reading import recipe_from
 from potluck.network.client import Runs
 from potluck.network.coordinator.members import OPERATOR
 from potluck.network.coordinator.server import Service, Serving

@@ -7,7 +7,7 @@ from potluck.aggregation.reducers import Mean, Sum
 from potluck.core import messages
 from potluck.core.steps import Reply, step
 from potluck.engine.calls import Answers, Note
-from potluck.engine.federation import Round
+from potluck.engine.rounds.federation import Round
 from potluck.engine.secure.sites import Secure
 
 EXCHANGES = ["step", "deal", "survey", "confirm survey", "unmask survey"]

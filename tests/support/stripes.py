@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from potluck.engine.recipefile import overlay
+from potluck.engine.recipes.reading import overlay
 
 ENCODER = """
 from torch import nn

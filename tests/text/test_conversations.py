@@ -12,8 +12,8 @@ from tasks.harness import rows
 
 from potluck.core.errors import CellError, InputError
 from potluck.data.settings import DataSettings
-from potluck.engine.recipetables import parse_recipe
-from potluck.engine.sitedata import make_site
+from potluck.engine.recipes.parsing import parse_recipe
+from potluck.engine.sites.splits import make_site
 from potluck.simulation.population import read_population
 from potluck.tasks.text.chat import Chat
 

@@ -6,7 +6,7 @@ from text.tiny import make_tokenizer, prepared, shown
 
 from potluck.core.errors import InputError
 from potluck.data.conversations import Message
-from potluck.engine.sitedata import SiteData
+from potluck.engine.sites.data import SiteData
 from potluck.tasks.text.dialogue import Dialogue
 
 CHAT = {"kind": "chat", "prompt": "q", "answer": "a"}

@@ -12,8 +12,8 @@ from tokenizers import normalizers
 
 from potluck.core import messages
 from potluck.core.errors import InputError
-from potluck.engine.recipefile import load_recipe
-from potluck.engine.trained import TrainedModel
+from potluck.engine.recipes.reading import load_recipe
+from potluck.engine.results.models import TrainedModel
 from potluck.network.coordinator.roster import turn
 from potluck.network.recipes import ReceivedRecipe
 from potluck.network.site import ownmodel

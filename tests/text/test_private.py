@@ -8,9 +8,9 @@ import transformers
 from peft import PeftModel
 
 import potluck
-from potluck.engine.host import Host
 from potluck.engine.privacy import clipping, secrecy
-from potluck.engine.recipefile import recipe_from
+from potluck.engine.recipes.reading import recipe_from
+from potluck.engine.sites.host import Host
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import prepare
 

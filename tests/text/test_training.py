@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from potluck.core.errors import InputError
 from potluck.core.weights import Weights
-from potluck.engine.local import Hooks
+from potluck.engine.training.trainer import Hooks
 from potluck.models import memory, packing
 from potluck.models.padding import similar_lengths
 from potluck.strategies.products import merge

@@ -8,9 +8,9 @@ from tasks.harness import agree
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from potluck.engine.devices import Compute
-from potluck.engine.local import Trainer
-from potluck.engine.recipetables import parse_recipe
-from potluck.engine.replica import Replica
+from potluck.engine.recipes.parsing import parse_recipe
+from potluck.engine.training.replica import Replica
+from potluck.engine.training.trainer import Trainer
 
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role }}:{{ m.content | trim }}</s>\n{% endfor %}"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from potluck.core.errors import RunError
-from potluck.engine.recipefile import recipe_from
+from potluck.engine.recipes.reading import recipe_from
 from potluck.network.client import Runs
 from potluck.network.home import Home
 from potluck.network.protocol import RunStatus

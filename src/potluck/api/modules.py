@@ -15,8 +15,9 @@ from potluck.core import messages
 from potluck.core.errors import InputError
 from potluck.core.usercode import describe_callable
 from potluck.engine.devices import CPU, seed_globals
-from potluck.engine.recipe import Recipe
-from potluck.engine.sitedata import COMMON_TEST, SiteData, split_indices
+from potluck.engine.recipes.recipe import Recipe
+from potluck.engine.sites.data import COMMON_TEST, SiteData
+from potluck.engine.sites.splits import split_indices
 from potluck.models.settings import ModelSettings
 from potluck.simulation.population import Population
 from potluck.tasks.contract import Agreement, Objective, Task

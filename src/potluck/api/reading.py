@@ -24,7 +24,7 @@ def predict(
     **settings: Any,
 ) -> pa.Table:
     """One row of predictions for each row of a file, from the last model, the best, or a site's."""
-    from potluck.engine.sitemodels import open_model  # which imports PyTorch
+    from potluck.engine.results.site_models import open_model  # which imports PyTorch
 
     model = open_model(Path(run), best, site)
     return model.predict(model.read(os.fspath(path), settings))

@@ -13,11 +13,11 @@ from torch import nn
 from potluck.api.modules import Datasets, OwnModule, own_population
 from potluck.core.errors import InputError
 from potluck.engine.devices import borrowed_process
-from potluck.engine.local import OptimizerFactory
-from potluck.engine.plan import Plan
-from potluck.engine.recipefile import overlay, recipe_from
-from potluck.engine.recipetables import parse_recipe
-from potluck.engine.sitemodels import open_model
+from potluck.engine.recipes.parsing import parse_recipe
+from potluck.engine.recipes.reading import overlay, recipe_from
+from potluck.engine.results.site_models import open_model
+from potluck.engine.rounds.plan import Plan
+from potluck.engine.training.settings import OptimizerFactory
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import simulate
 from potluck.tasks.custom import Loss

@@ -19,7 +19,7 @@ def chat(
 ) -> None:
     """Talk to a run's language model. Each line that you type, or pipe in, is a message."""
     from potluck.data.conversations import Message
-    from potluck.engine.sitemodels import open_model
+    from potluck.engine.results.site_models import open_model
     from potluck.tracking.terminal import results, text
 
     reply = open_model(run, best, site).writer

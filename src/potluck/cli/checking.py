@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, cast
 
 from potluck.core.errors import abbreviate
-from potluck.engine.host import Host
-from potluck.engine.plan import Plan
-from potluck.engine.recipe import Recipe
-from potluck.engine.sitedata import SPLITS
+from potluck.engine.recipes.recipe import Recipe
+from potluck.engine.rounds.plan import Plan
+from potluck.engine.sites.data import SPLITS
+from potluck.engine.sites.host import Host
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import prepare
 from potluck.tasks.contract import Objective

@@ -16,8 +16,8 @@ from potluck.core.errors import InputError
 from potluck.data.images import is_image
 from potluck.data.readers import ReadSettings, source_path
 from potluck.data.rows import Rows, fold
-from potluck.engine.recipefile import overlay, read_without_recipe
-from potluck.engine.recipetables import parse_recipe
+from potluck.engine.recipes.parsing import parse_recipe
+from potluck.engine.recipes.reading import overlay, read_without_recipe
 from potluck.tasks import TASKS
 from potluck.tracking.terminal import notify, say
 

@@ -10,8 +10,8 @@ def has_other_ranks() -> bool:
 
 
 def run_on_ranks(command: Callable[[], Any]) -> None:
-    from potluck.engine.ranks import Ranks
-    from potluck.engine.team import follow, leading
+    from potluck.engine.torchrun.ranks import Ranks
+    from potluck.engine.torchrun.team import follow, leading
     from potluck.network.site.participation import read_again as read_site
     from potluck.simulation.simulate import read_again as read_population
 

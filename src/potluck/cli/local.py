@@ -52,7 +52,7 @@ def init(
 ) -> None:
     """Look at data files, and write a commented recipe for them."""
     from potluck.cli.drafting import write_recipe
-    from potluck.engine.recipefile import overlay, parse_assignments
+    from potluck.engine.recipes.reading import overlay, parse_assignments
 
     given = parse_assignments(changes or [])
     if label:
@@ -69,7 +69,7 @@ def check(
 ) -> None:
     """Read all of a recipe's data and report on it, without training."""
     from potluck.cli.checking import check_recipe
-    from potluck.engine.recipefile import load_recipe, parse_assignments
+    from potluck.engine.recipes.reading import load_recipe, parse_assignments
 
     check_recipe(load_recipe(recipe, parse_assignments(changes or [])), as_json)
 
@@ -137,7 +137,7 @@ def export(
     merge: Merge = False,
 ) -> None:
     """Copy a run's model, with all that is needed to use it without Potluck."""
-    from potluck.engine.sitemodels import open_model
+    from potluck.engine.results.site_models import open_model
     from potluck.tracking.terminal import say
 
     open_model(run, best, site).export(folder, merge)
@@ -160,7 +160,7 @@ def _importing() -> Iterator[None]:
 
 def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> None:
     with _importing():
-        from potluck.engine.recipefile import load_recipe, parse_assignments
+        from potluck.engine.recipes.reading import load_recipe, parse_assignments
         from potluck.simulation.population import read_population
         from potluck.simulation.simulate import simulate
         from potluck.tracking.outcome import show_outcome
@@ -173,7 +173,7 @@ def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> None
 
 
 def _rehearse(path: Path, out: Path, changes: list[str]) -> None:
-    from potluck.engine.recipefile import load_recipe, parse_assignments
+    from potluck.engine.recipes.reading import load_recipe, parse_assignments
     from potluck.network.rehearsal import rehearse
     from potluck.simulation.machine import Machines
     from potluck.simulation.population import read_population

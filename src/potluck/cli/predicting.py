@@ -11,8 +11,8 @@ import pyarrow.parquet as pq
 
 from potluck.core import disk
 from potluck.core.errors import InputError
-from potluck.engine.recipefile import parse_reading
-from potluck.engine.sitemodels import open_model
+from potluck.engine.recipes.reading import parse_reading
+from potluck.engine.results.site_models import open_model
 from potluck.tracking.terminal import notify
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")

@@ -53,7 +53,7 @@ def submit(
     home: HomePath = None,
 ) -> None:
     """Ask the sites to run a recipe, and print the run's id."""
-    from potluck.engine.recipefile import load_recipe, parse_assignments
+    from potluck.engine.recipes.reading import load_recipe, parse_assignments
     from potluck.tracking.terminal import notify
 
     runs = _runs(home)

@@ -9,12 +9,13 @@ from potluck.core.messages import Message
 from potluck.core.steps import Reply
 from potluck.data.fingerprints import fingerprint
 from potluck.engine.calls import Call, Errand, step_name
-from potluck.engine.sitedata import SiteData, drop_unlabelled, read_source
-from potluck.engine.sitestates import SiteStates
+from potluck.engine.sites.data import SiteData
+from potluck.engine.sites.splits import drop_unlabelled, read_source
+from potluck.engine.sites.states import SiteStates
 from potluck.tasks.contract import Agreement
 
 if TYPE_CHECKING:
-    from potluck.engine.recipe import Recipe
+    from potluck.engine.recipes.recipe import Recipe
 
 _NAME = "(coordinator)"
 
@@ -28,8 +29,8 @@ class HeldOut:
 
     def adopt(self, agreed: Agreement) -> None:
         # A host builds the protections, one of which holds this.
-        from potluck.engine.host import Host
         from potluck.engine.protections import unprotected
+        from potluck.engine.sites.host import Host
 
         scores = {"contributions": self._recipe.contributions}
         recipe = unprotected(self._recipe).model_copy(update=scores)

@@ -13,7 +13,7 @@ from potluck.core.errors import InputError
 from potluck.core.messages import Message
 from potluck.core.strategy import State
 from potluck.engine.calls import declaration
-from potluck.engine.evaluation import Evaluation
+from potluck.engine.evaluation.measuring import Evaluation
 from potluck.engine.privacy.coverage import check_coverage
 from potluck.engine.privacy.records import RecordPrivacy
 from potluck.engine.privacy.sites import SitePrivacy
@@ -22,7 +22,7 @@ from potluck.engine.secure import refusals
 from potluck.engine.secure.sites import Secure
 
 if TYPE_CHECKING:
-    from potluck.engine.recipe import Recipe
+    from potluck.engine.recipes.recipe import Recipe
 
 Memories = dict[str, dict[str, Message]]
 """What each protection keeps at the coordinator, by its name."""

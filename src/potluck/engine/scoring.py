@@ -26,14 +26,14 @@ from potluck.core.errors import InputError, suggest
 from potluck.core.messages import Message
 from potluck.core.steps import Outcome, Reply, step
 from potluck.core.weights import Weights
-from potluck.engine.attendance import NoReplies
 from potluck.engine.devices import seed_globals
 from potluck.engine.heldout import HeldOut
+from potluck.engine.rounds.attendance import NoReplies
 from potluck.tasks.contract import Agreement, Objective
 
 if TYPE_CHECKING:
-    from potluck.engine.recipe import Recipe
-    from potluck.engine.visit import Visit
+    from potluck.engine.recipes.recipe import Recipe
+    from potluck.engine.sites.visit import Visit
 
 log = logging.getLogger(__name__)
 

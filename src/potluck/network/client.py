@@ -22,7 +22,7 @@ from potluck.network.orders import Order, SignedOrder
 from potluck.network.protocol import ENDED, Blob, Offer, RunStatus, validate
 
 if TYPE_CHECKING:
-    from potluck.engine.recipe import Recipe
+    from potluck.engine.recipes.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +43,7 @@ class Runs:
         return self.connection.ask("GET", "/datasets", list[Offer])
 
     def submit(self, recipe: "Recipe", code_readers: Sequence[str] = ()) -> str:
-        from potluck.engine.unseen import name_unseen
+        from potluck.engine.evaluation.unseen import name_unseen
         from potluck.network.grouping import datasets_of, with_members
         from potluck.network.recipes import base_model_folder, pack_recipe  # which imports PyTorch
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from potluck.core.errors import InputError
-from potluck.engine.recipe import Recipe
+from potluck.engine.recipes.recipe import Recipe
 from potluck.network.orders import Order
 
 

@@ -12,7 +12,7 @@ from pydantic import BaseModel, ValidationError
 
 from potluck.core import disk
 from potluck.core.errors import InputError
-from potluck.engine.stored import FORMAT, read_stored
+from potluck.core.formats import FORMAT, read_stored
 from potluck.network.connection import Connection
 from potluck.network.identity import Address, Invitation, Key, check_url, make_private
 from potluck.network.protocol import Member, Name, Role, Wire

@@ -17,8 +17,8 @@ from potluck.core.usercode import is_reference, reference_path
 from potluck.data.rows import fold
 from potluck.engine.hub.settings import SCHEME
 from potluck.engine.privacy.accounting import require_accountant
-from potluck.engine.recipe import Recipe
-from potluck.engine.recipetables import parse_recipe
+from potluck.engine.recipes.parsing import parse_recipe
+from potluck.engine.recipes.recipe import Recipe
 from potluck.models.blueprint import NETWORKS
 from potluck.network.bundles import Bundle
 from potluck.network.grouping import require_datasets_of

@@ -15,11 +15,11 @@ import pyarrow.parquet as pq
 from potluck.core.errors import InputError, RunError
 from potluck.data.readers import ReadSettings, source_path
 from potluck.data.settings import DataSettings
-from potluck.engine.checkpoints import Record
-from potluck.engine.recipe import Recipe
-from potluck.engine.rounds import Progress
-from potluck.engine.sitedata import COMMON_TEST, SiteData
-from potluck.engine.sitemodels import SITES, site_folder
+from potluck.engine.recipes.recipe import Recipe
+from potluck.engine.results.checkpoints import Record
+from potluck.engine.results.site_models import SITES, site_folder
+from potluck.engine.rounds.loop import Progress
+from potluck.engine.sites.data import COMMON_TEST, SiteData
 from potluck.network.client import Runs
 from potluck.network.connection import Unreachable
 from potluck.network.coordinator.members import OPERATOR

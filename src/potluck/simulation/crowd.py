@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from potluck.data.rows import Indices, Rows
-from potluck.engine.host import LazySites
-from potluck.engine.sitedata import SPLITS, Census, Counts, SiteData
+from potluck.engine.sites.data import SPLITS, Census, Counts, SiteData
+from potluck.engine.sites.host import LazySites
 from potluck.tasks.contract import Examples, Objective
 from potluck.tasks.objective import SupervisedObjective, TensorExamples
 

@@ -12,13 +12,13 @@ import torch
 from potluck.core.errors import InputError
 from potluck.engine.calls import Backend
 from potluck.engine.devices import cores, default_threads
-from potluck.engine.host import Host
-from potluck.engine.plan import Plan
+from potluck.engine.rounds.plan import Plan
+from potluck.engine.sites.host import Host
+from potluck.simulation.backends.inprocess import InProcess
+from potluck.simulation.backends.workers import Workers, can_fork
 from potluck.simulation.cluster.backend import Cluster
 from potluck.simulation.cluster.connection import connected, node_resources, share_cluster
 from potluck.simulation.cohort.path import Route
-from potluck.simulation.inprocess import InProcess
-from potluck.simulation.workers import Workers, can_fork
 
 # Rough costs on one core. They only have to tell jobs of milliseconds from jobs of seconds.
 SECONDS_PER_STEP = 3e-4

@@ -9,11 +9,10 @@ from potluck.data.fingerprints import fingerprint
 from potluck.data.groups import Groups
 from potluck.data.partitions import Partition
 from potluck.data.rows import Indices, Rows, fold
-from potluck.engine.groups import require_one_group_each
-from potluck.engine.recipe import Recipe
-from potluck.engine.sitedata import (
-    COMMON_TEST,
-    SiteData,
+from potluck.engine.recipes.groups import require_one_group_each
+from potluck.engine.recipes.recipe import Recipe
+from potluck.engine.sites.data import COMMON_TEST, SiteData
+from potluck.engine.sites.splits import (
     add_split,
     drop_unlabelled,
     limit_rows,

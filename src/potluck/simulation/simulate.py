@@ -9,26 +9,26 @@ import torch
 
 from potluck.core.errors import InputError
 from potluck.engine.devices import keep_freed_memory
-from potluck.engine.host import Host
-from potluck.engine.plan import Plan, rows_in
-from potluck.engine.planning import make_plan
-from potluck.engine.recipe import Recipe
-from potluck.engine.rounds import Coordinator, Progress, silent
-from potluck.engine.runfolder import RunFolder
-from potluck.engine.sitedata import SiteData
-from potluck.engine.sitemodels import save_site_models
-from potluck.engine.sitestates import SiteStates
-from potluck.engine.summary import Summary
-from potluck.engine.team import Source, Team, make_host, threads_per_rank
-from potluck.engine.unseen import name_unseen, unseen_names
-from potluck.simulation.baselines import Baselines, batches_a_round
+from potluck.engine.evaluation.unseen import name_unseen, unseen_names
+from potluck.engine.recipes.recipe import Recipe
+from potluck.engine.results.folder import RunFolder
+from potluck.engine.results.site_models import save_site_models
+from potluck.engine.results.summary import Summary
+from potluck.engine.rounds.loop import Coordinator, Progress, silent
+from potluck.engine.rounds.plan import Plan, rows_in
+from potluck.engine.rounds.planning import make_plan
+from potluck.engine.sites.data import SiteData
+from potluck.engine.sites.host import Host
+from potluck.engine.sites.states import SiteStates
+from potluck.engine.torchrun.team import Source, Team, make_host, threads_per_rank
+from potluck.simulation.backends.inprocess import InProcess
+from potluck.simulation.baselines.groups import group_baselines
+from potluck.simulation.baselines.tables import LoneTables
+from potluck.simulation.baselines.training import Baselines, batches_a_round
 from potluck.simulation.cohort.path import Route
 from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND
 from potluck.simulation.crowd import Crowd
-from potluck.simulation.groupbaselines import group_baselines
-from potluck.simulation.inprocess import InProcess
-from potluck.simulation.labelmix import count_labels
-from potluck.simulation.lonetables import LoneTables
+from potluck.simulation.labels import count_labels
 from potluck.simulation.machine import Machines, Share
 from potluck.simulation.population import Population, read_population
 from potluck.tracking.outlets import Outlets

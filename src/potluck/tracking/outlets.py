@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from potluck.core.strategy import State
-from potluck.engine.checkpoints import Checkpoints, Record
-from potluck.engine.plan import Plan
-from potluck.engine.rounds import Progress
-from potluck.engine.runfolder import RunFolder
+from potluck.engine.results.checkpoints import Checkpoints, Record
+from potluck.engine.results.folder import RunFolder
+from potluck.engine.rounds.loop import Progress
+from potluck.engine.rounds.plan import Plan
 from potluck.tracking.publishing import Publishing
 from potluck.tracking.trackers import MOST_SITES, Feeder, TensorBoard, Tracker
 from potluck.tracking.wandbruns import WandB

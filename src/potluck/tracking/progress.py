@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from potluck.engine.checkpoints import Record
+from potluck.engine.results.checkpoints import Record
 from potluck.tracking.terminal import notices, notify
 
 SECONDS_BETWEEN_LINES = 10

@@ -8,13 +8,13 @@ from pathlib import Path
 
 from potluck.core.errors import InputError
 from potluck.core.strategy import State
-from potluck.engine.checkpoints import Checkpoints
 from potluck.engine.hub.contents import find_start, published_state, write_global
 from potluck.engine.hub.publisher import Publisher
 from potluck.engine.hub.repositories import InFolder, NoRepository, Unavailable, open_repository
 from potluck.engine.hub.settings import HubSettings
 from potluck.engine.hub.tags import Tag
-from potluck.engine.plan import Plan
+from potluck.engine.results.checkpoints import Checkpoints
+from potluck.engine.rounds.plan import Plan
 
 log = logging.getLogger(__name__)
 

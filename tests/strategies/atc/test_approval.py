@@ -9,7 +9,7 @@ from support.federation import SUBMITTER, USUAL, Federation
 from support.groups import write_groups
 
 from potluck.core.errors import InputError
-from potluck.engine.recipefile import load_recipe
+from potluck.engine.recipes.reading import load_recipe
 from potluck.network.recipes import Allowed, ReceivedRecipe
 from potluck.network.site.explanation import explain
 from potluck.network.site.owner import Owner, read_datasets

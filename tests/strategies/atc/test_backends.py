@@ -14,7 +14,7 @@ from support.deployment import Deployment, wait_until
 
 import potluck
 from potluck.cli.main import main
-from potluck.engine.recipefile import load_recipe
+from potluck.engine.recipes.reading import load_recipe
 from potluck.network.protocol import RIGHTS
 from potluck.network.site.owner import Owner, read_datasets
 from potluck.strategies import STRATEGIES

@@ -11,16 +11,16 @@ from torch import Tensor
 
 from potluck.core import messages
 from potluck.core.errors import InputError, suggest
+from potluck.core.formats import FORMAT
 from potluck.core.messages import Message
 from potluck.core.strategy import State
 from potluck.core.weights import Weights
 from potluck.engine.hub.repositories import Repository, open_repository
 from potluck.engine.hub.settings import split_start
 from potluck.engine.hub.tags import Tag
-from potluck.engine.plan import Plan
 from potluck.engine.protections import without_memories
-from potluck.engine.stored import FORMAT
-from potluck.engine.trained import save_model
+from potluck.engine.results.models import save_model
+from potluck.engine.rounds.plan import Plan
 from potluck.tasks.contract import Agreement
 
 log = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ from potluck.engine.privacy.settings import PrivacySettings
 from potluck.engine.privacy.training import INSTEAD_OF_BATCH_NORM
 
 if TYPE_CHECKING:
-    from potluck.engine.recipe import Recipe
+    from potluck.engine.recipes.recipe import Recipe
 
 _OR_SITE = 'or set privacy.unit = "site".'
 _BEYOND_RECORDS = {

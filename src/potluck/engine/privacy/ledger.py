@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field, ValidationError
 
 from potluck.core import disk
 from potluck.core.errors import InputError, RunError
+from potluck.core.formats import FORMAT
 from potluck.engine.privacy.accounting import Spend, epsilon, merged
 from potluck.engine.privacy.settings import Unit
-from potluck.engine.stored import FORMAT
 
 
 class StoredSpend(BaseModel, extra="forbid"):

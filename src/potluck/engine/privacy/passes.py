@@ -15,7 +15,6 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from potluck.data.groups import Groups
 from potluck.data.rows import Indices
-from potluck.engine.local import Trainer
 from potluck.engine.privacy.clipping import (
     Layout,
     Loss,
@@ -25,6 +24,7 @@ from potluck.engine.privacy.clipping import (
     one_by_one,
     zero_sums,
 )
+from potluck.engine.training.trainer import Trainer
 from potluck.models import packing
 from potluck.tasks.contract import Batch
 from potluck.tasks.custom import DatasetObjective

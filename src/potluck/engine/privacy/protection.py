@@ -19,7 +19,6 @@ from potluck.aggregation.protection import (
 from potluck.core.messages import Message
 from potluck.core.steps import Outcome, Reply
 from potluck.core.strategy import Site
-from potluck.engine.attendance import draw_cohort
 from potluck.engine.privacy.accounting import (
     Spend,
     as_json,
@@ -30,11 +29,12 @@ from potluck.engine.privacy.accounting import (
 )
 from potluck.engine.privacy.ledger import Ledger
 from potluck.engine.privacy.settings import PrivacySettings
+from potluck.engine.rounds.attendance import draw_cohort
 
 if TYPE_CHECKING:
-    from potluck.engine.federation import Round
-    from potluck.engine.recipe import Recipe
-    from potluck.engine.visit import Visit
+    from potluck.engine.recipes.recipe import Recipe
+    from potluck.engine.rounds.federation import Round
+    from potluck.engine.sites.visit import Visit
 
 log = logging.getLogger(__name__)
 

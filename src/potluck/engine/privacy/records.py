@@ -10,19 +10,19 @@ from potluck.core.messages import Message
 from potluck.core.steps import Reply
 from potluck.data.groups import Groups
 from potluck.engine.devices import Compute
-from potluck.engine.local import Trainer
 from potluck.engine.privacy.accounting import as_json
 from potluck.engine.privacy.passes import Records
 from potluck.engine.privacy.protection import Account, Privacy
 from potluck.engine.privacy.training import PrivateTrainer, Turn, refusal, sampling
-from potluck.engine.ranks import Ranks
-from potluck.engine.replica import Replica
+from potluck.engine.torchrun.ranks import Ranks
+from potluck.engine.training.replica import Replica
+from potluck.engine.training.trainer import Trainer
 from potluck.tasks.contract import Objective, Task
 from potluck.tasks.text.objective import TextObjective
 
 if TYPE_CHECKING:
-    from potluck.engine.recipe import Recipe
-    from potluck.engine.visit import Visit
+    from potluck.engine.recipes.recipe import Recipe
+    from potluck.engine.sites.visit import Visit
 
 
 def make_trainer(

@@ -19,7 +19,7 @@ from potluck.engine.privacy.accounting import calibrate
 from potluck.engine.privacy.protection import Account, Privacy
 
 if TYPE_CHECKING:
-    from potluck.engine.visit import Visit
+    from potluck.engine.sites.visit import Visit
 
 _FEWEST = "potluck.fewest"
 

@@ -19,11 +19,12 @@ from potluck.core.errors import CellError
 from potluck.core.strategy import Fit, Iteration
 from potluck.core.weights import Weights
 from potluck.engine.devices import borrowed_process, seed_globals
-from potluck.engine.local import Hooks, LocalSettings, Trainer
 from potluck.engine.privacy import secrecy
 from potluck.engine.privacy.accounting import Spend
 from potluck.engine.privacy.clipping import Sums, zero_sums
 from potluck.engine.privacy.passes import Passes, Records
+from potluck.engine.training.settings import LocalSettings
+from potluck.engine.training.trainer import Hooks, Trainer
 from potluck.tasks.contract import Batch, Examples
 
 INSTEAD_OF_BATCH_NORM = 'Use "lenet" or a model with GroupNorm, or set privacy.unit = "site".'

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 from potluck.aggregation.secure.protocol import FEWEST
 from potluck.core.errors import InputError
 from potluck.core.strategy import Strategy
-from potluck.engine.sitedata import COMMON_TEST, SPLITS, Counts
+from potluck.engine.sites.data import COMMON_TEST, SPLITS, Counts
 
 if TYPE_CHECKING:
-    from potluck.engine.recipe import Recipe
+    from potluck.engine.recipes.recipe import Recipe
 
 MOST_SITES = 200
 """Every site agrees on keys with every other, and makes a mask for each."""

@@ -14,7 +14,7 @@ from potluck.core.messages import Message
 from potluck.core.steps import Reply, step
 from potluck.core.strategy import Site
 from potluck.engine.secure.keeper import Keeper, Simulated
-from potluck.engine.sitedata import COMMON_TEST
+from potluck.engine.sites.data import COMMON_TEST
 
 OPEN = {("task.survey", "header"), ("task.survey", "column")}
 """Gathered fields that travel as they are: column names, which a site has registered anyway."""

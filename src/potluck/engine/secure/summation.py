@@ -16,12 +16,12 @@ from potluck.core import messages
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.core.steps import Reducer
-from potluck.engine.attendance import NoReplies
 from potluck.engine.calls import Answers, Backend, Call, Errand, fold, reducers_of
+from potluck.engine.rounds.attendance import NoReplies
 from potluck.engine.secure.answers import Checked, MaskedVectors
 from potluck.engine.secure.journal import Journalled
 from potluck.engine.secure.sites import KEPT, OPEN, TOLD, TRAINING, UNMASKED, Secure, summed_fields
-from potluck.engine.sitedata import COMMON_TEST
+from potluck.engine.sites.data import COMMON_TEST
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.core.steps import Reducer
 from potluck.engine.calls import Answers, Call, Errand, fold_block
-from potluck.engine.local import LocalSettings
 from potluck.engine.secure.answers import masked_bytes
 from potluck.engine.secure.journal import Journal
+from potluck.engine.training.settings import LocalSettings
 from potluck.network import transfer
 from potluck.network.coordinator.epochs import Epoch
 from potluck.network.coordinator.exchange import Slot

@@ -14,7 +14,7 @@ from potluck.core.progress import (
     PeerProgress,
     global_progress,
 )
-from potluck.engine.local import LocalSettings
+from potluck.engine.training.settings import LocalSettings
 from potluck.network.identity import is_signed
 from potluck.network.protocol import Advice, Member, SignedProgress
 

@@ -17,8 +17,8 @@ from potluck.core.messages import Message
 from potluck.core.steps import Reducer
 from potluck.core.weights import Weights
 from potluck.engine.calls import Note
-from potluck.engine.plan import Plan
 from potluck.engine.privacy.ledger import StoredSpend
+from potluck.engine.rounds.plan import Plan
 from potluck.network.protocol import Digest, Short, Wire
 
 MAX_HEADER_BYTES = 32 * 2**20

@@ -13,18 +13,18 @@ from dataclasses import replace
 
 from potluck.core import disk
 from potluck.core.errors import InputError, PotluckError, RunError
-from potluck.engine.attendance import NoReplies
-from potluck.engine.checkpoints import Record
-from potluck.engine.federation import Round
-from potluck.engine.plan import Plan
-from potluck.engine.planning import make_plan
-from potluck.engine.recipe import Recipe
-from potluck.engine.rounds import Coordinator
-from potluck.engine.runfolder import RunFolder
-from potluck.engine.sitedata import Census
-from potluck.engine.stored import FORMAT, read_stored
-from potluck.engine.summary import Summary
-from potluck.engine.unseen import unseen_names
+from potluck.core.formats import FORMAT, read_stored
+from potluck.engine.evaluation.unseen import unseen_names
+from potluck.engine.recipes.recipe import Recipe
+from potluck.engine.results.checkpoints import Record
+from potluck.engine.results.folder import RunFolder
+from potluck.engine.results.summary import Summary
+from potluck.engine.rounds.attendance import NoReplies
+from potluck.engine.rounds.federation import Round
+from potluck.engine.rounds.loop import Coordinator
+from potluck.engine.rounds.plan import Plan
+from potluck.engine.rounds.planning import make_plan
+from potluck.engine.sites.data import Census
 from potluck.network.coordinator.access import Access
 from potluck.network.coordinator.backend import Regroup, Remote
 from potluck.network.coordinator.exchange import Exchange

@@ -2,9 +2,9 @@
 
 from potluck.core.errors import InputError
 from potluck.core.settings import Count, Positive, Settings
+from potluck.engine.evaluation.unseen import name_unseen, unseen_names
 from potluck.engine.privacy.settings import DEFAULT_DELTA, Delta, Epsilon, Unit
-from potluck.engine.recipe import Recipe
-from potluck.engine.unseen import name_unseen, unseen_names
+from potluck.engine.recipes.recipe import Recipe
 
 
 class Demands(Settings):

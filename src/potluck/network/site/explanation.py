@@ -3,10 +3,10 @@
 from typing import Any
 
 from potluck.core.errors import abbreviate
-from potluck.engine.disclosure import always_sent, passed_on, sent_by
+from potluck.engine.evaluation.unseen import unseen_names
 from potluck.engine.privacy.coverage import statement
-from potluck.engine.recipe import Recipe
-from potluck.engine.unseen import unseen_names
+from potluck.engine.recipes.disclosure import always_sent, passed_on, sent_by
+from potluck.engine.recipes.recipe import Recipe
 from potluck.network.identity import fingerprint
 from potluck.network.protocol import EVERYONE
 from potluck.network.site.policy import Policy

@@ -13,7 +13,7 @@ from filelock import Timeout
 
 from potluck.core.errors import InputError, abbreviate, suggest
 from potluck.core.validation import validate as validate_settings
-from potluck.engine.trained import TrainedModel
+from potluck.engine.results.models import TrainedModel
 from potluck.network.client import pick
 from potluck.network.connection import Unreachable
 from potluck.network.home import Home

@@ -6,8 +6,8 @@ from potluck.core import disk, messages
 from potluck.core.errors import InputError
 from potluck.core.weights import Weights
 from potluck.engine.calls import Call
-from potluck.engine.plan import Plan
-from potluck.engine.trained import save_model
+from potluck.engine.results.models import save_model
+from potluck.engine.rounds.plan import Plan
 from potluck.network.recipes import Allowed
 from potluck.network.site.datasets import data_settings
 from potluck.network.site.policy import read_policy

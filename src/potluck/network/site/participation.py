@@ -11,12 +11,12 @@ from potluck.core import disk, messages
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.engine.calls import Answers, Call, Errand
-from potluck.engine.overseeing import Overseer
-from potluck.engine.recipe import Recipe
+from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.secure.sites import Secure
-from potluck.engine.sitedata import SiteData
-from potluck.engine.sitestates import SiteStates
-from potluck.engine.team import Source, make_host, threads_per_rank
+from potluck.engine.sites.data import SiteData
+from potluck.engine.sites.states import SiteStates
+from potluck.engine.torchrun.team import Source, make_host, threads_per_rank
+from potluck.engine.training.overseer import Overseer
 from potluck.network.protocol import Job
 from potluck.network.recipes import Allowed
 from potluck.network.site.datasets import read_dataset

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from potluck.core import disk
 from potluck.core.errors import InputError, suggest
-from potluck.engine.stored import FORMAT
+from potluck.core.formats import FORMAT
 from potluck.network.home import Home, load
 from potluck.network.protocol import EVERYONE, Dataset, Part
 from potluck.network.site.demands import Demands

@@ -14,7 +14,7 @@ from filelock import Timeout
 from potluck.core import disk
 from potluck.core.errors import CellError, InputError, PotluckError, RunError
 from potluck.engine.devices import Compute, DeviceName, keep_freed_memory
-from potluck.engine.overseeing import Dropped
+from potluck.engine.training.overseer import Dropped
 from potluck.network import transfer
 from potluck.network.connection import Refused, Unreachable
 from potluck.network.fulldisk import is_full_disk

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from potluck.core import messages
+from potluck.core.formats import FORMAT
 from potluck.core.messages import Message
 from potluck.engine.calls import Errand
 from potluck.engine.hub.contents import PEER_STATE, read_contents
@@ -16,8 +17,7 @@ from potluck.engine.hub.publisher import Publisher
 from potluck.engine.hub.repositories import InFolder, NoRepository, open_repository
 from potluck.engine.hub.settings import HubSettings
 from potluck.engine.hub.tags import Tag
-from potluck.engine.sitestates import SiteStates
-from potluck.engine.stored import FORMAT
+from potluck.engine.sites.states import SiteStates
 from potluck.network.protocol import Job
 
 log = logging.getLogger(__name__)

@@ -7,9 +7,9 @@ from pathlib import Path
 from potluck.core.messages import Message
 from potluck.core.progress import Goal
 from potluck.engine.calls import Errand
-from potluck.engine.overseeing import Overseer, Work
-from potluck.engine.recipe import Recipe
-from potluck.engine.sitestates import SiteStates
+from potluck.engine.recipes.recipe import Recipe
+from potluck.engine.sites.states import SiteStates
+from potluck.engine.training.overseer import Overseer, Work
 from potluck.network.protocol import Job
 from potluck.network.recipes import Allowed
 from potluck.network.site.published import Published

@@ -12,7 +12,7 @@ from potluck.core import disk, messages
 from potluck.core.errors import PotluckError
 from potluck.core.messages import Message
 from potluck.core.progress import Goal
-from potluck.engine.overseeing import Dropped, Overseer, Work
+from potluck.engine.training.overseer import Dropped, Overseer, Work
 from potluck.network.connection import Connection
 from potluck.network.home import Home
 from potluck.network.protocol import ASK_SECONDS, Advice, Job, Question, SignedProgress

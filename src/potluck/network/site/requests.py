@@ -7,7 +7,7 @@ from filelock import FileLock
 
 from potluck.core import disk
 from potluck.core.errors import InputError, abbreviate
-from potluck.engine.recipe import Recipe
+from potluck.engine.recipes.recipe import Recipe
 from potluck.network.connection import Connection
 from potluck.network.home import Home
 from potluck.network.identity import fingerprint

@@ -6,11 +6,11 @@ from typing import get_args
 
 from potluck.core.errors import RunError
 from potluck.engine.calls import Answers, Call, Errand
-from potluck.engine.host import Host
 from potluck.engine.privacy.accounting import Spend, as_json
 from potluck.engine.privacy.ledger import Ledger
 from potluck.engine.privacy.protection import SPENT, Privacy
 from potluck.engine.privacy.settings import Unit
+from potluck.engine.sites.host import Host
 from potluck.network.home import Home
 from potluck.network.site.policy import read_policy
 

@@ -8,10 +8,10 @@ from potluck.core import messages
 from potluck.core.messages import Message
 from potluck.engine.calls import Call, Errand
 from potluck.engine.devices import keep_freed_memory
-from potluck.engine.sitestates import SiteStates
+from potluck.engine.sites.states import SiteStates
+from potluck.simulation.backends.pool import Failure
+from potluck.simulation.backends.runner import Runner
 from potluck.simulation.cluster.parcels import Cargo, Parcel
-from potluck.simulation.pool import Failure
-from potluck.simulation.runner import Runner
 
 
 @dataclass(frozen=True)

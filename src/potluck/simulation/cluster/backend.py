@@ -13,12 +13,12 @@ from typing import Any, Self
 
 from potluck.core.errors import RunError, abbreviate
 from potluck.engine.calls import Answers, Call, Errand
-from potluck.engine.host import Host
+from potluck.engine.sites.host import Host
+from potluck.simulation.backends.pool import Failure, Pool
 from potluck.simulation.cluster.actor import Actor, Order
 from potluck.simulation.cluster.connection import import_ray
 from potluck.simulation.cluster.parcels import Cargo, Parcel
 from potluck.simulation.cohort.path import Route
-from potluck.simulation.pool import Failure, Pool
 
 log = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from potluck.core import messages, usercode
 from potluck.core.messages import Message
-from potluck.engine.host import Host
-from potluck.engine.sitestates import SiteStates
-from potluck.simulation import shipping
+from potluck.engine.sites.host import Host
+from potluck.engine.sites.states import SiteStates
+from potluck.simulation.backends import shipping
 
 
 @dataclass(frozen=True)

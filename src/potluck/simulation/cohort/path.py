@@ -12,9 +12,9 @@ from potluck.core import messages
 from potluck.core.steps import Reducer
 from potluck.core.weights import Weights
 from potluck.engine.calls import Answers, Call, Errand
-from potluck.engine.host import Host
-from potluck.engine.plan import Plan
-from potluck.engine.visit import Visit
+from potluck.engine.rounds.plan import Plan
+from potluck.engine.sites.host import Host
+from potluck.engine.sites.visit import Visit
 from potluck.simulation.cohort.lessons import Lesson
 from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND, block_size, prepare
 from potluck.simulation.cohort.tracing import Unsuited

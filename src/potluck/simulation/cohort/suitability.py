@@ -9,10 +9,11 @@ from potluck.aggregation.reducers import Mean
 from potluck.core.strategy import Strategy
 from potluck.engine.calls import reducers_of
 from potluck.engine.devices import seed_globals
-from potluck.engine.host import Host
-from potluck.engine.local import Hooks, LocalSettings
-from potluck.engine.plan import Plan
-from potluck.engine.replica import Replica
+from potluck.engine.rounds.plan import Plan
+from potluck.engine.sites.host import Host
+from potluck.engine.training.replica import Replica
+from potluck.engine.training.settings import LocalSettings
+from potluck.engine.training.trainer import Hooks
 from potluck.simulation.cohort.lessons import Lesson
 from potluck.simulation.cohort.tracing import Unsuited, generator_states, trace
 from potluck.simulation.cohort.training import Lockstep

@@ -1,4 +1,4 @@
-"""The training loop of `engine.local`, for many sites in lockstep."""
+"""The training loop of `engine.training`, for many sites in lockstep."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from potluck.core.weights import Weights
-from potluck.engine.local import Trainer
+from potluck.engine.training.trainer import Trainer
 from potluck.simulation.cohort.descent import Descent
 from potluck.simulation.cohort.ensemble import Ensemble
 from potluck.simulation.cohort.lessons import Lesson, steps

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from potluck.engine.evaluation import LOWER_IS_BETTER
+from potluck.engine.evaluation.measuring import LOWER_IS_BETTER
 from potluck.tracking.models import (
     MODELS,
     Scored,

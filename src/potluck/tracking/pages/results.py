@@ -14,8 +14,8 @@ import pyarrow.compute as pc
 import pyarrow.json
 
 from potluck.core.errors import InputError
-from potluck.engine.checkpoints import JOURNAL, read_journal
-from potluck.engine.stored import read_stored
+from potluck.core.formats import read_stored
+from potluck.engine.results.checkpoints import JOURNAL, read_journal
 
 Points: TypeAlias = list[tuple[float, float]]
 

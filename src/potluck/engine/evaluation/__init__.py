@@ -1,0 +1,1 @@
+"""Measuring models at the sites, and summing the metrics up."""

@@ -1,0 +1,129 @@
+"""From plain tables to a recipe: choose the task and the strategy, and take their defaults."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from potluck.core.errors import InputError, suggest
+from potluck.core.strategy import Strategy
+from potluck.core.usercode import is_reference, load_reference
+from potluck.core.validation import S, check_keys, validate
+from potluck.engine.protections import check_protections
+from potluck.engine.recipes.groups import parse_groups
+from potluck.engine.recipes.recipe import Recipe
+from potluck.strategies import STRATEGIES
+from potluck.strategies.diloco import DiLoCo
+from potluck.strategies.products import averaging_products
+from potluck.tasks import TASKS
+from potluck.tasks.contract import Task
+from potluck.tasks.grouped import Grouped
+
+
+def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
+    """Check a recipe's settings. `folder` is what `data.root` is relative to."""
+    root = _root(given, folder)
+    tables = {**given, "data": _table(given, "data") | {"root": root}}
+    check_keys(Recipe, tables, "", Recipe)
+    _add_task(tables, root)
+    _add_strategy(tables, root)
+    recipe = validate(Recipe, tables)
+    recipe.task.check_batch(recipe.local.batch_size)
+    if recipe.model.lora and recipe.model.lora.average == "products":
+        recipe = recipe.model_copy(update={"strategy": averaging_products(recipe.strategy)})
+    _check_last_fits(recipe)
+    check_protections(recipe)
+    return recipe
+
+
+def _root(tables: Mapping[str, Any], folder: Path) -> Path:
+    root = _table(tables, "data").get("root", "")
+    if not isinstance(root, str | Path):
+        raise InputError(f"data.root should be a folder's path, not {root!r}.")
+    return (folder / Path(root).expanduser()).resolve()
+
+
+def _add_task(tables: dict[str, Any], root: Path) -> None:
+    """With the defaults that it gives other settings."""
+    if "groups" in tables:
+        tables["groups"] = parse_groups(tables, parse_task)
+        tables["task"] = Grouped(tasks={name: g.task for name, g in tables["groups"].items()})
+    else:
+        tables["task"] = parse_task(tables.get("task", {}), root)
+    for name, default in tables["task"].defaults(_table(tables, "model")).items():
+        is_table = isinstance(default, dict)
+        tables[name] = default | _table(tables, name) if is_table else tables.get(name, default)
+
+
+def _add_strategy(tables: dict[str, Any], root: Path) -> None:
+    """With its own defaults, and any parts that it adds to groups' models."""
+    strategy = _choose(tables, "strategy", "name", Strategy, STRATEGIES, root, "fedavg")
+    tables["strategy"] = strategy
+    if isinstance(task := tables["task"], Grouped):
+        tables["task"] = task.model_copy(update={"equip": getattr(strategy, "equip", None)})
+    written = {name: _table(tables, name) for name in ("data", "local")}
+    for name, defaults in strategy.adapt(written).items():
+        tables[name] = defaults | written[name]
+
+
+def _check_last_fits(recipe: Recipe) -> None:
+    """Those after the last round: fine-tuning, and an unseen site's of its private parts."""
+    finetune, strategy = recipe.personal.finetune, recipe.strategy
+    try:
+        tuned = recipe.local.changed(finetune or {})
+    except InputError as error:
+        raise InputError(f"personal.finetune takes the keys of [local]. {error}") from None
+    try:
+        recipe.task.check_batch(tuned.batch_size)
+    except InputError as error:
+        raise InputError(f"In personal.finetune: {error}") from None
+    if not (isinstance(strategy, DiLoCo) and (strategy.samples or strategy.seconds)):
+        return
+    start = "strategy.samples and strategy.seconds end only the fits of a round."
+    if finetune is not None and not finetune.keys() & {"steps", "epochs"}:
+        raise InputError(f"{start} Give personal.finetune steps or epochs of its own.")
+    if recipe.evaluate.unseen and (recipe.groups or recipe.personal.private):
+        raise InputError(f"{start} For an unseen site's private parts, use local.steps instead.")
+
+
+def parse_task(table: object, root: Path, name: str = "task") -> Task:
+    return _choose({name: table}, name, "kind", Task, TASKS, root, None)
+
+
+def _table(tables: Mapping[str, Any], name: str) -> dict[str, Any]:
+    table = tables.get(name, {})
+    if not isinstance(table, Mapping):
+        raise InputError(f"{name} should be a table, with its keys under [{name}], not {table!r}.")
+    return dict(table)
+
+
+def _choose(
+    tables: Mapping[str, Any],
+    name: str,
+    key: str,
+    base: Any,
+    built_in: Mapping[str, type[S]],
+    root: Path,
+    default: str | None,
+) -> S:
+    """The table as an instance of the class that its `key` names, built in or the user's own."""
+    if isinstance(tables.get(name), base):
+        ready: S = tables[name]
+        if built_in.get(getattr(ready, key)) is type(ready) or is_reference(getattr(ready, key)):
+            return ready
+        return ready.model_copy(update={key: type(ready).__name__})
+    table = _table(tables, name)
+    choice = table.get(key, default)
+    if not isinstance(choice, str):
+        wrong = next((typo for typo in table if typo.casefold() == key), None)
+        hint = f"It has {wrong!r}, but keys are lower case." if wrong else suggest("", built_in)
+        raise InputError(f"The recipe needs {name}.{key}. {hint}")
+    if is_reference(choice):
+        kind = load_reference(choice, root)
+        if not (isinstance(kind, type) and issubclass(kind, base)):
+            raise InputError(f"{name}.{key}: {choice} is no subclass of potluck.{base.__name__}.")
+        if lacking := vars(kind)["__abstractmethods__"]:
+            raise InputError(f"{choice} needs a {min(lacking)} method.")
+    elif (kind := built_in.get(choice)) is None:
+        raise InputError(f"{name}.{key} cannot be {choice!r}. {suggest(choice, built_in)}")
+    chosen: S = validate(kind, table | {key: choice}, name, Recipe)
+    return chosen

@@ -1,0 +1,162 @@
+"""Read a recipe's TOML, and apply `--set` to it."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from potluck.core.errors import InputError
+from potluck.core.validation import validate
+from potluck.data.readers import ReadSettings, read_rows
+from potluck.data.rows import Rows
+from potluck.engine.recipes.parsing import parse_recipe
+from potluck.engine.recipes.recipe import Recipe
+from potluck.tasks.selfsupervised.task import SelfSupervised
+from potluck.tasks.starting import EarlierModel
+from potluck.tasks.supervised import SupervisedTask
+
+MAX_RECIPE_BYTES = 16 * 2**20
+
+_EITHER_OR = [("local", "epochs", "steps"), ("evaluate", "every", "rounds")]
+
+
+def load_recipe(path: Path, changes: Mapping[str, Any] | None = None) -> Recipe:
+    """`changes` are settings that take the place of the file's."""
+    tables = _read_toml(path)
+    try:
+        return _parse(overlay(tables, changes or {}), path.parent)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
+
+
+def recipe_from(
+    given: str | os.PathLike[str] | Mapping[str, Any], changes: Mapping[str, Any]
+) -> Recipe:
+    """From a file's path, or from the same settings as a dict."""
+    if isinstance(given, Mapping):
+        return _parse(overlay(given, changes), Path())
+    return load_recipe(Path(given), changes)
+
+
+def _parse(tables: Mapping[str, Any], folder: Path) -> Recipe:
+    """Only a user's own recipe takes defaults from `model.init`. One from the network has them."""
+    recipe = parse_recipe(tables, folder)
+    if not recipe.model.init or not isinstance(recipe.task, SupervisedTask | SelfSupervised):
+        return recipe
+    earlier = EarlierModel(recipe.model.init, recipe.data.root)
+    model = earlier.complete(tables["model"], predicts=isinstance(recipe.task, SupervisedTask))
+    return parse_recipe({**tables, "model": model}, folder)
+
+
+def parse_assignments(assignments: Sequence[str]) -> dict[str, Any]:
+    """Turn `KEY=VALUE` texts, with dotted keys and TOML values or bare text, into tables."""
+    tables: dict[str, Any] = {}
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        try:
+            table = tomllib.loads(f"{key} = 0" if equals else "=")
+        except (tomllib.TOMLDecodeError, RecursionError):
+            raise InputError(
+                f"--set takes KEY=VALUE, as in local.lr=0.1, not {assignment!r}."
+            ) from None
+        tables = overlay(tables, _with_leaf(table, _value(text.strip())))
+    return tables
+
+
+def parse_reading(assignments: Sequence[str]) -> dict[str, Any]:
+    """The `[data]` keys among assignments, for a command that only reads a file."""
+    changes = parse_assignments(assignments)
+    reading = changes.pop("data", {})
+    if changes or not isinstance(reading, dict):
+        raise InputError("Here --set takes only keys on reading, such as data.delimiter.")
+    return reading
+
+
+def read_without_recipe(source: str, reading: Mapping[str, Any]) -> Rows:
+    """An error that points to a recipe key also says how to give it on the command line."""
+    try:
+        return read_rows(source, Path(), validate(ReadSettings, reading, "data"))
+    except InputError as error:
+        how = " Here, give such a key as --set KEY=VALUE, or column names as --columns A,B,C."
+        raise InputError(f"{error}{how * (' data.' in str(error))}") from error
+
+
+def overlay(tables: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay changes over a recipe. A changed `data.root` is relative to the working directory."""
+    merged = _merge(tables, changes)
+    for name, one, other in _EITHER_OR:
+        changed = changes.get(name)
+        if isinstance(changed, Mapping) and (one in changed) != (other in changed):
+            merged[name].pop(other if one in changed else one, None)
+    match changes:
+        case {"data": {"root": str() | Path() as root}}:
+            merged["data"]["root"] = Path(root).expanduser().resolve()
+    return merged
+
+
+def _merge(tables: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(tables)
+    for key, value in changes.items():
+        if isinstance(value, Mapping):
+            old: Any = merged.get(key)
+            # Another kind of partition takes other keys, so it starts afresh.
+            fresh = not isinstance(old, Mapping) or ("by" in value and len(value) > 1)
+            value = _merge({} if fresh else old, value)
+        merged[key] = value
+    return merged
+
+
+def _with_leaf(table: Any, value: object) -> Any:
+    if not isinstance(table, dict):
+        return value
+    return {key: _with_leaf(inner, value) for key, inner in table.items()}
+
+
+def _value(text: str) -> object:
+    try:
+        value = tomllib.loads(f"value = {text}")["value"]
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        if text.lstrip().startswith(("[", "{")):
+            raise InputError(
+                f'--set cannot read {text!r:.80} as TOML. Quote its texts, as in ["a", "b"].'
+            ) from error
+        return text
+    return value if isinstance(value, str | int | float | list | dict) else text
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_RECIPE_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read the recipe {path}: {error.strerror}.") from error
+    if len(raw) > MAX_RECIPE_BYTES:
+        raise InputError(f"{path} is over {MAX_RECIPE_BYTES // 2**20} MB, too large for a recipe.")
+    text = re.sub(r"\r\n?", "\n", _decode(raw)) + "\n"
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise InputError(f"{path} nests too deeply to be a recipe.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}.{_hint(text, error)}") from error
+
+
+def _decode(raw: bytes) -> str:
+    """TOML is UTF-8, but Windows editors also save UTF-16 and Windows-1252."""
+    try:
+        return raw.decode(json.detect_encoding(raw))
+    except UnicodeDecodeError:
+        return raw.decode("cp1252", errors="replace")
+
+
+def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
+    place = re.search(r"at line (\d+)", str(error))
+    line = text.split("\n")[int(place[1]) - 1].strip() if place else ""
+    if "\\" in line:
+        return " Write a path with / or in 'single quotes'."
+    if re.search("[\u2018\u2019\u201c\u201d]", line):
+        return " Use straight quotes, not curly ones."
+    return f" The line is: {line:.120}" if line else ""

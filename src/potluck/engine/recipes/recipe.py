@@ -1,0 +1,107 @@
+"""The recipe: every setting of a run, each table owned by the part that uses it."""
+
+from typing import Annotated, Any, Self
+
+import tomlkit
+from pydantic import Field, SerializeAsAny, model_validator
+
+from potluck.aggregation.settings import (
+    AggregationSettings,
+    CompressionSettings,
+    ContributionSettings,
+)
+from potluck.core.settings import Count, Settings, Whole
+from potluck.core.strategy import Strategy
+from potluck.data.settings import DataSettings
+from potluck.engine.devices import DeviceName, Precision
+from potluck.engine.evaluation.settings import EvaluateSettings
+from potluck.engine.hub.settings import HubSettings
+from potluck.engine.privacy.settings import PrivacySettings
+from potluck.engine.recipes.groups import Group
+from potluck.engine.recipes.tracking import TrackingSettings
+from potluck.engine.rounds.attendance import FederationSettings
+from potluck.engine.sites.personal import PersonalSettings
+from potluck.engine.training.settings import LocalSettings
+from potluck.models.settings import ModelSettings
+from potluck.tasks.contract import Task
+
+
+class Recipe(Settings):
+    seed: Whole = 0
+    """All randomness derives from it."""
+    rounds: Count = 30
+    """Raise it to continue a finished run."""
+    device: DeviceName = "auto"
+    """"cpu", "cuda", "cuda:N" or "mps". "auto" takes a GPU if there is one."""
+    precision: Precision = "auto"
+    """The type that the forward pass runs in. "auto" is mixed where that is faster."""
+    threads: Annotated[Count, Field(le=1024)] | None = None
+    """CPU threads for each worker. The default is 1, or a share of the cores for a large model."""
+    cohort_path: bool = True
+    """Whether a simulation trains many small sites at once, where the model allows it."""
+    data: DataSettings = Field(default_factory=DataSettings)
+    task: SerializeAsAny[Task]
+    groups: dict[str, Group] = Field(default_factory=dict)
+    """Data and a task for each group of sites, which then share only an encoder."""
+    model: ModelSettings = Field(default_factory=ModelSettings)
+    local: LocalSettings = Field(default_factory=LocalSettings)
+    strategy: SerializeAsAny[Strategy]
+    aggregation: AggregationSettings = Field(default_factory=AggregationSettings)
+    compression: CompressionSettings | None = None
+    contributions: ContributionSettings | None = None
+    privacy: PrivacySettings | None = None
+    personal: PersonalSettings = Field(default_factory=PersonalSettings)
+    evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
+    federation: FederationSettings = Field(default_factory=FederationSettings)
+    hub: HubSettings | None = None
+    tracking: TrackingSettings = Field(default_factory=TrackingSettings)
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        if (last := max(self.evaluate.rounds or [0])) > self.rounds:
+            raise ValueError(f"evaluate.rounds has {last}, but there are {self.rounds} rounds.")
+        quorum, cohort = self.federation.quorum, self.strategy.sites_per_round
+        if quorum and cohort and quorum > cohort:
+            raise ValueError(f"federation.quorum is {quorum}, but a round has {cohort} sites.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_reports(self) -> Self:
+        evaluate = self.evaluate
+        averages = "group_avg" in evaluate.report
+        if averages != bool(evaluate.groups) and not (averages and self.groups):
+            raise ValueError(
+                'evaluate: groups and the report form "group_avg" need each other. Give both.'
+            )
+        if self.groups and evaluate.metrics:
+            raise ValueError("evaluate.metrics cannot measure groups with different tasks.")
+        return self
+
+    def of(self, group: str | None) -> "Recipe":
+        """The recipe of one group, as if there were no others."""
+        if group is None:
+            return self
+        own = self.groups[group]
+        return self.model_copy(update={"data": own.data, "task": own.task, "groups": {}})
+
+    def with_data(self, group: str | None, data: DataSettings) -> "Recipe":
+        if group is None:
+            return self.model_copy(update={"data": data})
+        changed = self.groups[group].model_copy(update={"data": data})
+        return self.model_copy(update={"groups": self.groups | {group: changed}})
+
+    def group_of(self, site: str) -> str | None:
+        """A real site's group, once `submit` has named each one's sites."""
+        return next((name for name, own in self.groups.items() if site in (own.sites or ())), None)
+
+    def tables(self) -> dict[str, Any]:
+        """Every setting as plain values, defaults filled in."""
+        unused = {"task" if self.groups else "groups"}
+        tables = self.model_dump(mode="json", exclude_none=True, exclude=unused)
+        for group in tables.get("groups", {}).values():
+            if group["data"]["root"] == tables["data"]["root"]:
+                del group["data"]["root"]
+        return tables
+
+    def toml(self) -> str:
+        return tomlkit.dumps(self.tables())

@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, the summary and the trained models."""

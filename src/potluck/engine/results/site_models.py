@@ -1,0 +1,72 @@
+"""The folders that hold sites' own models."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from potluck.core import disk
+from potluck.core.errors import InputError, suggest
+from potluck.core.formats import read_stored
+from potluck.engine.calls import Errand
+from potluck.engine.results.models import TrainedModel, save_model
+from potluck.engine.rounds.plan import Plan
+from potluck.engine.sites.personal import KEPT
+from potluck.engine.sites.states import SiteStates
+from potluck.tasks.contract import CARD
+
+SITES = "sites"
+_PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,63}")
+
+
+def site_folder(sites: Path, site: str) -> Path:
+    """A site's name is anybody's text, so any but a plain one is simplified and given a digest."""
+    if _PLAIN_NAME.fullmatch(site):
+        return sites / site
+    readable = re.sub(r"[^a-z0-9]+", "-", site.lower())[:40].strip("-") or "site"
+    return sites / f"{readable}+{hashlib.sha256(site.encode()).hexdigest()[:12]}"
+
+
+def save_site_model(plan: Plan, states: SiteStates, site: str, stamp: str, folder: Path) -> None:
+    """From the state that `Personal.keep` left under this stamp."""
+    weights = states.load(Errand(site, stamp, None, {}))[KEPT]
+    save_model(plan, weights, plan.recipe.rounds, folder, site)
+
+
+def save_site_models(plan: Plan, states: SiteStates, stamps: Mapping[str, str], run: Path) -> None:
+    if not stamps:
+        disk.remove(run / SITES)
+        return
+    with disk.replacing(run / SITES) as draft:
+        draft.mkdir()
+        for site, stamp in stamps.items():
+            save_site_model(plan, states, site, stamp, site_folder(draft, site))
+
+
+def open_model(run: Path, best: bool = False, site: str | None = None) -> TrainedModel:
+    """A run's global model, or one site's own. Either is whole."""
+    if site is None:
+        model = TrainedModel.open(run, best)
+        if model.card.get("partial"):
+            raise InputError(
+                f"{run} has no whole global model, since each site trained private parts. "
+                f"Choose a site's own with --site. {_where(run, '')}"
+            )
+        return model
+    if best:
+        raise InputError("A site's own model is kept for the last round only. Leave out --best.")
+    if (site_folder(run / SITES, site) / CARD).exists():
+        return TrainedModel.open(site_folder(run / SITES, site))
+    if (model := TrainedModel.open(run)).card.get("site") == site:
+        return model
+    raise InputError(f"{run} holds no model of site {site!r}. {_where(run, site)}")
+
+
+def _where(run: Path, site: str) -> str:
+    cards = sorted((run / SITES).glob(f"*/{CARD}"))
+    if names := [read_stored(card, "site")["site"] for card in cards]:
+        return suggest(site, names)
+    return (
+        "Sites have their own once a run with a [personal] table or a personalised strategy has "
+        "finished. A real site's stays there: see `potluck site export`."
+    )

@@ -1,0 +1,126 @@
+"""A run from start to end, with `summary.json` saying where it stands."""
+
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib.metadata import version
+from typing import Any
+
+from potluck.core.errors import PotluckError, RunError
+from potluck.core.formats import FORMAT
+from potluck.engine.evaluation.measuring import Scores
+from potluck.engine.evaluation.spread import report
+from potluck.engine.privacy.coverage import summarise
+from potluck.engine.protections import memories_in
+from potluck.engine.recipes.disclosure import all_sent
+from potluck.engine.results.breakdown import with_groups, with_unseen
+from potluck.engine.results.checkpoints import Checkpoints
+from potluck.engine.results.folder import RunFolder, code_digests
+from potluck.engine.rounds.plan import Plan
+from potluck.engine.sites.data import COMMON_TEST
+
+
+class Summary:
+    """As a context, it records how the run ended and leaves the last good models."""
+
+    def __init__(
+        self, folder: RunFolder, plan: Plan, checkpoints: Checkpoints, facts: Mapping[str, Any]
+    ) -> None:
+        self.scores: dict[str, Scores] = {}
+        self.baselines: dict[str, Scores] = {}
+        """Each baseline's scores on the headline split."""
+        self._folder = folder
+        self.plan = plan
+        self._checkpoints = checkpoints
+        self._facts = facts
+
+    def __enter__(self) -> "Summary":
+        self._write("running")
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            self._folder.write_models(self.plan, self._checkpoints)
+            self._write("done")
+            return
+        with suppress(OSError, PotluckError):  # the first error is the one to report
+            self._checkpoints.recover()
+            if isinstance(error, Exception):
+                self._write("failed", error=str(error))
+            else:
+                self._write("stopped")
+            if self._checkpoints.records:
+                self._folder.write_models(self.plan, self._checkpoints)
+        if isinstance(error, OSError):
+            raise RunError(f"The run stopped: {error}. The same command resumes it.") from error
+
+    def _write(self, status: str, **more: str) -> None:
+        rounds = self._checkpoints.records[1:]  # the first is the start
+        recipe = self.plan.recipe
+        self.values: dict[str, Any] = {
+            "format": FORMAT,
+            "status": status,
+            **more,
+            "rounds_done": self._checkpoints.rounds_done,
+            **self._results(),
+            **self._privacy(),
+            "sent": all_sent(recipe),
+            "best": self._checkpoints.best,
+            "round_seconds": [record["seconds"] for record in rounds],
+            "bytes_up": sum(record["bytes_up"] for record in rounds),
+            "bytes_down": sum(record["bytes_down"] for record in rounds),
+            "seed": recipe.seed,
+            "versions": {"python": platform.python_version()}
+            | {name: version(name) for name in ("potluck", "torch", "numpy", "pyarrow")},
+            "code": code_digests(recipe),
+            **self._facts,
+        }
+        self._folder.write_summary(self.values)
+
+    def _privacy(self) -> dict[str, Any]:
+        recipe, checkpoints = self.plan.recipe, self._checkpoints
+        if not recipe.privacy:
+            return {}
+        done = checkpoints.rounds_done
+        memory = memories_in(checkpoints.load(done)[0]).get("privacy", {}) if done else {}
+        return {"privacy": summarise(recipe, recipe.privacy, memory, bool(self.baselines))}
+
+    def _results(self) -> dict[str, Any]:
+        plan = self.plan
+        sites = plan.describe_sites()
+        reports = {}
+        for split in ("validation", "test"):  # a site with both is known by its test rows
+            measured = self.scores[split]["sites"] if split in self.scores else {}
+            if own := {site: m for site, m in measured.items() if site != COMMON_TEST}:
+                reports[split] = report(own, plan.sizes(split), plan.recipe.evaluate, plan.groups)
+                for site, metrics in own.items():
+                    sites[site]["metrics"] = metrics
+                if shared := self.scores[split].get("shared"):
+                    for site in own.keys() & shared["sites"].keys():
+                        sites[site]["global"] = shared["sites"][site]
+        for name, entry in sites.items():
+            entry.setdefault("metrics", {})
+            baselines = {
+                k: s["sites"][name] for k, s in self.baselines.items() if name in s["sites"]
+            }
+            if baselines:
+                entry["baselines"] = baselines
+        headline = self.scores.get(plan.headline_split)
+        results: dict[str, Any] = {
+            "metrics": headline["pooled"] if headline else {},
+            "split": plan.headline_split if headline else None,
+            "site_means": headline["site_means"] if headline else [],
+            "sites": sites,
+            "reports": reports,
+        }
+        if plan.is_judged_by_own_models:
+            results["personal"] = True
+        if headline and "shared" in headline:
+            results["global"] = headline["shared"]["pooled"]
+        if headline and (alarms := plan.objective.alarms(headline["pooled"])):
+            results["warnings"] = alarms
+        if plan.recipe.data.train_on_validation:
+            results["trained_on_validation"] = True
+        if self.baselines:
+            results["baselines"] = {name: s["pooled"] for name, s in self.baselines.items()}
+        return with_unseen(with_groups(results, plan, self.scores), plan, self.scores)

@@ -1,0 +1,171 @@
+"""The Federation that coordinator code is given: it samples sites, and makes calls."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from potluck.aggregation.protection import Protection, Request
+from potluck.core import messages
+from potluck.core.errors import RunError
+from potluck.core.messages import Message
+from potluck.core.progress import Goal
+from potluck.core.seeds import generator
+from potluck.core.setup import Setup
+from potluck.core.steps import Outcome, Reply
+from potluck.engine.calls import Backend, Call, Errand, Note, declaration, fold, into_blocks
+from potluck.engine.protections import Memories
+from potluck.engine.rounds.attendance import NoReplies, draw_cohort
+from potluck.engine.secure.journal import Journalled
+from potluck.engine.secure.sites import Secure
+from potluck.engine.secure.summation import Summation
+
+log = logging.getLogger(__name__)
+
+
+class Round:
+    """One attempt at one round. What it gathers counts only once the round is committed."""
+
+    setup: Setup
+
+    def __init__(
+        self,
+        backend: Backend,
+        seed: int,
+        round: int = 0,
+        sizes: Mapping[str, int] | None = None,
+        cohort_size: int | None = None,
+        committed: Mapping[str, str] | None = None,
+        trainers: Sequence[str] = (),
+        *,
+        protections: Sequence[Protection] = (),
+        memories: Memories | None = None,
+    ) -> None:
+        """`trainers` lists the keys of `sizes`, which takes long for a large population."""
+        self._trainers = trainers
+        self.round = round
+        self.sites = backend.sites
+        self.sizes = sizes or {}
+        self.groups: Mapping[str, str] = {}
+        self.stamps: dict[str, str] = {}
+        """The state that each site saved last in this round."""
+        self.notes: list[tuple[str, Note]] = []
+        self.logged: dict[str | None, dict[str, float]] = {}
+        """Numbers by site, and under None those of the whole round."""
+        self.summed_training = Counter[str]()
+        """The "examples" and "loss" that secure sums give in place of the notes'."""
+        self.bytes_down = 0
+        self.memories = {} if memories is None else memories
+        self._protections = protections
+        self._stamps_before: dict[str, str] = {}
+        """As they were before the protected call that is in hand."""
+        self._backend = backend
+        self._seed = seed
+        self._cohort_size = cohort_size
+        self._committed = committed or {}
+        self._calls = 0
+
+    def skip_calls(self) -> None:
+        """Number further calls beyond the round's own, whose states they must not replace."""
+        self._calls += 10**6
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        return generator(self._seed, self.round, purpose)
+
+    def sample(self) -> list[str]:
+        sites = self._trainers or list(self.sizes)
+        if self._cohort_size is None or self._cohort_size >= len(sites):
+            return list(sites)
+        if absent := self._backend.absent:
+            present = [site for site in sites if site not in absent]
+            sites = present if len(present) >= self._cohort_size else sites
+        drawn = draw_cohort(self._seed, self.round, len(sites), self._cohort_size)
+        return [sites[index] for index in drawn]
+
+    def log(self, metric: str, value: float, site: str | None = None) -> None:
+        if not math.isfinite(value):
+            raise RunError(f"{metric!r} is {value} in round {self.round}, so it cannot be logged.")
+        self.logged.setdefault(site, {})[metric] = float(value)
+
+    def call(
+        self,
+        step: Callable[..., Reply],
+        sites: Sequence[str],
+        *,
+        send: Mapping[str, Message] | None = None,
+        each: Callable[[str], Mapping[str, Message]] | None = None,
+        until: Goal | None = None,
+    ) -> Outcome:
+        if isinstance(sites, str) or not sites or len(set(sites)) < len(sites):
+            raise ValueError(f"A call needs a list of different sites, not {sites!r:.80}.")
+        declared = declaration(step)
+        request = Request(declared, sites, send or {}, each or (lambda site: {}), declared.reducers)
+        if until:
+            request = replace(request, until=until.model_copy(update={"peers": len(sites)}))
+        layers = [protection for protection in self._protections if protection.wraps(declared)]
+        if not layers:
+            return self._deliver(request)
+        deliver: Callable[[Request], Outcome] = partial(self._deliver, apart=True)
+        for protection in reversed(layers):
+            deliver = partial(protection.call, self, inner=deliver)
+        outer, self._stamps_before = self._stamps_before, dict(self.stamps)
+        try:
+            return deliver(request)
+        finally:
+            self._stamps_before = outer
+
+    def memory(self, protection: Protection) -> dict[str, Message]:
+        return self.memories.setdefault(protection.name, {})
+
+    def settle(self, request: Request, made: Message) -> Message:
+        if not isinstance(self._backend, Journalled):
+            return made
+        call = Call(request.step.name, self.round, self._calls, messages.plain(request.send))
+        if not (page := self._backend.journal.read(call)):
+            self._backend.journal.write(call, page := {"made": made})
+        return page["made"]
+
+    def refuse(self, site: str, reason: str) -> None:
+        log.warning("Round %d leaves out the update of site %r: %s.", self.round, site, reason)
+        self.stamps.pop(site, None)
+        if site in self._stamps_before:
+            self.stamps[site] = self._stamps_before[site]
+        for protection in self._protections:
+            protection.forget(self.memory(protection), site)
+
+    def _deliver(self, request: Request, apart: bool = False) -> Outcome:
+        """With `apart`, each reply comes back alone: only this process has its reducers."""
+        self._calls += 1
+        send = messages.plain(request.send)
+        call = Call(request.step.name, self.round, self._calls, send, request.until)
+        reducers, sites = request.reducers, request.sites
+        shared_bytes = messages.size(call.send)
+
+        def errand(site: str) -> Errand:
+            if own := request.each(site):
+                own = messages.plain(own)
+            self.bytes_down += shared_bytes + messages.size(own)
+            committed = self._committed.get(site)
+            return Errand(site, self.stamps.get(site, committed), committed, own)
+
+        secure = next((p for p in self._protections if isinstance(p, Secure)), None)
+        if secure and secure.wraps(request.step):
+            summation = Summation(self._backend, call, request, secure.quorum, self.groups)
+            total = summation.run(errand)
+            self.bytes_down += summation.bytes_down
+            self.summed_training.update(summation.training)
+        else:
+            blocks = [[site] for site in sites] if apart else into_blocks(sites)
+            total = fold(reducers, self._backend.deliver(call, reducers, blocks, errand))
+        if not total.notes:
+            raise NoReplies(f"No site answered in round {self.round}.")
+        self.notes += total.notes.items()
+        self.stamps |= {site: call.stamp for site, note in total.notes.items() if note["saved"]}
+        weights = {site: note["weight"] for site, note in total.notes.items()}
+        weight = sum(weights.values())
+        fields = {name: r.finish(total.fields[name], weight) for name, r in reducers.items()}
+        return Outcome(fields, weights)

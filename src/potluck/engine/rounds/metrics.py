@@ -1,0 +1,53 @@
+"""The numbers that a round leaves in `metrics.jsonl`."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from potluck.engine.evaluation.measuring import Scores
+from potluck.engine.rounds.federation import Round
+from potluck.engine.sites.data import COMMON_TEST
+
+
+def training_losses(fed: Round) -> tuple[float | None, dict[str, float]]:
+    """The round's mean loss over all examples, and at each site, as far as the sites tell it."""
+    examples, sums = Counter[str](), dict[str, float]()
+    for site, note in fed.notes:
+        if note["examples"]:
+            examples[site] += note["examples"]
+            sums[site] = sums.get(site, 0) + note["loss"]
+    by_site = {site: sums[site] / examples[site] for site in sums}
+    if fed.summed_training["examples"]:
+        return fed.summed_training["loss"] / fed.summed_training["examples"], by_site
+    return sum(sums.values()) / examples.total() if sums else None, by_site
+
+
+def training_scores(fed: Round, loss: float | None, by_site: Mapping[str, float]) -> Scores:
+    """The losses, and whatever the round has logged."""
+    scores = Scores(
+        pooled={} if loss is None else {"loss": loss},
+        sites={site: {"loss": own} for site, own in by_site.items()},
+        site_means=[],
+    )
+    for site, values in fed.logged.items():
+        entry = scores["sites"].setdefault(site, {}) if site else scores["pooled"]
+        entry |= values
+    return scores
+
+
+def metric_records(
+    round: int, scores: Mapping[str, Scores], prefix: str = ""
+) -> Iterator[dict[str, Any]]:
+    for split, score in scores.items():
+        if "shared" in score:
+            yield from metric_records(round, {split: score["shared"]}, "global_")
+        for site, metrics in [(None, score["pooled"]), *score["sites"].items()]:
+            if site != COMMON_TEST:
+                for metric, value in metrics.items():
+                    yield {
+                        "round": round,
+                        "site": site,
+                        "split": split,
+                        "metric": prefix + metric,
+                        "value": value,
+                    }

@@ -1,0 +1,75 @@
+"""Before training: count the sites' rows, have them agree, and check the recipe against both."""
+
+import json
+from collections.abc import Collection, Mapping
+
+from potluck.core.errors import InputError, suggest
+from potluck.engine.calls import Backend
+from potluck.engine.evaluation.unseen import choose_unseen, has_say_in_agreement
+from potluck.engine.protections import protections_of
+from potluck.engine.recipes.groups import check_members, homes
+from potluck.engine.recipes.recipe import Recipe
+from potluck.engine.rounds.federation import Round
+from potluck.engine.rounds.plan import Plan, rows_in
+from potluck.engine.secure import refusals
+from potluck.engine.sites.data import Census, Counts
+from potluck.tasks.grouped import Grouped
+
+
+def make_plan(
+    recipe: Recipe,
+    backend: Backend,
+    represented: Mapping[str, Counts] | None = None,
+    awaited: Collection[str] = (),
+) -> Plan:
+    """`represented` counts the run's sites, if those of the back end only speak for them.
+
+    Real sites that are `awaited` were asked, and may join later.
+    """
+    protections = protections_of(recipe)
+    fed = Round(backend, recipe.seed, protections=protections)
+    census: dict[str, Counts] = dict(fed.call(Census().count, fed.sites)["counts"])
+    silent = [site for site in census if not has_say_in_agreement(recipe, site)]
+    fed.sizes = rows_in(census, "train", silent)
+    counts = represented or census
+    fed.groups = homes(recipe.groups, counts)
+    check_members(recipe.groups, counts)
+    unseen = choose_unseen(recipe, counts, awaited)
+    training = len(rows_in(counts, "train", unseen))
+    _check_sites(recipe, counts.keys(), training)
+    for protection in protections:
+        protection.check_sites(counts.keys(), recipe.strategy.sites_per_round or training)
+    if recipe.aggregation.secure:
+        refusals.check_sites(counts, unseen)
+    _check_private(recipe, counts)
+    # Through JSON, so that a resumed run and a real site see what this one does.
+    agreed = json.loads(json.dumps(recipe.task.agree(fed)))
+    if isinstance(recipe.task, Grouped):
+        agreed = recipe.task.with_base(agreed, recipe.model, recipe.data.root)
+    plan = Plan(recipe, counts, agreed, unseen)
+    recipe.strategy.check(plan.setup)
+    return plan
+
+
+def _check_private(recipe: Recipe, counts: Mapping[str, Counts]) -> None:
+    if recipe.personal.private and not all(own["train_rows"] for own in counts.values()):
+        raise InputError(
+            "With personal.private, only a site that trains has a whole model. Give each site its "
+            "own held-out rows, in place of data.test_only or one source for all of them."
+        )
+
+
+def _check_sites(recipe: Recipe, sites: Collection[str], training: int) -> None:
+    named = {"data.test_only": recipe.data.test_only}
+    named |= {f"evaluate.groups.{group}": names for group, names in recipe.evaluate.groups.items()}
+    for key, names in named.items():
+        if unknown := {name for name in names if name not in sites}:
+            raise InputError(
+                f"{key}: there is no site {min(unknown)!r}. {suggest(min(unknown), sites)}"
+            )
+    if not training:
+        raise InputError("No site trains. Take one out of data.test_only or evaluate.unseen.")
+    if (wanted := recipe.strategy.sites_per_round or 0) > training:
+        raise InputError(
+            f"strategy.sites_per_round is {wanted}, but only {training} sites train. Lower it."
+        )

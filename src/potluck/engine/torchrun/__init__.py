@@ -1,0 +1,1 @@
+"""One site on several processes, which `torchrun` starts."""

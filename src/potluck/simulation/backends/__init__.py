@@ -1,0 +1,1 @@
+"""Back ends on this machine: one process, or several workers."""

@@ -1,0 +1,45 @@
+"""The work of one process: it answers for a block of sites, on either path."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+from potluck.core.errors import RunError
+from potluck.engine.calls import Answers, Call, Errand, fold_block, reducers_of
+from potluck.engine.sites.host import Host
+from potluck.simulation.cohort.path import CohortStep
+
+log = logging.getLogger(__name__)
+
+
+class Runner:
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self._cohort = CohortStep(host)
+        self._has_warned = False
+
+    def answer(
+        self, call: Call, sites: Sequence[str], errand: Callable[[str], Errand], at_once: bool
+    ) -> Answers:
+        if not at_once:
+            return self._in_turn(call, sites, errand)
+        errands = {site: errand(site) for site in sites}
+        if any(own.send for own in errands.values()):  # then they do not start alike
+            return self._in_turn(call, sites, errands.__getitem__)
+        try:
+            return self._cohort.answer(call, list(errands.values()))
+        except (RunError, OSError):
+            raise
+        except Exception as error:
+            failure = f"{type(error).__name__}: {error}"
+        # If one site is at fault, this raises the error that names it.
+        answers = self._in_turn(call, sites, errands.__getitem__)
+        if not self._has_warned:
+            log.warning("Some sites train in turn, since they cannot at once (%s).", failure)
+            self._has_warned = True
+        return answers
+
+    def _in_turn(
+        self, call: Call, sites: Sequence[str], errand: Callable[[str], Errand]
+    ) -> Answers:
+        reducers = reducers_of(self.host.find_step(call.step, sites[0]))
+        return fold_block(reducers, sites, lambda site: self.host.answer(call, errand(site)))

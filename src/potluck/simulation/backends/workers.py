@@ -1,0 +1,188 @@
+"""The back end that spreads sites over worker processes on this machine.
+
+A forked worker inherits the examples and the model, and shares their memory with its parent. A
+call's arguments are written once, into memory that all workers read. A worker sums a whole block
+of sites before it answers.
+"""
+
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from potluck.core import messages, usercode
+from potluck.core.errors import PotluckError, RunError
+from potluck.engine.calls import Answers, Call, Errand
+from potluck.engine.devices import cores, keep_freed_memory, use_huge_pages
+from potluck.engine.sites.host import Host
+from potluck.simulation.backends import shipping
+from potluck.simulation.backends.mailbox import Mailbox, Slip
+from potluck.simulation.backends.pool import Failure, Pool
+from potluck.simulation.backends.runner import Runner
+from potluck.simulation.cohort.path import Route
+
+
+@dataclass
+class _Worker:
+    process: BaseProcess
+    pipe: Connection
+    box: Mailbox
+    """Carries the sites' own arguments there, and then their answers back."""
+    block: int | None = None
+
+    def send(self, order: object) -> None:
+        try:
+            self.pipe.send(order)
+        except OSError:
+            raise self._lost() from None
+
+    def receive(self) -> Answers:
+        self.block = None
+        try:
+            result = self.pipe.recv()
+        except (EOFError, OSError):
+            raise self._lost() from None
+        if isinstance(result, Failure):
+            result.throw()
+        slip, notes = result
+        return Answers(notes, messages.copy(self.box.get(slip)))
+
+    def _lost(self) -> RunError:
+        self.process.join()
+        return RunError(
+            f"A worker ended with status {self.process.exitcode}, perhaps for lack of memory. "
+            "The same command resumes the run; fewer --workers need less."
+        )
+
+
+@dataclass(frozen=True)
+class _Shipment:
+    """A host for a worker that cannot be forked, with its examples in shared memory."""
+
+    outline: bytes
+    code: dict[str, Path]
+    box: Mailbox
+    slip: Slip
+
+    @classmethod
+    def of(cls, host: Host) -> Self:
+        outline, tensors = shipping.pack((host.recipe, host.sites, host.states, host.agreed))
+        box = Mailbox()
+        return cls(outline, usercode.loaded_files(), box, box.put(tensors))
+
+    def open(self) -> Runner:
+        *parts, agreed = shipping.unpack(self.outline, self.box.get(self.slip), self.code)
+        host = Host(*parts)
+        host.adopt(agreed)
+        return Runner(host)
+
+
+class Workers(Pool):
+    def __init__(
+        self, host: Host, route: Route, sizes: Mapping[str, int], count: int, threads: int
+    ) -> None:
+        super().__init__(host, route, sizes)
+        self._count = count
+        self._threads = threads
+        self._workers: list[_Worker] = []
+
+    def __enter__(self) -> Self:
+        forks = can_fork(self._threads)
+        context: Any = multiprocessing.get_context("fork" if forks else "spawn")
+        runner = self._runner if forks else _Shipment.of(self.host)
+        self._shared = Mailbox()
+        for number in range(self._count):
+            (ours, theirs), box = context.Pipe(), Mailbox()
+            arguments = (runner, self._threads, theirs, self._shared, box)
+            process = context.Process(target=_serve, args=arguments, daemon=True)
+            process.start()
+            theirs.close()
+            if forks and self._count == cores():
+                _pin(process.pid, number)
+            self._workers.append(_Worker(process, ours, box))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        for worker in self._workers:
+            worker.process.kill()
+        for worker in self._workers:
+            worker.process.join()
+            worker.pipe.close()
+            worker.box.close()
+        self._shared.close()
+
+    def _announce(self, call: Call) -> None:
+        for worker in self._workers:
+            if worker.block is not None:
+                with suppress(PotluckError):
+                    worker.receive()
+        self._header = replace(call, send={}), self._shared.put(call.send)
+
+    def _has_room(self) -> bool:
+        return any(worker.block is None for worker in self._workers)
+
+    def _start(self, block: int, errands: list[Errand], at_once: bool) -> None:
+        worker = next(worker for worker in self._workers if worker.block is None)
+        worker.block = block
+        worker.send((*self._header, worker.box.put(list(map(vars, errands))), at_once))
+
+    def _collect(self) -> dict[int, Answers]:
+        busy = {w.block: w for w in self._workers if w.block is not None}
+        ready = wait([worker.pipe for worker in busy.values()])
+        return {block: worker.receive() for block, worker in busy.items() if worker.pipe in ready}
+
+
+def can_fork(threads: int) -> bool:
+    """OpenMP's threads, macOS's system libraries and GPUs do not survive a fork.
+
+    Even a GPU that is not used: autograd starts a thread for each at its first backward pass.
+    """
+    return sys.platform == "linux" and threads == 1 and not torch.cuda.device_count()
+
+
+def _pin(process: int, number: int) -> None:
+    """Woken for a short block, two workers often land on one core and leave another unused."""
+    os.sched_setaffinity(process, [sorted(os.sched_getaffinity(0))[number]])
+
+
+def _serve(
+    runner: Runner | _Shipment, threads: int, pipe: Connection, shared: Mailbox, box: Mailbox
+) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+    gc.freeze()  # a collection would touch, and so copy, all that the parent shares
+    torch.set_num_threads(threads)
+    keep_freed_memory()
+    use_huge_pages()
+    while True:
+        try:
+            call, send, slip, at_once = pipe.recv()
+        except (EOFError, OSError):
+            return
+        result: object
+        try:
+            runner = runner if isinstance(runner, Runner) else runner.open()
+            errands = {errand["site"]: Errand(**errand) for errand in messages.copy(box.get(slip))}
+            call = replace(call, send=shared.get(send))
+            answers = runner.answer(call, list(errands), errands.__getitem__, at_once)
+            result = box.put(answers.fields), answers.notes
+        except Exception as error:
+            result = Failure.of(error)
+        pipe.send(result)
+
+
+def _end_with_parent() -> None:
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)

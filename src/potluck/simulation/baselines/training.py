@@ -1,0 +1,210 @@
+"""What federating is measured against: each site alone, and all data in one place.
+
+Both get the federation's budget: the same model, start and local settings, and as many batches as
+its sites trained on. Each is an ordinary run of the engine, so it resumes like one.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import mean
+from typing import Any
+
+from potluck.aggregation.reducers import Gather
+from potluck.core.errors import InputError
+from potluck.core.steps import Federation, Reply, step
+from potluck.core.strategy import Site, State, Strategy
+from potluck.core.weights import Weights
+from potluck.engine.evaluation.measuring import Scores
+from potluck.engine.protections import unprotected
+from potluck.engine.results.checkpoints import Checkpoints
+from potluck.engine.rounds.loop import Coordinator, Progress
+from potluck.engine.rounds.plan import Plan
+from potluck.engine.sites.data import Counts, SiteData, Split
+from potluck.engine.sites.host import Host
+from potluck.engine.sites.personal import fine_tuned
+from potluck.engine.sites.states import SiteStates
+from potluck.simulation.backends.inprocess import InProcess
+from potluck.simulation.baselines.tables import LoneTables
+from potluck.simulation.machine import Machines
+from potluck.strategies.diloco import DiLoCo
+from potluck.strategies.fedavg import FedAvg
+from potluck.tasks.contract import Examples
+
+POOL = "(pooled)"
+Seat = Callable[[Coordinator, str], AbstractContextManager[Coordinator]]
+
+
+class Alone(Strategy):
+    """Every site trains a model of its own, and shares nothing."""
+
+    keep: str | None = None
+
+    def round(self, state: State, fed: Federation) -> State:
+        fed.call(self.train, fed.sample(), send={"start": state.weights})
+        return state
+
+    @step()
+    def train(self, site: Site, start: Weights) -> Reply:
+        site.state["weights"] = site.fit(site.state.get("weights", start), keep=self.keep).weights
+        return Reply()
+
+    @step(weights=Gather())
+    def show(self, site: Site, finetune: dict[str, Any] | None = None) -> Reply:
+        weights = site.state["weights"]
+        return Reply(weights=weights if finetune is None else fine_tuned(site, weights, finetune))
+
+
+def batches_a_round(plan: Plan) -> int | None:
+    """At each site, unless the recipe counts epochs."""
+    local, strategy = plan.recipe.local, plan.recipe.strategy
+    if not isinstance(strategy, DiLoCo):
+        return local.steps
+    if strategy.seconds:
+        raise InputError(
+            "The baselines get as many batches as the sites, which strategy.seconds leaves open. "
+            "Set strategy.samples or local.steps in its place."
+        )
+    share = (strategy.samples or math.inf) / plan.cohort_size / local.batch_size
+    return math.ceil(min(share, local.steps or math.inf))
+
+
+class Baselines:
+    """Each baseline's `pooled` scores are on the headline rows, and its `sites` on their own."""
+
+    def __init__(
+        self, plan: Plan, host: Host, folder: Path, machines: Machines, progress: Progress
+    ) -> None:
+        self._plan = plan
+        self._folder = folder
+        self._machines = machines
+        self._progress = progress
+        self._own_split: dict[str, Split] = {
+            site: split for split in ("validation", "test") for site in plan.sizes(split)
+        }
+        self._sites = self._with_pool(host.sites)
+        self._keeps_optimizer = isinstance(plan.recipe.strategy, DiLoCo)
+        # One pass over the pool is far quicker than one for each site, and gives the same
+        # metrics, except for the user's own, which may be means over sites.
+        pools = plan.objective.scores_rows_apart and not plan.recipe.evaluate.metrics
+        self._judges = [POOL] if pools else list(plan.sizes(plan.headline_split))
+
+    def alone(self, tables: LoneTables | None = None, personal: bool = False) -> Scores:
+        """Text and images are prepared alike everywhere. Tables need each site's own way.
+
+        With `personal`, each model meets only its own site's rows, whatever the plan's do.
+        """
+        strategy, sizes = (
+            Alone(keep="inner" if self._keeps_optimizer else None),
+            self._plan.sizes("train"),
+        )
+        sites = tables.for_training() if tables else self._sites
+        seat = self._table_seats(tables) if tables else lambda run, site: nullcontext(run)
+        split, finetune = self._plan.headline_split, self._plan.recipe.personal.finetune
+        personal = personal or self._plan.is_judged_by_own_models
+        overall, at_home = [], []
+        own: dict[str, dict[str, float]] = {}
+        with self._train("alone", strategy, sites, sizes, 1) as run:
+            for site in sizes:
+                last = run.checkpoints.rounds_done
+                show = partial(run.federation(last + 1).call, strategy.show, [site])
+                weights = show(send={"finetune": finetune})["weights"][site]
+                with seat(run, site) as here:
+                    own |= self._site_scores(here, weights, [site])
+                    if not personal:
+                        untuned = weights if finetune is None else show()["weights"][site]
+                        overall.append(self._overall(here, untuned))
+                    elif site in self._plan.sizes(split):
+                        send = {"weights": weights, "split": split}
+                        fed = here.federation(last)
+                        at_home.append(fed.call(here.evaluation.measure, [site], send=send))
+        if personal:  # like the federation's own models, each meets only its own site's rows
+            overall = [run.evaluation.pool(self._plan.objective, at_home)]
+        metrics = [name for name in overall[0] if all(name in other for other in overall)]
+        means = {name: mean(scores[name] for scores in overall) for name in metrics}
+        return Scores(pooled=means, sites=own, site_means=[])
+
+    def pooled(self) -> Scores:
+        sizes = self._plan.sizes("train")
+        pool = {POOL: sum(sizes.values())}
+        strategy = DiLoCo(lr=1, momentum=0) if self._keeps_optimizer else FedAvg()
+        with self._train("pooled", strategy, self._sites, pool, len(sizes)) as run:
+            state, _ = run.checkpoints.load(run.checkpoints.rounds_done)
+            own = self._site_scores(run, state.weights, list(self._own_split))
+            return Scores(pooled=self._overall(run, state.weights), sites=own, site_means=[])
+
+    def _with_pool(self, sites: Mapping[str, SiteData]) -> dict[str, SiteData]:
+        pool: dict[str, Examples] = {
+            split: self._plan.objective.pool([sites[site].examples[split] for site in members])
+            for split in ("train", self._plan.headline_split)
+            if (members := self._plan.sizes(split))
+        }
+        return {**sites, POOL: SiteData(pool)}
+
+    @contextmanager
+    def _train(
+        self,
+        name: str,
+        strategy: Strategy,
+        sites: Mapping[str, SiteData],
+        sizes: Mapping[str, int],
+        steps_factor: int,
+    ) -> Iterator[Coordinator]:
+        recipe = unprotected(self._plan.recipe)
+        steps = batches_a_round(self._plan)
+        steps = steps and steps * steps_factor
+        recipe = recipe.model_copy(
+            update={
+                "rounds": self._plan.mean_turns,
+                "strategy": strategy,
+                "local": recipe.local.model_copy(update={"steps": steps}),
+            }
+        )
+        # With no held-out rows in its plan, the run spends no time on evaluation.
+        counts = {
+            site: Counts(train_rows=rows, validation_rows=0, test_rows=0, dropped_rows=0)
+            for site, rows in sizes.items()
+        }
+        plan = replace(self._plan, recipe=recipe, counts=counts, unseen=())
+        folder = self._folder / name
+        host = Host(recipe, sites, SiteStates(folder / "sites", durable=False))
+        host.adopt(plan.agreed)
+        with self._machines.share(plan, host).backend(plan, host) as backend:
+            checkpoints = Checkpoints(folder, folder / "metrics.jsonl")
+            run = Coordinator(plan, backend, checkpoints, whole=True)
+            with run.checkpoints.writing_behind(host.states):
+                run.run(self._progress, name)
+            yield run
+
+    def _table_seats(self, tables: LoneTables) -> Seat:
+        """Where a site's model meets rows that are prepared as that site prepares its own."""
+        unscaled = self._with_pool(tables.unscaled)
+        host = Host(unprotected(self._plan.recipe), self._sites, SiteStates(self._folder))
+        host.adopt(self._plan.agreed)
+
+        @contextmanager
+        def seat(run: Coordinator, site: str) -> Iterator[Coordinator]:
+            lens = tables.lenses[site]
+            host.sites = {name: lens.for_scoring(unscaled[name]) for name in [site, *self._judges]}
+            with lens.converting(host.trainer.replica.model):
+                yield Coordinator(run.plan, InProcess(host), run.checkpoints)
+
+        return seat
+
+    def _overall(self, run: Coordinator, weights: Weights) -> dict[str, float]:
+        fed, plan = run.federation(run.checkpoints.rounds_done), self._plan
+        scores = run.evaluation.run(fed, plan.objective, weights, plan.headline_split, self._judges)
+        return scores["pooled"]
+
+    def _site_scores(
+        self, run: Coordinator, weights: Weights, sites: list[str]
+    ) -> dict[str, dict[str, float]]:
+        fed, objective = run.federation(run.checkpoints.rounds_done), self._plan.objective
+        scores: dict[str, dict[str, float]] = {}
+        for split in ("validation", "test"):
+            if members := [site for site in sites if self._own_split.get(site) == split]:
+                scores |= run.evaluation.run(fed, objective, weights, split, members)["sites"]
+        return scores
