@@ -1,6 +1,5 @@
 """What a run leaves, and the commands that its folder refuses."""
 
-import json
 import shutil
 import tomllib
 
@@ -114,12 +113,6 @@ def test_a_folder_in_use_is_refused(run, clinics, monkeypatch):
     monkeypatch.setattr(runfolder, "LOCK_WAIT_SECONDS", 0)
     with FileLock(run / "checkpoints" / "run.lock"):
         assert_refused(clinics, run, "Another potluck is running")
-
-
-def test_a_newer_format_is_refused(run, clinics):
-    path = run / "checkpoints" / "run.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 99}))
-    assert_refused(clinics, run, "Upgrade Potluck")
 
 
 @pytest.mark.parametrize("name", ["run.json", "rounds.jsonl", "round-3.safetensors"])

@@ -1,6 +1,10 @@
-"""The format number of what Potluck stores."""
+"""The format number of what Potluck stores.
+
+A folder has one number, in the JSON file that is read first, and it covers all that is in it.
+"""
 
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +13,31 @@ from potluck.core.errors import InputError
 FORMAT = 1
 
 
+def check_format(found: int, what: object) -> None:
+    if found > FORMAT:
+        raise InputError(
+            f"{what} is in a newer format ({found}) than this Potluck reads ({FORMAT}). "
+            "Upgrade Potluck."
+        )
+
+
 def read_stored(path: Path, *required: str) -> dict[str, Any]:
     """Read one of Potluck's own JSON files, which must have the `required` keys."""
     damaged = f"{path} is damaged, or was not written by Potluck."
     try:
         stored: dict[str, Any] = json.loads(path.read_bytes())
-        newer = stored["format"] > FORMAT
+        check_format(stored["format"], path)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from error
     except (ValueError, LookupError, TypeError, RecursionError) as error:
         raise InputError(damaged) from error
-    if newer:
-        raise InputError(
-            f"{path} is in format {stored['format']}, and this Potluck reads format {FORMAT}. "
-            "Upgrade Potluck."
-        )
     if not stored.keys() >= set(required):
         raise InputError(damaged)
     return stored
+
+
+def refuse_newer_run(folder: Path) -> None:
+    """Before looking for any other file of a run, which a later format may keep elsewhere."""
+    summary = folder / "summary.json"
+    with suppress(OSError, ValueError, LookupError, TypeError, RecursionError):  # it may have none
+        check_format(json.loads(summary.read_bytes())["format"], summary)

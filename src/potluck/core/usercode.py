@@ -5,7 +5,7 @@ import hashlib
 import inspect
 import sys
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -132,5 +132,10 @@ def _plain(value: object) -> object:
     return value if isinstance(value, int | float | str) else None
 
 
-def digest_reference(reference: str, root: Path) -> str:
-    return hashlib.sha256(reference_path(reference, root).read_bytes()).hexdigest()
+def digests_of(reference: str, root: Path) -> dict[str, str]:
+    """Of the file and of the neighbours that it imports, by paths as the reference would write."""
+    named = PurePath(reference.rpartition(":")[0])
+    return {
+        named.with_name(file.name).as_posix(): hashlib.sha256(file.read_bytes()).hexdigest()
+        for file in with_neighbours(reference_path(reference, root))
+    }

@@ -31,13 +31,16 @@ from potluck.simulation.crowd import Crowd
 from potluck.simulation.labels import count_labels
 from potluck.simulation.machine import Machines, Share
 from potluck.simulation.population import Population, read_population
+from potluck.tasks.contract import Agreement
 from potluck.tracking.outlets import Outlets
 from potluck.tracking.pages.report import reporting
 
 log = logging.getLogger(__name__)
 
 
-def prepare(recipe: Recipe, population: Population, states: Path) -> tuple[Plan, Host]:
+def prepare(
+    recipe: Recipe, population: Population, states: Path, agreed: Agreement | None = None
+) -> tuple[Plan, Host]:
     """Do all that comes before training, so that any wrong input shows before a file is written."""
     torch.set_num_threads(1)
     sites = population.sites
@@ -48,9 +51,9 @@ def prepare(recipe: Recipe, population: Population, states: Path) -> tuple[Plan,
     host = make_host(recipe, sites, SiteStates(states, durable=False), source)
     if isinstance(sites, Crowd):
         spokesmen = InProcess(Host(recipe, sites.spokesmen(unseen_names(recipe)), host.states))
-        plan = make_plan(recipe, spokesmen, counts)
+        plan = make_plan(recipe, spokesmen, counts, agreed=agreed)
     else:
-        plan = make_plan(recipe, InProcess(host))
+        plan = make_plan(recipe, InProcess(host), agreed=agreed)
     for warning in plan.objective.warnings():
         log.warning("%s", warning)
     host.adopt(plan.agreed)
@@ -80,7 +83,8 @@ def simulate(
     folder, machines = RunFolder(out), Machines(1 if Team.current else workers, ray)
     keep_freed_memory()
     rows = population.sites
-    plan, host = prepare(recipe, population, folder.private / "sites")
+    agreed = folder.agreement(recipe, population.fingerprints)
+    plan, host = prepare(recipe, population, folder.private / "sites", agreed)
     if baselines:
         batches_a_round(plan)  # refuses a budget that cannot be matched
     tables = LoneTables.of(plan, rows) if baselines else None
@@ -100,7 +104,7 @@ def simulate(
             "machine": {"device": str(host.trainer.compute.device), **share.describe(), **ranks},
         }
         with (
-            folder.claim(recipe, population.fingerprints) as checkpoints,
+            folder.claim(recipe, population.fingerprints, plan.agreed) as checkpoints,
             reporting(out) if report else nullcontext(),
             Summary(folder, plan, checkpoints, facts) as summary,
         ):

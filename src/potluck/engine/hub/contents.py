@@ -11,7 +11,7 @@ from torch import Tensor
 
 from potluck.core import messages
 from potluck.core.errors import InputError, suggest
-from potluck.core.formats import FORMAT
+from potluck.core.formats import FORMAT, check_format
 from potluck.core.messages import Message
 from potluck.core.strategy import State
 from potluck.core.weights import Weights
@@ -47,11 +47,10 @@ def read_contents(repository: Repository, tag: Tag, name: str) -> dict[str, Any]
     with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
         try:
             contents = dict(messages.copy(messages.load(repository.get(tag, name, Path(scratch)))))
-            is_newer, contents["state"] = contents["format"] > FORMAT, dict(contents["state"])
+            check_format(contents["format"], f"The {where}")
+            contents["state"] = dict(contents["state"])
         except (OSError, LookupError, TypeError, ValueError) as error:
             raise InputError(f"The {where} is damaged, or was not written by Potluck.") from error
-    if is_newer:
-        raise InputError(f"The {where} is in a newer format. Upgrade Potluck.")
     if not _is_sound(contents):
         raise InputError(f"The {where} holds numbers that are not finite.")
     return contents

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from potluck.core.errors import InputError, suggest
+from potluck.core.settings import Settings
 from potluck.core.strategy import Strategy
 from potluck.core.usercode import is_reference, load_reference
 from potluck.core.validation import S, check_keys, validate
@@ -22,17 +23,37 @@ from potluck.tasks.grouped import Grouped
 def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
     """Check a recipe's settings. `folder` is what `data.root` is relative to."""
     root = _root(given, folder)
-    tables = {**given, "data": _table(given, "data") | {"root": root}}
+    written = {**given, "data": _table(given, "data") | {"root": root}}
+    tables = dict(written)
     check_keys(Recipe, tables, "", Recipe)
     _add_task(tables, root)
     _add_strategy(tables, root)
     recipe = validate(Recipe, tables)
+    recipe._written = written
     recipe.task.check_batch(recipe.local.batch_size)
     if recipe.model.lora and recipe.model.lora.average == "products":
         recipe = recipe.model_copy(update={"strategy": averaging_products(recipe.strategy)})
     _check_last_fits(recipe)
     check_protections(recipe)
     return recipe
+
+
+def with_defaults(recipe: Recipe, defaults: Mapping[tuple[str, ...], Any]) -> Recipe:
+    """The recipe as it would be if the keys at these paths had other defaults."""
+    tables = recipe.written
+    for key, value in defaults.items():
+        tables = _with_value(tables, key, value)
+    changed = parse_recipe(tables, Path())
+    changed._written = recipe.written
+    return changed
+
+
+def _with_value(table: Any, key: tuple[str, ...], value: Any) -> Any:
+    if isinstance(table, Settings):  # an object from Python stays as it is
+        return table
+    name, inner = key[0], key[1:]
+    table = table if isinstance(table, Mapping) else {}
+    return {**table, name: _with_value(table.get(name), inner, value) if inner else value}
 
 
 def _root(tables: Mapping[str, Any], folder: Path) -> Path:

@@ -1,9 +1,10 @@
 """The recipe: every setting of a run, each table owned by the part that uses it."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
 import tomlkit
-from pydantic import Field, SerializeAsAny, model_validator
+from pydantic import Field, PrivateAttr, SerializeAsAny, model_validator
 
 from potluck.aggregation.settings import (
     AggregationSettings,
@@ -40,21 +41,42 @@ class Recipe(Settings):
     cohort_path: bool = True
     """Whether a simulation trains many small sites at once, where the model allows it."""
     data: DataSettings = Field(default_factory=DataSettings)
+    """Where the rows come from, how they are read, and which are held out."""
     task: SerializeAsAny[Task]
+    """What is learned. Its `kind` decides which other keys it has."""
     groups: dict[str, Group] = Field(default_factory=dict)
     """Data and a task for each group of sites, which then share only an encoder."""
     model: ModelSettings = Field(default_factory=ModelSettings)
+    """The network that is trained."""
     local: LocalSettings = Field(default_factory=LocalSettings)
+    """How each site trains in a round."""
     strategy: SerializeAsAny[Strategy]
+    """How the sites learn together. Its `name` decides which other keys it has."""
     aggregation: AggregationSettings = Field(default_factory=AggregationSettings)
+    """How the sites' updates are combined: by a robust rule, or in a secure sum."""
     compression: CompressionSettings | None = None
+    """Send models and updates in fewer bytes."""
     contributions: ContributionSettings | None = None
+    """Score each site by how much its updates help."""
     privacy: PrivacySettings | None = None
+    """Differential privacy for each record, or for each site."""
     personal: PersonalSettings = Field(default_factory=PersonalSettings)
+    """Give each site a model of its own."""
     evaluate: EvaluateSettings = Field(default_factory=EvaluateSettings)
+    """When the model is measured, and by which metrics."""
     federation: FederationSettings = Field(default_factory=FederationSettings)
+    """Which real sites take part, and how long a round waits for them."""
     hub: HubSettings | None = None
+    """Publish checkpoints as the run goes, or start from one."""
     tracking: TrackingSettings = Field(default_factory=TrackingSettings)
+    """Copy the metrics to TensorBoard or Weights & Biases."""
+
+    _written: Mapping[str, Any] = PrivateAttr(default_factory=dict)
+
+    @property
+    def written(self) -> Mapping[str, Any]:
+        """The tables as the user gave them, before any default was filled in."""
+        return self._written
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:

@@ -134,12 +134,9 @@ class Checkpoints:
         self.wait()
         try:
             saved = messages.load(self._path(round))
-        except (OSError, messages.DamagedMessage) as error:
-            raise InputError(
-                f"The checkpoint {self._path(round)} is missing or damaged. "
-                "Restore it from a backup, or give another --out."
-            ) from error
-        return State(**saved["state"]), saved["scores"]
+            return State(**saved["state"]), saved["scores"]
+        except (OSError, messages.DamagedMessage, LookupError, TypeError) as error:
+            raise damaged(self._path(round)) from error
 
     def _remember(self, record: Record) -> None:
         self.records.append(record)
@@ -154,9 +151,23 @@ def read_journal(path: Path) -> tuple[list[dict[str, Any]], int]:
     raw = path.read_bytes() if path.exists() else b""
     whole = raw[: raw.rfind(b"\n") + 1]
     try:
-        return [json.loads(line) for line in whole.splitlines()], len(whole)
+        lines = [json.loads(line) for line in whole.splitlines()]
     except ValueError as error:
-        raise InputError(f"{path} is damaged. Restore it, or give another --out.") from error
+        raise damaged(path) from error
+    if not all(map(_is_commit, lines)):
+        raise damaged(path)
+    return lines, len(whole)
+
+
+def damaged(path: Path) -> InputError:
+    return InputError(f"{path} is missing or damaged. Restore it, or give another --out.")
+
+
+def _is_commit(line: object) -> bool:
+    match line:
+        case {"record": dict(record), "metrics_bytes": int()}:
+            return record.keys() >= Record.__required_keys__
+    return False
 
 
 def _json_lines(records: Iterable[Mapping[str, Any]]) -> bytes:

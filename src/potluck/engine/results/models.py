@@ -15,7 +15,7 @@ from torch import nn
 
 from potluck.core import disk
 from potluck.core.errors import InputError
-from potluck.core.formats import FORMAT, read_stored
+from potluck.core.formats import FORMAT, read_stored, refuse_newer_run
 from potluck.core.usercode import is_reference, reference_path
 from potluck.core.validation import validate
 from potluck.core.weights import Weights
@@ -81,6 +81,7 @@ class TrainedModel:
     @classmethod
     def open(cls, path: Path, best: bool = False) -> Self:
         """`path` is a run's folder or a model's."""
+        refuse_newer_run(path)
         folder = path / ("best" if best else "model")
         if (path / CARD).exists() and not best:
             folder = path

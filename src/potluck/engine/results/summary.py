@@ -15,7 +15,8 @@ from potluck.engine.protections import memories_in
 from potluck.engine.recipes.disclosure import all_sent
 from potluck.engine.results.breakdown import with_groups, with_unseen
 from potluck.engine.results.checkpoints import Checkpoints
-from potluck.engine.results.folder import RunFolder, code_digests
+from potluck.engine.results.folder import RunFolder
+from potluck.engine.results.identity import code_digests
 from potluck.engine.rounds.plan import Plan
 from potluck.engine.sites.data import COMMON_TEST
 
@@ -40,8 +41,11 @@ class Summary:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if error is None:
-            self._folder.write_models(self.plan, self._checkpoints)
-            self._write("done")
+            try:
+                self._folder.write_models(self.plan, self._checkpoints)
+                self._write("done")
+            except OSError as failure:
+                raise _stopped(failure) from failure
             return
         with suppress(OSError, PotluckError):  # the first error is the one to report
             self._checkpoints.recover()
@@ -52,7 +56,7 @@ class Summary:
             if self._checkpoints.records:
                 self._folder.write_models(self.plan, self._checkpoints)
         if isinstance(error, OSError):
-            raise RunError(f"The run stopped: {error}. The same command resumes it.") from error
+            raise _stopped(error) from error
 
     def _write(self, status: str, **more: str) -> None:
         rounds = self._checkpoints.records[1:]  # the first is the start
@@ -124,3 +128,7 @@ class Summary:
         if self.baselines:
             results["baselines"] = {name: s["pooled"] for name, s in self.baselines.items()}
         return with_unseen(with_groups(results, plan, self.scores), plan, self.scores)
+
+
+def _stopped(error: OSError) -> RunError:
+    return RunError(f"The run stopped: {error}. The same command resumes it.")

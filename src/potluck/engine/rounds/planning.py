@@ -13,6 +13,7 @@ from potluck.engine.rounds.federation import Round
 from potluck.engine.rounds.plan import Plan, rows_in
 from potluck.engine.secure import refusals
 from potluck.engine.sites.data import Census, Counts
+from potluck.tasks.contract import Agreement
 from potluck.tasks.grouped import Grouped
 
 
@@ -21,10 +22,11 @@ def make_plan(
     backend: Backend,
     represented: Mapping[str, Counts] | None = None,
     awaited: Collection[str] = (),
+    agreed: Agreement | None = None,
 ) -> Plan:
     """`represented` counts the run's sites, if those of the back end only speak for them.
 
-    Real sites that are `awaited` were asked, and may join later.
+    Real sites that are `awaited` were asked, and may join later. What was `agreed` stands.
     """
     protections = protections_of(recipe)
     fed = Round(backend, recipe.seed, protections=protections)
@@ -42,13 +44,17 @@ def make_plan(
     if recipe.aggregation.secure:
         refusals.check_sites(counts, unseen)
     _check_private(recipe, counts)
-    # Through JSON, so that a resumed run and a real site see what this one does.
-    agreed = json.loads(json.dumps(recipe.task.agree(fed)))
-    if isinstance(recipe.task, Grouped):
-        agreed = recipe.task.with_base(agreed, recipe.model, recipe.data.root)
-    plan = Plan(recipe, counts, agreed, unseen)
+    plan = Plan(recipe, counts, _agree(recipe, fed) if agreed is None else agreed, unseen)
     recipe.strategy.check(plan.setup)
     return plan
+
+
+def _agree(recipe: Recipe, fed: Round) -> Agreement:
+    # Through JSON, so that a resumed run and a real site see what this one does.
+    agreed: Agreement = json.loads(json.dumps(recipe.task.agree(fed)))
+    if isinstance(recipe.task, Grouped):
+        return recipe.task.with_base(agreed, recipe.model, recipe.data.root)
+    return agreed
 
 
 def _check_private(recipe: Recipe, counts: Mapping[str, Counts]) -> None:
