@@ -2,6 +2,8 @@
 
 import difflib
 import importlib
+import re
+import shlex
 from collections.abc import Iterable, Sequence
 from types import ModuleType
 
@@ -48,6 +50,14 @@ def import_extra(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
-            f"This needs {error.name}, which is not installed. "
-            f"Install it with: pip install 'potluck[{extra}]'"
+            f"This needs {error.name}, from the extra {extra!r}. "
+            f"Install it with: python -m pip install {shlex.join(_libraries_of(extra))}"
         ) from error
+
+
+def _libraries_of(extra: str) -> list[str]:
+    """Naming `potluck[extra]` itself could fetch another project of that name from an index."""
+    from importlib.metadata import requires  # a slow import
+
+    needs = (line.partition(";") for line in requires("potluck") or [])
+    return [need.strip() for need, _, marker in needs if re.search(f"extra == .{extra}.", marker)]

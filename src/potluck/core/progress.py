@@ -22,7 +22,7 @@ class Goal(Settings):
     saves: Positive = 60.0
     """The seconds between a real site's provisional checkpoints."""
     peers: Count = 1
-    """The number of sites in the call, which fills it in."""
+    """Internal. The number of sites in the call, which fills it in."""
 
 
 class PeerProgress(BaseModel):

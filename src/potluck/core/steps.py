@@ -13,7 +13,7 @@ from potluck.core.setup import Setup
 
 
 class Reducer(ABC):
-    """Combines one field of many replies into a total.
+    """Internal. Combines one field of many replies into a total.
 
     A total starts as None and may be changed in place. It never keeps a tensor that it was given,
     whose memory the caller may reuse.
@@ -41,6 +41,7 @@ class Reply:
     def __init__(self, *, weight: float = 1.0, **fields: Message) -> None:
         self.weight = weight
         self.fields = fields
+        """Internal."""
 
 
 Step = TypeVar("Step", bound=Callable[..., Reply])
@@ -64,6 +65,7 @@ class Outcome:
     """The combined replies to one call. Index it by field."""
 
     fields: Mapping[str, Any]
+    """Internal."""
     weights: Mapping[str, float]
     """The weight of each reply that was used, by site."""
 

@@ -49,6 +49,7 @@ class Iteration:
     loss: Tensor | None = None
     """Of the last batch, once the step's gradients are found."""
     stopped: bool = False
+    """Internal. Whether `stop` was called."""
 
     def stop(self) -> None:
         """End the fit after this step."""
@@ -114,7 +115,7 @@ class Site(Protocol):
         """Randomness that depends only on the seed, the round, the site and the purpose."""
 
     def discard_state(self) -> None:
-        """Save nothing of what this step has done to the state so far."""
+        """Internal. Save nothing of what this step has done to the state so far."""
 
     def load(self, weights: Weights) -> nn.Module:
         """The site's model with these weights, in evaluation mode, until its next use."""
@@ -159,10 +160,10 @@ class Strategy(Settings):
     """How many sites are drawn for each round. The default is all."""
 
     exposes: ClassVar[str] = ""
-    """How it gives rows away, if it does. Each owner then has to approve each run."""
+    """Internal. How it gives rows away, if it does. Each owner then has to approve each run."""
 
     def files(self) -> list[str]:
-        """The settings' paths that the coordinator reads. A real one's owner registers them."""
+        """Internal. The paths that the coordinator reads. A real one's owner registers them."""
         return []
 
     def check(self, setup: Setup) -> None:
@@ -193,15 +194,16 @@ class Strategy(Settings):
 
     @property
     def keeps_models(self) -> bool:
+        """Internal. Whether the coordinator keeps a model for each site."""
         return type(self).model_for is not Strategy.model_for
 
     @property
     def personalises(self) -> bool:
-        """Whether each site is measured on a model of its own, and is left with it."""
+        """Internal. Whether each site is measured on a model of its own, and is left with it."""
         return self.keeps_models or type(self).own_model is not Strategy.own_model
 
     def calls(self, step: str) -> bool:
-        """Whether these settings ever call a step, such as "strategy.train"."""
+        """Internal. Whether these settings ever call a step, such as "strategy.train"."""
         return True
 
     def to_publish(self, state: State) -> State:

@@ -58,13 +58,16 @@ class Weights(Mapping[str, Tensor]):
 
     @property
     def buffers(self) -> "Weights":
+        """The other tensors, such as batch-norm statistics."""
         tensors = {name: t for name, t in self.items() if name in self.buffer_names}
         return Weights(tensors, self.buffer_names)
 
     def only(self, names: Container[str]) -> "Weights":
+        """The tensors that have one of these names."""
         return Weights({name: t for name, t in self.items() if name in names}, self.buffer_names)
 
     def without(self, names: Container[str]) -> "Weights":
+        """The tensors that have none of these names."""
         return self.only({name for name in self._tensors if name not in names})
 
     def map(self, function: Callable[..., Tensor], *others: "Weights") -> "Weights":
@@ -78,9 +81,11 @@ class Weights(Mapping[str, Tensor]):
         return Weights(tensors, self.buffer_names)
 
     def to(self, device: torch.device | str) -> "Weights":
+        """The same tensors on a device."""
         return self.map(lambda tensor: tensor.to(device))
 
     def typed_like(self, other: "Weights") -> "Weights":
+        """Internal. These values in the types of their namesakes in `other`."""
         return other.map(_like, self)
 
     def zeros(self) -> "Weights":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from potluck.core import disk
 from potluck.core.errors import InputError, suggest
-from potluck.core.formats import read_stored
+from potluck.core.formats import read_stored, refuse_newer_run
 from potluck.engine.calls import Errand
 from potluck.engine.results.models import TrainedModel, save_model
 from potluck.engine.rounds.plan import Plan
@@ -53,6 +53,7 @@ def open_model(run: Path, best: bool = False, site: str | None = None) -> Traine
                 f"Choose a site's own with --site. {_where(run, '')}"
             )
         return model
+    refuse_newer_run(run)
     if best:
         raise InputError("A site's own model is kept for the last round only. Leave out --best.")
     if (site_folder(run / SITES, site) / CARD).exists():
