@@ -185,8 +185,17 @@ class OwnStarts(FedAvg):
         return self.update(state, out["delta"])
 
 
-def test_a_strategy_may_still_send_each_site_its_own_weights(tmp_path):
-    assert_paths_agree(tmp_path, MODELS["linear"](), datasets(SIZES), strategy=OwnStarts())
+class Hurried(FedAvg):
+    def round(self, state, fed):
+        goal = potluck.Goal(samples=16)
+        out = fed.call(self.train, fed.sample(), send={"weights": state.weights}, until=goal)
+        return self.update(state, out["delta"])
+
+
+@pytest.mark.parametrize("strategy", [OwnStarts(), Hurried()])
+def test_a_strategy_may_still_give_each_site_its_own_weights_or_set_a_goal(tmp_path, strategy):
+    chosen = {"strategy": strategy, "local": {"batch_size": 2}}
+    assert_paths_agree(tmp_path, MODELS["linear"](), datasets(SIZES), **chosen)
 
 
 def test_neither_workers_nor_a_restart_change_a_bit(tmp_path):

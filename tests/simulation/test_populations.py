@@ -77,8 +77,8 @@ def test_a_crowd_trains_like_the_same_sites_kept_apart(recipe, tmp_path, monkeyp
 
 
 def test_only_the_cohort_is_ever_made(recipe, monkeypatch):
-    made, splits = [], crowd.Roster.splits
-    monkeypatch.setattr(crowd.Roster, "splits", lambda *a: made.append(a[1]) or splits(*a))
+    made, splits = [], crowd.RowIndex.splits
+    monkeypatch.setattr(crowd.RowIndex, "splits", lambda *a: made.append(a[1]) or splits(*a))
     data = {"partition": {"sites": 3000, "rows": 10}, "validation": 0}
     sites = potluck.run(recipe, data=data, workers=1).summary["sites"]
     assert [site["train_rows"] for site in sites.values()] == [10] * 3000

@@ -49,6 +49,12 @@ class Compute:
     def autocast(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, self.half) if self.half else nullcontext()
 
+    def loss_scaler(self, scale: float) -> torch.amp.GradScaler | None:
+        """Only for fp16, whose small gradients would round to 0."""
+        if self.half != torch.float16:
+            return None
+        return torch.amp.GradScaler(self.device.type, init_scale=scale)
+
 
 def _find_device(name: str) -> torch.device:
     present = {"cuda": torch.cuda.device_count(), "mps": int(torch.mps.is_available()), "cpu": 1}

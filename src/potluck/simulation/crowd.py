@@ -27,7 +27,7 @@ EVERYONE = "(all sites)"
 
 
 @dataclass(frozen=True)
-class Roster:
+class RowIndex:
     """Which rows of the source each site has in each split."""
 
     places: dict[str, int]
@@ -75,7 +75,7 @@ class Roster:
 @dataclass(frozen=True)
 class Crowd(LazySites):
     source: Rows | TensorExamples
-    roster: Roster
+    index: RowIndex
     dropped: Mapping[str, int]
     """Only where any rows were."""
     train_on_validation: bool
@@ -86,7 +86,7 @@ class Crowd(LazySites):
     def __getitem__(self, site: str) -> SiteData:
         if site in self.others:
             return self.others[site]
-        splits = {split: self._take(rows) for split, rows in self.roster.splits(site).items()}
+        splits = {split: self._take(rows) for split, rows in self.index.splits(site).items()}
         data = SiteData(splits, self.dropped.get(site, 0), self.train_on_validation)
         return data.encoded(self.objective) if self.objective else data
 
@@ -94,14 +94,14 @@ class Crowd(LazySites):
         self.others[site] = data
 
     def __contains__(self, site: object) -> bool:
-        return site in self.others or site in self.roster.places
+        return site in self.others or site in self.index.places
 
     def __iter__(self) -> Iterator[str]:
-        yield from self.roster.places
-        yield from (site for site in self.others if site not in self.roster.places)
+        yield from self.index.places
+        yield from (site for site in self.others if site not in self.index.places)
 
     def __len__(self) -> int:
-        return len(self.roster.places) + sum(site not in self.roster.places for site in self.others)
+        return len(self.index.places) + sum(site not in self.index.places for site in self.others)
 
     def encoded(self, objective: Objective) -> "Crowd":
         """Tables and images are encoded once, row by row. Other rows wait for their site's turn."""
@@ -113,32 +113,32 @@ class Crowd(LazySites):
         others = {site: data.encoded(objective) for site, data in self.others.items()}
         return replace(self, source=source, others=others, objective=objective)
 
-    def spokesmen(self, unseen: Collection[str] = ()) -> dict[str, SiteData]:
+    def representatives(self, unseen: Collection[str] = ()) -> dict[str, SiteData]:
         """The few sites that agree on the data for all.
 
         One has the rows of the whole crowd, but the first unseen site has those of all such.
         """
         apart, speakers = set(unseen), dict[str, list[str]]()
         first = next((site for site in unseen if site not in self.others), EVERYONE)
-        for site in self.roster.places:
+        for site in self.index.places:
             if site not in self.others:
                 speakers.setdefault(first if site in apart else EVERYONE, []).append(site)
         return {name: self._joined(sites) for name, sites in speakers.items()} | self.others
 
     def _joined(self, sites: list[str]) -> SiteData:
-        union = self.roster.union(sites)
+        union = self.index.union(sites)
         splits = {split: self._take(torch.from_numpy(rows)) for split, rows in union.items()}
         return SiteData(splits, 0, self.train_on_validation)
 
     def counts(self) -> dict[str, Counts]:
         """As a census would give them. Sites that are alike share an entry."""
         alike: dict[tuple[int, ...], Counts] = {}
-        counts, sizes = {}, self.roster.sizes()
+        counts, sizes = {}, self.index.sizes()
         for site in self:
             if site in self.others:
                 counts[site] = _count(self.others[site])
                 continue
-            key = (*sizes[self.roster.places[site]].tolist(), self.dropped.get(site, 0))
+            key = (*sizes[self.index.places[site]].tolist(), self.dropped.get(site, 0))
             counts[site] = alike[key] = alike.get(key) or _count(self[site])
         return counts
 

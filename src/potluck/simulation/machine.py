@@ -28,7 +28,9 @@ WORTH_SPAWNING_SECONDS = 20.0
 
 
 @dataclass(frozen=True)
-class Share:
+class Placement:
+    """Where a run's sites train."""
+
     workers: int
     """Off a cluster, 1 means this process alone."""
     threads: int
@@ -48,12 +50,16 @@ class Share:
     @contextmanager
     def backend(self, plan: Plan, host: Host) -> Iterator[Backend]:
         torch.set_num_threads(self.threads)
-        pool = host, self.route, plan.sizes("train"), self.workers, self.threads
+        sizes = plan.sizes("train")
         context: AbstractContextManager[Backend]
         if self.cluster_gpus is not None:
-            context = Cluster(*pool, self.cluster_gpus)
+            context = Cluster(
+                host, self.route, sizes, self.workers, self.threads, self.cluster_gpus
+            )
+        elif self.workers > 1:
+            context = Workers(host, self.route, sizes, self.workers, self.threads)
         else:
-            context = Workers(*pool) if self.workers > 1 else nullcontext(InProcess(*pool[:2]))
+            context = nullcontext(InProcess(host, self.route))
         with context as backend:
             yield backend
 
@@ -75,8 +81,8 @@ class Machines:
     def connected(self) -> AbstractContextManager[None]:
         return nullcontext() if self.ray is None else connected(self.ray)
 
-    def share(self, plan: Plan, host: Host) -> Share:
-        values = sum(parameter.numel() for parameter in host.trainer.replica.model.parameters())
+    def share(self, plan: Plan, host: Host) -> Placement:
+        values = host.trainer.replica.values
         threads = plan.recipe.threads or default_threads(values, plan.cohort_size)
         route = Route.choose(plan, host)
         workers, gpus = self.workers and min(self.workers, plan.cohort_size), None
@@ -86,7 +92,7 @@ class Machines:
             if gpus and host.trainer.compute.device.type != "cuda":
                 route = Route(0, "the workers have GPUs, and this machine has none to try it on")
         workers = workers or _worthwhile_workers(plan, host, values, threads)
-        return Share(min(workers, plan.cohort_size), threads, route, gpus)
+        return Placement(min(workers, plan.cohort_size), threads, route, gpus)
 
 
 def _worthwhile_workers(plan: Plan, host: Host, values: int, threads: int) -> int:

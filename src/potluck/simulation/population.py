@@ -21,7 +21,7 @@ from potluck.engine.sites.splits import (
     split_indices,
     split_rows,
 )
-from potluck.simulation.crowd import MOST_SITES_APART, Crowd, Roster
+from potluck.simulation.crowd import MOST_SITES_APART, Crowd, RowIndex
 from potluck.tasks.grouped import in_group
 
 
@@ -116,9 +116,9 @@ class _Reader:
                 f"data.partition leaves {empty[0]} without rows. Ask for fewer sites or labels."
             )
         if len(parts) > MOST_SITES_APART:
-            roster = Roster.of((site, self._split(groups, parts[site], site)) for site in parts)
+            index = RowIndex.of((site, self._split(groups, parts[site], site)) for site in parts)
             lacking = {site: n for site in parts if lost and (n := lost[fold(site)])}
-            self.population.sites = Crowd(rows, roster, lacking, data.train_on_validation)
+            self.population.sites = Crowd(rows, index, lacking, data.train_on_validation)
             return
         for site, part in parts.items():
             splits = split_rows(rows.take(groups.rows(part)), task, data, seed, site)

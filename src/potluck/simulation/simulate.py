@@ -29,7 +29,7 @@ from potluck.simulation.cohort.path import Route
 from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND
 from potluck.simulation.crowd import Crowd
 from potluck.simulation.labels import count_labels
-from potluck.simulation.machine import Machines, Share
+from potluck.simulation.machine import Machines, Placement
 from potluck.simulation.population import Population, read_population
 from potluck.tasks.contract import Agreement
 from potluck.tracking.outlets import Outlets
@@ -50,8 +50,10 @@ def prepare(
     source = Source("population", {}, population.fingerprints)
     host = make_host(recipe, sites, SiteStates(states, durable=False), source)
     if isinstance(sites, Crowd):
-        spokesmen = InProcess(Host(recipe, sites.spokesmen(unseen_names(recipe)), host.states))
-        plan = make_plan(recipe, spokesmen, counts, agreed=agreed)
+        representatives = InProcess(
+            Host(recipe, sites.representatives(unseen_names(recipe)), host.states)
+        )
+        plan = make_plan(recipe, representatives, counts, agreed=agreed)
     else:
         plan = make_plan(recipe, InProcess(host), agreed=agreed)
     for warning in plan.objective.warnings():
@@ -74,35 +76,19 @@ def simulate(
     report: bool = True,
 ) -> Summary:
     """Start or resume the run in `out`, and return its summary."""
-    if Team.current and (workers or ray):
-        raise InputError("Under torchrun, the ranks are the workers. Remove --workers and --ray.")
-    if recipe.hub and recipe.hub.start and baselines:
-        raise InputError("The baselines would start from nothing, unlike a run with hub.start.")
-    if recipe.hub and recipe.hub.peers:
-        log.warning("Only real sites publish to hub.peers. Simulated ones do not.")
+    _check_options(recipe, baselines, has_workers=bool(workers or ray))
     folder, machines = RunFolder(out), Machines(1 if Team.current else workers, ray)
     keep_freed_memory()
     rows = population.sites
     agreed = folder.agreement(recipe, population.fingerprints)
     plan, host = prepare(recipe, population, folder.private / "sites", agreed)
-    if baselines:
-        batches_a_round(plan)  # refuses a budget that cannot be matched
+    _check_measurable(plan, baselines)
     tables = LoneTables.of(plan, rows) if baselines else None
     labels = count_labels(recipe, rows)
     del rows
-    if not plan.sizes(plan.headline_split):
-        problem = "No rows are held out: raise data.validation, or set data.test."
-        if baselines:
-            raise InputError(f"The baselines need rows to be measured on. {problem}")
-        log.warning("The model will not be measured. %s", problem)
     with machines.connected():
-        share = _share_of_ranks(host) if host.ranks else machines.share(plan, host)
-        ranks = {"ranks": host.ranks.size} if host.ranks else {}
-        facts = {
-            "fingerprints": population.fingerprints,
-            "dropped_rows": population.dropped,
-            "machine": {"device": str(host.trainer.compute.device), **share.describe(), **ranks},
-        }
+        placement = _on_ranks(host) if host.ranks else machines.share(plan, host)
+        facts = _facts(population, host, placement)
         with (
             folder.claim(recipe, population.fingerprints, plan.agreed) as checkpoints,
             reporting(out) if report else nullcontext(),
@@ -110,10 +96,11 @@ def simulate(
         ):
             folder.write_findings({"labels": labels} if labels else {})
             if plan.cohort_size >= FEWEST_IN_ROUND:  # with fewer, there is no choice to report
-                log.info("Training takes the %s path: %s.", share.route.name, share.route.reason)
+                route = placement.route
+                log.info("Training takes the %s path: %s.", route.name, route.reason)
             with (
                 Outlets(plan, folder, checkpoints, out.resolve().name) as outlets,
-                share.backend(plan, host) as backend,
+                placement.backend(plan, host) as backend,
                 checkpoints.writing_behind(host.states),
             ):
                 run = Coordinator(plan, backend, checkpoints)
@@ -127,12 +114,41 @@ def simulate(
     return summary
 
 
+def _check_options(recipe: Recipe, baselines: bool, has_workers: bool) -> None:
+    if Team.current and has_workers:
+        raise InputError("Under torchrun, the ranks are the workers. Remove --workers and --ray.")
+    if recipe.hub and recipe.hub.start and baselines:
+        raise InputError("The baselines would start from nothing, unlike a run with hub.start.")
+    if recipe.hub and recipe.hub.peers:
+        log.warning("Only real sites publish to hub.peers. Simulated ones do not.")
+
+
+def _check_measurable(plan: Plan, baselines: bool) -> None:
+    if baselines:
+        batches_a_round(plan)  # refuses a budget that cannot be matched
+    if not plan.sizes(plan.headline_split):
+        problem = "No rows are held out: raise data.validation, or set data.test."
+        if baselines:
+            raise InputError(f"The baselines need rows to be measured on. {problem}")
+        log.warning("The model will not be measured. %s", problem)
+
+
+def _facts(population: Population, host: Host, placement: Placement) -> dict[str, object]:
+    """What only a simulation adds to the summary."""
+    machine = {"device": str(host.trainer.compute.device), **placement.describe()}
+    return {
+        "fingerprints": population.fingerprints,
+        "dropped_rows": population.dropped,
+        "machine": machine | ({"ranks": host.ranks.size} if host.ranks else {}),
+    }
+
+
 def read_again(recipe: Recipe) -> tuple[Mapping[str, SiteData], dict[str, str]]:
     """At another rank under torchrun: the sites, and the fingerprints of their sources."""
     population = read_population(recipe)
     return population.sites, population.fingerprints
 
 
-def _share_of_ranks(host: Host) -> Share:
+def _on_ranks(host: Host) -> Placement:
     route = Route(0, "the ranks train one site at a time, together")
-    return Share(1, threads_per_rank(host), route)
+    return Placement(1, threads_per_rank(host), route)

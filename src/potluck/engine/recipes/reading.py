@@ -154,9 +154,13 @@ def _decode(raw: bytes) -> str:
 
 def _hint(text: str, error: tomllib.TOMLDecodeError) -> str:
     place = re.search(r"at line (\d+)", str(error))
-    line = text.split("\n")[int(place[1]) - 1].strip() if place else ""
+    line = text.split("\n")[int(place[1]) - 1].strip(" \t") if place else ""
     if "\\" in line:
         return " Write a path with / or in 'single quotes'."
     if re.search("[\u2018\u2019\u201c\u201d]", line):
         return " Use straight quotes, not curly ones."
+    if hidden := re.search("[\u00a0\u2000-\u200f\u202f\u3000\ufeff]", line):
+        return f" It has the invisible character U+{ord(hidden[0]):04X}. Type its spaces again."
+    if line.startswith("```"):
+        return " Remove the lines of ``` that came with the copy."
     return f" The line is: {line:.120}" if line else ""

@@ -30,27 +30,26 @@ log = logging.getLogger(__name__)
 class Round:
     """One attempt at one round. What it gathers counts only once the round is committed."""
 
-    setup: Setup
-
     def __init__(
         self,
         backend: Backend,
         seed: int,
         round: int = 0,
-        sizes: Mapping[str, int] | None = None,
-        cohort_size: int | None = None,
-        committed: Mapping[str, str] | None = None,
-        trainers: Sequence[str] = (),
         *,
+        setup: Setup | None = None,
+        trainers: Sequence[str] = (),
+        committed: Mapping[str, str] | None = None,
         protections: Sequence[Protection] = (),
         memories: Memories | None = None,
     ) -> None:
-        """`trainers` lists the keys of `sizes`, which takes long for a large population."""
-        self._trainers = trainers
+        """There is no `setup` while the sites agree.
+
+        `trainers` lists the keys of its sizes, which would take long for a large population.
+        """
         self.round = round
         self.sites = backend.sites
-        self.sizes = sizes or {}
-        self.groups: Mapping[str, str] = {}
+        self.sizes = setup.sizes if setup else {}
+        self.groups = setup.groups if setup else {}
         self.stamps: dict[str, str] = {}
         """The state that each site saved last in this round."""
         self.notes: list[tuple[str, Note]] = []
@@ -65,9 +64,16 @@ class Round:
         """As they were before the protected call that is in hand."""
         self._backend = backend
         self._seed = seed
-        self._cohort_size = cohort_size
+        self._setup = setup
+        self._trainers = trainers
         self._committed = committed or {}
         self._calls = 0
+
+    @property
+    def setup(self) -> Setup:
+        if self._setup is None:
+            raise RunError("A federation has no setup until its sites have agreed on their data.")
+        return self._setup
 
     def skip_calls(self) -> None:
         """Number further calls beyond the round's own, whose states they must not replace."""
@@ -78,12 +84,13 @@ class Round:
 
     def sample(self) -> list[str]:
         sites = self._trainers or list(self.sizes)
-        if self._cohort_size is None or self._cohort_size >= len(sites):
+        size = self._setup.cohort_size if self._setup else len(sites)
+        if size >= len(sites):
             return list(sites)
         if absent := self._backend.absent:
             present = [site for site in sites if site not in absent]
-            sites = present if len(present) >= self._cohort_size else sites
-        drawn = draw_cohort(self._seed, self.round, len(sites), self._cohort_size)
+            sites = present if len(present) >= size else sites
+        drawn = draw_cohort(self._seed, self.round, len(sites), size)
         return [sites[index] for index in drawn]
 
     def log(self, metric: str, value: float, site: str | None = None) -> None:

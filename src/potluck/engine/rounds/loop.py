@@ -49,8 +49,7 @@ class Coordinator:
         self.checkpoints = checkpoints
         self._examiner = Examiner(plan)
         self.evaluation = self._examiner.evaluation
-        self._sizes = plan.sizes("train")
-        self._trainers = list(self._sizes)
+        self._trainers = list(plan.sizes("train"))
         self._protections = protections_of(plan.recipe)
         for protection in self._protections:
             protection.adopt(plan.agreed)
@@ -124,21 +123,16 @@ class Coordinator:
             )
 
     def federation(self, round: int) -> Round:
-        recipe = self.plan.recipe
-        fed = Round(
+        return Round(
             self.backend,
-            recipe.seed,
+            self.plan.recipe.seed,
             round,
-            self._sizes,
-            recipe.strategy.sites_per_round,
-            self.checkpoints.stamps,
-            self._trainers,
+            setup=self.plan.setup,
+            trainers=self._trainers,
+            committed=self.checkpoints.stamps,
             protections=self._protections,
             memories=self._memories,
         )
-        fed.setup = self.plan.setup
-        fed.groups = self.plan.groups
-        return fed
 
     def _play(self, fed: Round, state: State) -> State:
         seed_globals(derive_seed(self.plan.recipe.seed, fed.round, "coordinator"), CPU)

@@ -88,9 +88,10 @@ class Plan:
 
     def describe_sites(self) -> dict[str, dict[str, object]]:
         """The `sites` of a summary, before metrics."""
+        unseen = set(self.unseen)
         return {
             site: {key: n for key, n in counts.items() if n or key != "test_rows"}
-            | ({UNSEEN: True} if site in self.unseen else {})
+            | ({UNSEEN: True} if site in unseen else {})
             for site, counts in self.counts.items()
             if site != COMMON_TEST
         }

@@ -24,7 +24,7 @@ from potluck.engine.evaluation.unseen import UNSEEN, has_say_in_agreement
 from potluck.engine.privacy.records import refuse_noiseless
 from potluck.engine.sites.personal import KEPT
 from potluck.engine.training.batches import BatchOrder, ShardOrder
-from potluck.engine.training.goals import Stint
+from potluck.engine.training.goals import FitToGoal
 from potluck.engine.training.gradients import whole_gradient
 from potluck.engine.training.private_parts import hiding
 from potluck.engine.training.settings import LocalSettings
@@ -200,12 +200,12 @@ class Visit:
         self.record(fit.examples, fit.loss)
         return fit
 
-    def _loop(self) -> Trainer | Stint:
+    def _loop(self) -> Trainer | FitToGoal:
         if not (goal := self._call.until):
             return self.trainer
         recipe = self._host.recipe
         hidden = bool(recipe.privacy or recipe.aggregation.secure)
-        return Stint(self.trainer, goal, len(self._fits), self.spent, hides_loss=hidden)
+        return FitToGoal(self.trainer, goal, len(self._fits), self.spent, hides_loss=hidden)
 
     def _kept(self, name: str | None, stage: range | None) -> dict[str, Message] | None:
         """The state of the optimiser that is kept under a name. It is empty in a new stage."""

@@ -117,9 +117,8 @@ class _Follower(Host):
 
 
 def threads_per_rank(host: Host) -> int:
-    values = sum(parameter.numel() for parameter in host.trainer.replica.model.parameters())
     neighbours = host.ranks.local_size if host.ranks else 1
-    return host.recipe.threads or default_threads(values, neighbours)
+    return host.recipe.threads or default_threads(host.trainer.replica.values, neighbours)
 
 
 @contextmanager

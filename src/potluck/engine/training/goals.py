@@ -18,7 +18,7 @@ from potluck.engine.training.trainer import Course, Hooks, Trainer
 from potluck.tasks.contract import Examples
 
 
-class Stint:
+class FitToGoal:
     """Stands in for a trainer during one fit."""
 
     def __init__(

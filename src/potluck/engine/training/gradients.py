@@ -20,9 +20,7 @@ def whole_gradient(
     replica.write(weights)
     now = Iteration(replica.model.train(), replica.parameters)
     buffers = weights.buffers.to(trainer.compute.device)
-    scaler = None
-    if trainer.compute.half == torch.float16:  # whose small gradients would round to 0
-        scaler = torch.amp.GradScaler(trainer.compute.device.type, init_scale=2.0**7)
+    scaler = trainer.compute.loss_scaler(2.0**7)
     total = replica.parameters.zeros()
     loss = count = 0.0
     for batch in _even_batches(shuffled, trainer.settings.batch_size):

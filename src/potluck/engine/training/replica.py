@@ -35,6 +35,11 @@ class Replica:
     def names(self) -> list[str]:
         return [*self.parameters, *self._buffer_names]
 
+    @property
+    def values(self) -> int:
+        """How many numbers the parameters hold, frozen ones included."""
+        return sum(parameter.numel() for parameter in self.model.parameters())
+
     def _shared(self) -> dict[str, Tensor]:
         # Buffers are looked up each time, since a module may replace one instead of changing it.
         buffers = {name: self.model.get_buffer(name) for name in self._buffer_names}

@@ -107,9 +107,7 @@ class Trainer:
         peak_rates = [group["lr"] for group in optimizer.param_groups]
         if course.moments:
             moments.write(optimizer, self.replica.parameters, course.moments)
-        scaler = None
-        if self.compute.half == torch.float16:  # whose small gradients would round to 0
-            scaler = torch.amp.GradScaler(self.compute.device.type, init_scale=2.0**10)
+        if scaler := self.compute.loss_scaler(2.0**10):
             scaler.scale(parameters[0].new_zeros(()))  # starts it, even on a rank without rows
 
         steps = math.ceil(len(order) / settings.accumulate)

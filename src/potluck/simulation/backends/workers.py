@@ -12,7 +12,7 @@ import signal
 import sys
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -33,6 +33,27 @@ from potluck.simulation.backends.runner import Runner
 from potluck.simulation.cohort.path import Route
 
 
+@dataclass(frozen=True)
+class _Shipment:
+    """A host for a worker that cannot be forked, with its examples in shared memory."""
+
+    outline: bytes
+    code: dict[str, Path]
+    box: Mailbox
+    slip: Slip
+
+    @classmethod
+    def of(cls, host: Host, box: Mailbox) -> Self:
+        outline, tensors = shipping.pack((host.recipe, host.sites, host.states, host.agreed))
+        return cls(outline, usercode.loaded_files(), box, box.put(tensors))
+
+    def open(self) -> Runner:
+        *parts, agreed = shipping.unpack(self.outline, self.box.get(self.slip), self.code)
+        host = Host(*parts)
+        host.adopt(agreed)
+        return Runner(host)
+
+
 @dataclass
 class _Worker:
     process: BaseProcess
@@ -40,6 +61,26 @@ class _Worker:
     box: Mailbox
     """Carries the sites' own arguments there, and then their answers back."""
     block: int | None = None
+
+    @classmethod
+    def start(cls, work: Runner | _Shipment, threads: int, shared: Mailbox) -> Self:
+        context: Any = multiprocessing.get_context("fork" if isinstance(work, Runner) else "spawn")
+        (ours, theirs), box = context.Pipe(), Mailbox()
+        arguments = (work, threads, theirs, shared, box)
+        process = context.Process(target=_serve, args=arguments, daemon=True)
+        process.start()
+        theirs.close()
+        return cls(process, ours, box)
+
+    def pin(self, core: int) -> None:
+        """Woken for a short block, two workers often land on one core and leave another unused."""
+        os.sched_setaffinity(self.process.pid or 0, [sorted(os.sched_getaffinity(0))[core]])
+
+    def stop(self) -> None:
+        self.process.kill()
+        self.process.join()
+        self.pipe.close()
+        self.box.close()
 
     def send(self, order: object) -> None:
         try:
@@ -66,28 +107,6 @@ class _Worker:
         )
 
 
-@dataclass(frozen=True)
-class _Shipment:
-    """A host for a worker that cannot be forked, with its examples in shared memory."""
-
-    outline: bytes
-    code: dict[str, Path]
-    box: Mailbox
-    slip: Slip
-
-    @classmethod
-    def of(cls, host: Host) -> Self:
-        outline, tensors = shipping.pack((host.recipe, host.sites, host.states, host.agreed))
-        box = Mailbox()
-        return cls(outline, usercode.loaded_files(), box, box.put(tensors))
-
-    def open(self) -> Runner:
-        *parts, agreed = shipping.unpack(self.outline, self.box.get(self.slip), self.code)
-        host = Host(*parts)
-        host.adopt(agreed)
-        return Runner(host)
-
-
 class Workers(Pool):
     def __init__(
         self, host: Host, route: Route, sizes: Mapping[str, int], count: int, threads: int
@@ -98,29 +117,23 @@ class Workers(Pool):
         self._workers: list[_Worker] = []
 
     def __enter__(self) -> Self:
-        forks = can_fork(self._threads)
-        context: Any = multiprocessing.get_context("fork" if forks else "spawn")
-        runner = self._runner if forks else _Shipment.of(self.host)
-        self._shared = Mailbox()
-        for number in range(self._count):
-            (ours, theirs), box = context.Pipe(), Mailbox()
-            arguments = (runner, self._threads, theirs, self._shared, box)
-            process = context.Process(target=_serve, args=arguments, daemon=True)
-            process.start()
-            theirs.close()
-            if forks and self._count == cores():
-                _pin(process.pid, number)
-            self._workers.append(_Worker(process, ours, box))
+        with ExitStack() as cleanup:  # which also stops those that started, if another cannot
+            self._shared = cleanup.enter_context(closing(Mailbox()))
+            work: Runner | _Shipment = self._runner
+            if not can_fork(self._threads):
+                work = _Shipment.of(self.host, cleanup.enter_context(closing(Mailbox())))
+            for number in range(self._count):
+                self._workers.append(worker := _Worker.start(work, self._threads, self._shared))
+                cleanup.callback(worker.stop)
+                if isinstance(work, Runner) and self._count == cores():
+                    worker.pin(number)
+            self._cleanup = cleanup.pop_all()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for worker in self._workers:
+        for worker in self._workers:  # all at once, since each takes a moment to end
             worker.process.kill()
-        for worker in self._workers:
-            worker.process.join()
-            worker.pipe.close()
-            worker.box.close()
-        self._shared.close()
+        self._cleanup.close()
 
     def _announce(self, call: Call) -> None:
         for worker in self._workers:
@@ -149,11 +162,6 @@ def can_fork(threads: int) -> bool:
     Even a GPU that is not used: autograd starts a thread for each at its first backward pass.
     """
     return sys.platform == "linux" and threads == 1 and not torch.cuda.device_count()
-
-
-def _pin(process: int, number: int) -> None:
-    """Woken for a short block, two workers often land on one core and leave another unused."""
-    os.sched_setaffinity(process, [sorted(os.sched_getaffinity(0))[number]])
 
 
 def _serve(

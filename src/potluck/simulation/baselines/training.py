@@ -1,4 +1,4 @@
-"""What federating is measured against: each site alone, and all data in one place.
+"""Train and measure the two baselines.
 
 Both get the federation's budget: the same model, start and local settings, and as many batches as
 its sites trained on. Each is an ordinary run of the engine, so it resumes like one.
@@ -11,12 +11,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import mean
-from typing import Any
 
-from potluck.aggregation.reducers import Gather
 from potluck.core.errors import InputError
-from potluck.core.steps import Federation, Reply, step
-from potluck.core.strategy import Site, State, Strategy
+from potluck.core.strategy import Strategy
 from potluck.core.weights import Weights
 from potluck.engine.evaluation.measuring import Scores
 from potluck.engine.protections import unprotected
@@ -25,9 +22,9 @@ from potluck.engine.rounds.loop import Coordinator, Progress
 from potluck.engine.rounds.plan import Plan
 from potluck.engine.sites.data import Counts, SiteData, Split
 from potluck.engine.sites.host import Host
-from potluck.engine.sites.personal import fine_tuned
 from potluck.engine.sites.states import SiteStates
 from potluck.simulation.backends.inprocess import InProcess
+from potluck.simulation.baselines.alone import Alone
 from potluck.simulation.baselines.tables import LoneTables
 from potluck.simulation.machine import Machines
 from potluck.strategies.diloco import DiLoCo
@@ -35,27 +32,8 @@ from potluck.strategies.fedavg import FedAvg
 from potluck.tasks.contract import Examples
 
 POOL = "(pooled)"
-Seat = Callable[[Coordinator, str], AbstractContextManager[Coordinator]]
-
-
-class Alone(Strategy):
-    """Every site trains a model of its own, and shares nothing."""
-
-    keep: str | None = None
-
-    def round(self, state: State, fed: Federation) -> State:
-        fed.call(self.train, fed.sample(), send={"start": state.weights})
-        return state
-
-    @step()
-    def train(self, site: Site, start: Weights) -> Reply:
-        site.state["weights"] = site.fit(site.state.get("weights", start), keep=self.keep).weights
-        return Reply()
-
-    @step(weights=Gather())
-    def show(self, site: Site, finetune: dict[str, Any] | None = None) -> Reply:
-        weights = site.state["weights"]
-        return Reply(weights=weights if finetune is None else fine_tuned(site, weights, finetune))
+View = Callable[[Coordinator, str], AbstractContextManager[Coordinator]]
+"""From a run and a site to the run through which that site's model is measured."""
 
 
 def batches_a_round(plan: Plan) -> int | None:
@@ -97,12 +75,10 @@ class Baselines:
 
         With `personal`, each model meets only its own site's rows, whatever the plan's do.
         """
-        strategy, sizes = (
-            Alone(keep="inner" if self._keeps_optimizer else None),
-            self._plan.sizes("train"),
-        )
+        strategy = Alone(keep="inner" if self._keeps_optimizer else None)
+        sizes = self._plan.sizes("train")
         sites = tables.for_training() if tables else self._sites
-        seat = self._table_seats(tables) if tables else lambda run, site: nullcontext(run)
+        view = self._table_views(tables) if tables else lambda run, site: nullcontext(run)
         split, finetune = self._plan.headline_split, self._plan.recipe.personal.finetune
         personal = personal or self._plan.is_judged_by_own_models
         overall, at_home = [], []
@@ -112,7 +88,7 @@ class Baselines:
                 last = run.checkpoints.rounds_done
                 show = partial(run.federation(last + 1).call, strategy.show, [site])
                 weights = show(send={"finetune": finetune})["weights"][site]
-                with seat(run, site) as here:
+                with view(run, site) as here:
                     own |= self._site_scores(here, weights, [site])
                     if not personal:
                         untuned = weights if finetune is None else show()["weights"][site]
@@ -179,20 +155,20 @@ class Baselines:
                 run.run(self._progress, name)
             yield run
 
-    def _table_seats(self, tables: LoneTables) -> Seat:
+    def _table_views(self, tables: LoneTables) -> View:
         """Where a site's model meets rows that are prepared as that site prepares its own."""
         unscaled = self._with_pool(tables.unscaled)
         host = Host(unprotected(self._plan.recipe), self._sites, SiteStates(self._folder))
         host.adopt(self._plan.agreed)
 
         @contextmanager
-        def seat(run: Coordinator, site: str) -> Iterator[Coordinator]:
+        def view(run: Coordinator, site: str) -> Iterator[Coordinator]:
             lens = tables.lenses[site]
             host.sites = {name: lens.for_scoring(unscaled[name]) for name in [site, *self._judges]}
             with lens.converting(host.trainer.replica.model):
                 yield Coordinator(run.plan, InProcess(host), run.checkpoints)
 
-        return seat
+        return view
 
     def _overall(self, run: Coordinator, weights: Weights) -> dict[str, float]:
         fed, plan = run.federation(run.checkpoints.rounds_done), self._plan

@@ -35,15 +35,15 @@ class Descent:
         `mixes[t, site]` holds the share of the start, and then of each gradient, before step `t`.
         """
         start, *gradients = torch.eye(len(self.rates) + 1).to(self.rates[0])
-        stack = Stack(start, self)
-        mixes = [stack.values.clone()]
+        copies = Copies(start, self)
+        mixes = [copies.values.clone()]
         for step, (gradient, rate) in enumerate(zip(gradients, self.rates, strict=True)):
-            stack.descend(step, gradient.expand(len(rate), -1))
-            mixes.append(stack.values.clone())
+            copies.descend(step, gradient.expand(len(rate), -1))
+            mixes.append(copies.values.clone())
         return torch.stack(mixes)
 
 
-class Stack:
+class Copies:
     """A copy of one tensor for each site."""
 
     def __init__(self, start: Tensor, descent: Descent) -> None:
@@ -69,7 +69,7 @@ class Stack:
             self._move(step, self._velocity[:sites].baddbmm_(left, right, beta=momentum))
 
     def total_change(self, weights: Tensor) -> Tensor:
-        """The weighted sum of the sites' changes. It uses the stack up."""
+        """The weighted sum of the sites' changes. It uses the copies up."""
         changes = self.values.sub_(self._start).reshape(len(weights), -1)
         return (weights @ changes).view(self._start.shape)
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from potluck.core.weights import Weights
 from potluck.simulation.cohort.convolution import convolve, group, grouped_nodes, ungroup
-from potluck.simulation.cohort.descent import Descent, Stack
+from potluck.simulation.cohort.descent import Copies, Descent
 from potluck.simulation.cohort.linear import Matrices, matrices
 from potluck.simulation.cohort.tracing import Trace, apply
 
@@ -31,14 +31,14 @@ class Ensemble:
         self._generators: dict[int, torch.Generator] = {}
         self._matrices: dict[str, Matrices] = {}
         others = sorted(trace.trained.difference(trace.linear.values()))
-        self._stacks = {name: Stack(start[name], descent) for name in others}
+        self._copies = {name: Copies(start[name], descent) for name in others}
 
     def forward(self, step: int, inputs: Tensor, lengths: Sequence[int]) -> Tensor:
         """`lengths` says how many of each site's rows are real. The others are padding."""
         self._step, self._lengths = step, lengths
         self._leaves = {
-            name: stack.values[: len(lengths)].requires_grad_()
-            for name, stack in self._stacks.items()
+            name: copies.values[: len(lengths)].requires_grad_()
+            for name, copies in self._copies.items()
         }
         self._values: dict[fx.Node, Any] = {}
         for node in self._trace.nodes:
@@ -54,13 +54,13 @@ class Ensemble:
         gradients = {name: cast(Tensor, leaf.grad) for name, leaf in self._leaves.items()}
         clipped = self._clipping(gradients.values())
         for name, gradient in gradients.items():
-            self._stacks[name].descend(self._step, clipped(gradient))
+            self._copies[name].descend(self._step, clipped(gradient))
         for own in self._matrices.values():
             inputs, gradient = own.factors
             own.descend(self._step, inputs, clipped(gradient))
 
     def total_change(self, weights: Tensor) -> dict[str, Tensor]:
-        parts: dict[str, Stack | Matrices] = {**self._stacks, **self._matrices}
+        parts: dict[str, Copies | Matrices] = {**self._copies, **self._matrices}
         return {name: part.total_change(weights) for name, part in parts.items()}
 
     def _clipping(self, gradients: Iterable[Tensor]) -> Callable[[Tensor], Tensor]:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from potluck.simulation.cohort.descent import Descent, Stack
+from potluck.simulation.cohort.descent import Copies, Descent
 
 LOW_RANK_REACH = 1.5
 """The low-rank form wins until a site's history is about this many times the matrix's size."""
@@ -58,19 +58,19 @@ class Stacked(Matrices):
     """A matrix for each site."""
 
     def __init__(self, start: Tensor, descent: Descent) -> None:
-        self._stack = Stack(start, descent)
+        self._copies = Copies(start, descent)
 
     def forward(self, step: int, inputs: Tensor) -> Tensor:
-        return inputs.bmm(self._stack.values[: len(inputs)].mT)
+        return inputs.bmm(self._copies.values[: len(inputs)].mT)
 
     def backward(self, step: int, gradient: Tensor) -> Tensor:
-        return gradient.bmm(self._stack.values[: len(gradient)])
+        return gradient.bmm(self._copies.values[: len(gradient)])
 
     def descend(self, step: int, inputs: Tensor, gradient: Tensor) -> None:
-        self._stack.descend_by_product(step, gradient.mT, inputs)
+        self._copies.descend_by_product(step, gradient.mT, inputs)
 
     def total_change(self, weights: Tensor) -> Tensor:
-        return self._stack.total_change(weights)
+        return self._copies.total_change(weights)
 
 
 class LowRank(Matrices):

@@ -16,7 +16,7 @@ from potluck.engine.rounds.plan import Plan
 from potluck.engine.sites.host import Host
 from potluck.engine.sites.visit import Visit
 from potluck.simulation.cohort.lessons import Lesson
-from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND, block_size, prepare
+from potluck.simulation.cohort.suitability import FEWEST_IN_ROUND, block_size, make_lockstep
 from potluck.simulation.cohort.tracing import Unsuited
 from potluck.simulation.cohort.training import Lockstep
 from potluck.tasks.objective import TensorExamples
@@ -47,7 +47,7 @@ class Route:
     ) -> list[list[str]] | None:
         """The blocks in which this call's sites train at once, if it is one that they can."""
         trains = call.step == "strategy.train" and call.send.keys() == {"weights"}
-        if not (self.block_size and trains and type(reducers["delta"]) is Mean):
+        if call.until or not (self.block_size and trains and type(reducers["delta"]) is Mean):
             return None
         sites = [site for block in blocks for site in block]
         if len(sites) < FEWEST_IN_ROUND:
@@ -71,7 +71,7 @@ class CohortStep:
         weights: Weights = call.send["weights"]
         if self._lockstep is None:
             examples = self._host.sites[errands[0].site].examples["train"]
-            self._lockstep = prepare(self._host, examples)
+            self._lockstep = make_lockstep(self._host, examples)
         visits = [Visit(self._host, call, errand) for errand in errands]
         lessons = list(map(_lesson, visits))
         total, losses = self._lockstep.fit(weights, lessons, call.round)

@@ -53,12 +53,13 @@ def block_size(plan: Plan, host: Host) -> int:
     model_bytes = sum(p.nbytes for p in host.trainer.replica.parameters.values())
     if 2 * model_bytes * FEWEST_SITES > BLOCK_BYTES:
         raise Unsuited("the model is too large to hold for several sites")
-    rows = (local.epochs or 0) * max(sizes.values()) or (local.steps or 1) * local.batch_size
+    largest = max(sizes.values())
+    rows = local.steps * local.batch_size if local.steps else (local.epochs or 1) * largest
     site_bytes = max(2 * model_bytes, rows * _example(examples).inputs.nbytes)
     if site_bytes * FEWEST_SITES > BLOCK_BYTES:
         raise Unsuited("the sites are too large to hold several at once")
     try:
-        lockstep = prepare(host, examples)
+        lockstep = make_lockstep(host, examples)
         if lockstep.trace.convolution_work * min(rows, local.batch_size) > CONVOLUTION_WORK:
             raise Unsuited("one site's convolutions are large enough to run well alone")
         _try_out(lockstep, examples)
@@ -70,7 +71,7 @@ def block_size(plan: Plan, host: Host) -> int:
     return min(MOST_SITES, BLOCK_BYTES // site_bytes)
 
 
-def prepare(host: Host, examples: Examples) -> Lockstep:
+def make_lockstep(host: Host, examples: Examples) -> Lockstep:
     trainer, recipe = host.trainer, host.recipe
     spare = Replica(trainer.objective, recipe.seed, trainer.compute.device)
     traced = trace(spare, _example(examples).inputs.to(trainer.compute.device))
