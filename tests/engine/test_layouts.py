@@ -42,7 +42,8 @@ MODELS = {
         nn.Conv2d(6, 6, 3, padding=1, padding_mode="reflect"),
         nn.MaxPool2d(2, ceil_mode=True),
     ),
-    "residual": lambda: ending(Block(3, 8, 2)),
+    "residual": lambda: ending(nn.Conv2d(3, 16, 1), Block(16, 8, 2)),
+    "narrow shortcut": lambda: ending(Block(3, 8, 2)),  # channels-last crashes PyTorch with AVX2
     "view": Viewing,
 }
 
@@ -67,7 +68,7 @@ def test_gradients_are_the_plain_models(name):
     torch.testing.assert_close(gradients(tuned, x, y), gradients(plain, x, y))
 
 
-@pytest.mark.parametrize("name", ["lenet", "residual", "view"])
+@pytest.mark.parametrize("name", ["lenet", "residual", "narrow shortcut", "view"])
 def test_a_round_equals_a_plain_step_and_returns_a_plain_model(name):
     plain, x, y = example(name)
     trained = lines.train(plain, [TensorDataset(x, y)], rounds=1, local={"lr": 0.1}).model

@@ -9,6 +9,7 @@ import shutil
 import signal
 import sys
 from functools import partial
+from pathlib import Path
 
 import pytest
 from support import hard_strategies, runs
@@ -30,10 +31,10 @@ in_process = partial(simulated, workers=1)
 
 # By name: the function, the threads that each site trains with, and the strategies to try.
 BACKENDS = {
-    "in-process": (in_process, 1, EVERY_STRATEGY),
+    "in-process": (in_process, 1, [PERSONAL, TWO_EXCHANGES]),
     "forked": (partial(simulated, workers=2), 1, EVERY_STRATEGY),
-    # Spawning takes seconds, and these two use all that any of the others does.
-    "spawned": (partial(simulated, workers=2), 2, [PERSONAL, TWO_EXCHANGES]),
+    # Spawning takes seconds, and only how the host gets there differs from forking.
+    "spawned": (partial(simulated, workers=2), 2, [TWO_EXCHANGES]),
 }
 QUICK = [name for name in BACKENDS if name != "spawned"]
 
@@ -51,6 +52,11 @@ def recipe(tmp_path_factory):
 def _threads_sleep(monkeypatch):
     """Spawned workers have more threads than a small machine has cores, so none may spin."""
     monkeypatch.setenv("OMP_WAIT_POLICY", "passive")
+
+
+def open_mailboxes():
+    links = filter(Path.is_symlink, list(Path("/proc/self/fd").glob("*")))
+    return [link for link in links if "memfd:potluck" in str(link.readlink())]
 
 
 def settings(strategy, threads=1, **more):
@@ -78,6 +84,7 @@ def test_a_run_continued_on_any_back_end_equals_one_in_process(recipe, tmp_path,
 
     assert runs.result(tmp_path / "run") == runs.result(tmp_path / "reference")
     assert runs.model_bytes(tmp_path / "run") != early
+    assert not open_mailboxes()
 
 
 @pytest.mark.parametrize("backend", QUICK)

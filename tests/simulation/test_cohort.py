@@ -159,6 +159,13 @@ def test_built_in_tasks_agree_in_fp32(table, tmp_path, task):
         assert_paths_agree(tmp_path, recipe, data=data)
 
 
+def test_a_narrow_strided_shortcut_does_not_crash_onednn(tmp_path):
+    """The largest site's last steps are a convolution of one group."""
+    layers = nn.Conv2d(1, 3, 3, padding=8), nn.Conv2d(3, 8, 1, 2), nn.Flatten(), nn.Linear(800, 3)
+    local = {"batch_size": 6, "lr": 0.01}
+    assert_paths_agree(tmp_path, nn.Sequential(*layers), datasets([*SIZES, 60]), local=local)
+
+
 class Noisy(Dataset):
     def __init__(self, items):
         self.items = items

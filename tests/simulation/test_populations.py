@@ -1,9 +1,8 @@
 """Large populations: sites are made when they are needed, and are the same sites for it."""
 
 import json
-import os
+import multiprocessing
 import signal
-import subprocess
 import sys
 import time
 
@@ -95,15 +94,18 @@ def test_sites_that_draw_their_rows_share_the_source():
         Partition(sites=2, rows=51).divide(rows, None, np.random.default_rng(0))
 
 
-@pytest.mark.skipif(os.name != "posix", reason="needs SIGKILL")
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks safely")
 def test_a_run_killed_while_it_writes_behind_resumes_to_the_same_bits(recipe, tmp_path):
     out, journal = tmp_path / "killed", tmp_path / "killed" / "checkpoints" / "rounds.jsonl"
-    command = ["run", recipe, "--out", out, "--workers", "2", "--set", "rounds=100000"]
-    with subprocess.Popen([sys.executable, "-m", "potluck", *command]) as process:
-        while process.poll() is None and not (journal.exists() and journal.stat().st_size > 3000):
-            time.sleep(0.005)
-        process.send_signal(signal.SIGKILL)
-    assert process.returncode == -signal.SIGKILL
+    options = {"out": out, "workers": 2, "rounds": 100000}
+    fork = multiprocessing.get_context("fork")
+    process = fork.Process(target=potluck.run, args=[recipe], kwargs=options)
+    process.start()
+    while process.is_alive() and not (journal.exists() and journal.stat().st_size > 3000):
+        time.sleep(0.005)
+    process.kill()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
     rounds = json.loads(journal.read_text().split("\n")[-2])["record"]["round"] + 2
     for folder in (out, tmp_path / "whole"):
         assert potluck.run(recipe, out=folder, rounds=rounds).summary["machine"]["path"] == "cohort"

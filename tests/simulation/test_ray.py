@@ -1,6 +1,6 @@
 """Two Ray nodes that see neither the run's folder nor the user's files, and workers that die.
 
-Ray runs only in a network namespace with nothing but loopback.
+tests/compose runs each strategy and task on Ray. Ray runs only in a loopback-only namespace.
 """
 
 import importlib.util
@@ -14,30 +14,16 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from support import atc, hard_strategies, runs
+from support import hard_strategies, runs
 from support.clinics import write_clinics
-from support.groups import write_groups
-from support.saboteurs import PROTECTED
-from support.strategies import FOR_TABLES
-from support.stripes import write_sites
 
 import potluck
 from potluck.simulation.cluster.connection import share_cluster
 
 CLUSTER = Path(__file__).with_name("cluster")
 ISOLATED = Path(__file__).parents[2] / "benchmarks" / "isolated.sh"
-EVERY_STRATEGY = [*FOR_TABLES, "hard_strategies.py:Personal", "hard_strategies.py:TwoExchanges"]
 
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
-
-
-def atc_job(folder, deaths):
-    """A worker dies between the two exchanges of a round. Nodes read the base model themselves."""
-    from text.tiny import write_model
-
-    recipe = write_groups(folder / "groups", write_model("bert", deaths.with_name("ray-bert")))
-    shutil.copy(atc.__file__, recipe.parent)
-    return atc.settings("atc.py:Mortal", deaths=str(deaths)) | {"recipe": str(recipe), "threads": 1}
 
 
 def make_jobs(folder, deaths):
@@ -61,14 +47,11 @@ def make_jobs(folder, deaths):
             "device": "cpu",
         }
 
-    jobs = {name: job(recipe, 10, name, 2) for name in EVERY_STRATEGY}
-    jobs["atc"] = atc_job(folder, deaths)
-    images = write_sites(recipe.parent)()
-    jobs["images"] = job(recipe, 10, "pgfed", 2) | {"recipe": images, "local": {"steps": 4}}
-    jobs["images"]["strategy"]["intake"] = "fedema"
-    jobs["protected"] = job(recipe, 10, "fedavg", 3) | PROTECTED
-    jobs["secure"] = job(recipe, 10, "scaffold", 3) | {"aggregation": {"secure": True}}
-    return jobs | {"cohort": job(many, 1, "fedprox", 20), "doomed": job(recipe, 1, "fedavg", 1)}
+    return {
+        "state": job(recipe, 10, "hard_strategies.py:TwoExchanges", 2),
+        "cohort": job(many, 1, "fedprox", 20),
+        "doomed": job(recipe, 1, "fedavg", 1),
+    }
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +62,7 @@ def finished(tmp_path_factory):
     folder, deaths = tmp_path_factory.mktemp("hidden"), tmp_path_factory.mktemp("deaths")
     jobs = make_jobs(folder, deaths)
     outs = {name: folder / f"run-{number}" for number, name in enumerate(jobs)}
-    files = {"doomed": "123", "atc": ["site-dies"]}
+    files = {"doomed": "123"}
     orders = [
         jobs[name]
         | {"out": str(outs[name]), "deaths": [f"{deaths}/{n}" for n in files.get(name, "1")]}
@@ -103,7 +86,7 @@ def ending(out):
 @needs_ray
 def test_runs_on_a_cluster_that_loses_workers_equal_those_in_process(finished, tmp_path):
     """One test, so that parallel test processes do not each start a cluster."""
-    for name in [*EVERY_STRATEGY, "images", "protected", "secure", "cohort", "atc"]:
+    for name in ("state", "cohort"):
         job, out = finished[name]
         potluck.run(**job, out=tmp_path / out.name, workers=1)
         machine = runs.summary(out)["machine"]
@@ -111,7 +94,6 @@ def test_runs_on_a_cluster_that_loses_workers_equal_those_in_process(finished, t
         assert (machine["ray"], machine["workers"]) == (True, 2), name
         assert (machine["path"] == "cohort") == (name == "cohort")
         assert runs.result(out) == runs.result(tmp_path / out.name), name
-    assert atc.result(out) == atc.result(tmp_path / out.name)
     assert "3 Ray workers in a row were lost" in ending(finished["doomed"][1])["error"]
 
 

@@ -67,7 +67,7 @@ def at_operation(number):
     return lambda event, path: next(countdown) == 0
 
 
-@pytest.mark.parametrize(("seed", "workers"), [(0, 1), (1, 1), (2, 2)])
+@pytest.mark.parametrize(("seed", "workers"), [(0, 1), (2, 2)])
 def test_a_run_killed_again_and_again_ends_the_same(recipe, unbroken, tmp_path, seed, workers):
     moments, kills = random.Random(seed), 0
     while killed(

@@ -1,8 +1,16 @@
 """Read what a run leaves."""
 
 import json
+from contextlib import nullcontext
 
+import pytest
 from safetensors.torch import load_file
+
+
+@pytest.fixture(autouse=True)
+def without_report(monkeypatch):
+    """For rooms that never read it: its charts are nearly half of a tiny run's time."""
+    monkeypatch.setattr("potluck.simulation.simulate.reporting", nullcontext)
 
 
 def model_bytes(run, which="model"):

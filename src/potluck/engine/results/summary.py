@@ -3,6 +3,7 @@
 import platform
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from importlib.metadata import version
 from typing import Any
 
@@ -74,8 +75,7 @@ class Summary:
             "bytes_up": sum(record["bytes_up"] for record in rounds),
             "bytes_down": sum(record["bytes_down"] for record in rounds),
             "seed": recipe.seed,
-            "versions": {"python": platform.python_version()}
-            | {name: version(name) for name in ("potluck", "torch", "numpy", "pyarrow")},
+            "versions": dict(_versions()),
             "code": code_digests(recipe),
             **self._facts,
         }
@@ -128,6 +128,12 @@ class Summary:
         if self.baselines:
             results["baselines"] = {name: s["pooled"] for name, s in self.baselines.items()}
         return with_unseen(with_groups(results, plan, self.scores), plan, self.scores)
+
+
+@cache
+def _versions() -> Mapping[str, str]:
+    libraries = {name: version(name) for name in ("potluck", "torch", "numpy", "pyarrow")}
+    return {"python": platform.python_version()} | libraries
 
 
 def _stopped(error: OSError) -> RunError:

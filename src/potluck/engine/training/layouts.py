@@ -4,7 +4,7 @@ Channels-last suits most networks. On a CPU, a narrow convolution with pooling (
 faster still in oneDNN's own layout, which pads channels to the width of the vector unit.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby
 
@@ -21,6 +21,8 @@ def speed_up_convolutions(model: nn.Module, compute: Compute, trial: Callable[[]
     convolutions = [module for module in model.modules() if isinstance(module, nn.Conv2d)]
     if not convolutions:
         return
+    if any(fails_channels_last(conv.weight, conv.stride) for conv in convolutions):
+        return  # a layout passes from layer to layer, so none may have it
     stacks = _narrow_stacks(model) if _has_onednn(compute) else {}
     blocked = {layer for runs in stacks.values() for fits, run in runs if fits for layer in run}
     try:
@@ -33,6 +35,13 @@ def speed_up_convolutions(model: nn.Module, compute: Compute, trial: Callable[[]
         _lay_out(convolutions, torch.contiguous_format)
         for stack in stacks:
             vars(stack).pop("forward", None)
+
+
+def fails_channels_last(weight: Tensor, stride: int | Sequence[int]) -> bool:
+    """oneDNN's gradient of a narrow, strided 1x1 convolution then writes beyond its buffer."""
+    channels, height, width = weight.shape[-3:]
+    strided = (stride if isinstance(stride, int) else max(stride)) > 1
+    return weight.is_cpu and strided and height == width == 1 and channels < VECTOR_WIDTH
 
 
 Runs = list[tuple[bool, list[nn.Module]]]

@@ -45,6 +45,7 @@ class Mailbox:
         return messages.unpack(outline, self._views(places, end))
 
     def close(self) -> None:
+        self._memory = torch.empty(0, dtype=torch.uint8)
         os.close(self._descriptor)
 
     def _views(

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from potluck.engine.training.layouts import fails_channels_last
 from potluck.simulation.cohort.tracing import Trace
 
 _CHANNEL_BY_CHANNEL = {
@@ -53,4 +54,6 @@ def convolve(
     """`conv2d` on grouped images, with a weight and a bias for each site."""
     bias = None if bias is None else bias.flatten()
     groups *= len(weight)
+    if fails_channels_last(weight, stride):
+        images = images.contiguous()
     return functional.conv2d(images, weight.flatten(0, 1), bias, stride, padding, dilation, groups)
