@@ -257,6 +257,37 @@ def test_one_mask_never_covers_two_vectors():
         holders.answer("secure.values", "a", again)
 
 
+def _dealing_again(holders, seen, sites, **changes):
+    """The arguments of a survey at site a, once these sites have dealt again."""
+    dealt = {s: holders.answer("secure.deal", s, seen["deal", s] | changes).fields for s in sites}
+    deals = {site: fields["says"] for site, fields in dealt.items()}
+    return seen["survey", "a"] | {"ticket": dealt["a"]["ticket"], "deals": deals}
+
+
+def test_a_site_masks_with_one_set_of_sites_in_a_session():
+    """Else it could mask with c alone, and confirm to b that c has dropped out."""
+    holders, seen = _recorded({site: holding(1) for site in "abc"})
+    holders.answer("secure.survey", "a", _dealing_again(holders, seen, "abc"))
+    with pytest.raises(RunError, match=r"for a, b, c\. Unmasking it for a, c"):
+        holders.answer("secure.survey", "a", _dealing_again(holders, seen, "ac"))
+
+
+def test_a_deal_is_good_for_its_own_session_only():
+    holders, seen = _recorded({site: holding(1) for site in "abc"})
+    again = _dealing_again(holders, seen, "ac", nonce="new")
+    again["deals"]["c"] = seen["deal reply", "c"]["says"]
+    with pytest.raises(RunError, match="signature of site 'c' is wrong"):
+        holders.answer("secure.survey", "a", again)
+
+
+def test_a_site_masks_its_values_with_one_set_of_sites_in_all_sessions():
+    holders, seen = _recorded({site: holding(1) for site in "abc"})
+    again = _dealing_again(holders, seen, "ac", nonce="new")
+    ticket = holders.answer("secure.survey", "a", again).fields["ticket"]
+    with pytest.raises(RunError, match=r"for a, b, c\. Unmasking it for a, c"):
+        holders.answer("secure.values", "a", seen["values", "a"] | {"ticket": ticket})
+
+
 def test_a_measure_that_holds_one_site_of_a_group_stays_masked():
     def measure(leaver):
         reply = Reply(tally={"rows": 1}, own={}, metrics={})

@@ -8,7 +8,10 @@ and never both. A majority of the sites is enough for that.
 The phases are `advertise`, `deal`, `mask`, `confirm` and `unmask`. They differ from the paper's so:
 
 - A site's masking keys come with its shares, and not with its advert. So one advert serves any
-  number of deals, and each deal has new seeds, for each of the two `SUMS`.
+  number of sessions, each with new seeds for each of the two `SUMS`. A deal is signed for its
+  session, in which a site masks with one set of sites only. It could otherwise mask with some,
+  and help to confirm that just those have dropped out. Its values it masks with one set in all
+  sessions, since two sums that overlap would give away a difference.
 - Sites only confirm a list from which somebody is missing. If nobody is, they give up no seed of a
   pair, and a majority that has done so is bound, and leaves no majority to confirm another list.
 - An advert says how few sites its own accepts in a sum, since it is the others who unmask it.
@@ -50,7 +53,7 @@ class Identity(Protocol):
         """Given sites, texts and signatures, raise a RunError unless each site signed its text."""
 
     def bind(self, site: str, subject: str, sites: Sequence[str]) -> None:
-        """Remember for good whose sum this is. Raise a RunError if it has been another set's."""
+        """Remember a subject's sites for good. Raise a RunError if it has had others."""
 
 
 class Advert(TypedDict):
@@ -97,9 +100,9 @@ class Member:
         self.memory |= {"label": label, "subjects": subjects, "channel": seed, "advert": advert}
         return advert
 
-    def deal(self, adverts: Mapping[str, Advert]) -> Deal:
+    def deal(self, adverts: Mapping[str, Advert], nonce: str) -> Deal:
         """Share new seeds among the sites, this one included. Each deal needs the memory as it
-        was after `advertise`."""
+        was after `advertise`. The adverts and the nonce name the session."""
         memory = self.memory
         if adverts.get(self._site) != memory["advert"]:
             raise RunError("The coordinator did not pass on this site's own key.")
@@ -107,11 +110,11 @@ class Member:
             (site, _text(memory["label"], site, own["channel"], own["fewest"]), own["signature"])
             for site, own in adverts.items()
         )
-        roster = memory["roster"] = _digest(adverts)
+        session = memory["session"] = _digest([adverts, nonce])
         memory |= {"fewest": fewest_inputs(adverts), "threshold": threshold(len(adverts))}
         ours = _private(memory.pop("channel"))
         memory["channels"] = {
-            site: _agree(ours, advert["channel"], roster).hex() for site, advert in adverts.items()
+            site: _agree(ours, advert["channel"], session).hex() for site, advert in adverts.items()
         }
         self._require_among(adverts, adverts)
         seeds = memory["seeds"] = {
@@ -125,7 +128,7 @@ class Member:
         }
         return Deal(
             keys=keys,
-            signature=self._identity.sign(self._site, _text("deal", roster, keys)),
+            signature=self._identity.sign(self._site, _text("deal", session, keys)),
             boxes={
                 site: self._seal(site, keys, {name: by[site] for name, by in shares.items()})
                 for site in adverts
@@ -137,7 +140,7 @@ class Member:
         memory = self.memory
         self._require_among(deals, memory["channels"])
         self._identity.verify(
-            (site, _text("deal", memory["roster"], deal["keys"]), deal["signature"])
+            (site, _text("deal", memory["session"], deal["keys"]), deal["signature"])
             for site, deal in deals.items()
         )
         self._settle("keys", {site: deal["keys"] for site, deal in deals.items()})
@@ -147,6 +150,8 @@ class Member:
         """Mask in place. Masks only cancel between sites that had the same keys and `terms`."""
         seeds, keys = self.memory["seeds"][sum], _keys_of(sum, self.memory["keys"])
         self._settle(f"terms of the {sum}", view := _digest([keys, terms]))
+        scope = self.memory["label" if sum == VALUES else "session"]
+        self._identity.bind(self._site, f"{scope} masks of the {sum}", sorted(keys))
         vector = with_counter(vector)
         add_mask(vector, _own_key(seeds["own"]), 1)
         _add_pair_masks(vector, self._site, seeds["pairs"], keys, view)
@@ -160,13 +165,14 @@ class Member:
         self, sum: str, survivors: Sequence[str], signatures: Mapping[str, str]
     ) -> dict[str, str]:
         """A share of one seed of each site."""
-        shares, confirmation = self.memory["shares"], self._bind(sum, set(survivors))
-        if shares.keys() - survivors:
-            if len(signatures.keys() & survivors) < self.memory["threshold"]:
+        shares, came = self.memory["shares"], set(survivors)
+        confirmation = self._bind(sum, came)
+        if shares.keys() - came:
+            if len(signatures.keys() & came) < self.memory["threshold"]:
                 raise RunError("Too few sites confirmed whose vectors are in the secure sum.")
             self._identity.verify((site, confirmation, own) for site, own in signatures.items())
         return {
-            site: held[f"{sum} {'own' if site in survivors else 'pairs'}"]
+            site: held[f"{sum} {'own' if site in came else 'pairs'}"]
             for site, held in shares.items()
         }
 

@@ -37,7 +37,9 @@ class Simulated(Keeper):
     is the message itself. Keys derive from names: nothing here is hidden from its user."""
 
     def __init__(self) -> None:
-        self._bound: dict[str, tuple[str, Sequence[str]]] = {}
+        self._round = 0
+        self._bound: dict[tuple[str, str], Sequence[str]] = {}
+        """The promises of that round alone: a simulation always reaches the same sites."""
 
     def sign(self, site: str, text: str) -> str:
         return _identity(site).sign(text.encode()).hex()
@@ -50,15 +52,14 @@ class Simulated(Keeper):
                 raise RunError(f"A signature of site {site!r} is wrong.") from None
 
     def bind(self, site: str, subject: str, sites: Sequence[str]) -> None:
-        """Only the last subject is remembered: a simulation always reaches the same sites."""
-        if site in self._bound and self._bound[site][0] == subject:
-            require_same_sites(self._bound[site][1], sites)
-        self._bound[site] = subject, sites
+        require_same_sites(self._bound.setdefault((site, subject), sites), sites)
 
     def fewest(self) -> int:
         return FEWEST
 
     def keep(self, round: int, secret: Message, ticket: Message = None) -> Message:
+        if round != self._round:
+            self._round, self._bound = round, {}
         return secret
 
     def fetch(self, ticket: Message) -> Message:

@@ -83,9 +83,9 @@ class Secure(Protection):
 
     @step(ticket=Gather(), says=Gather())
     def deal(self, site: Site, ticket: Message, adverts: Mapping[str, Any], nonce: str) -> Reply:
-        """The nonce makes this a new job. Its seeds are kept under a new ticket."""
+        """The seeds of each session are kept under a new ticket."""
         member = self._member(site, ticket)
-        deal = member.deal(adverts)
+        deal = member.deal(adverts, nonce)
         return Reply(ticket=self.keeper.keep(site.round, member.memory), says=deal)
 
     @step(ticket=Gather(), says=Wrapping())
