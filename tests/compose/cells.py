@@ -13,8 +13,8 @@ from support.groups import COLOURS, squad
 from support.stripes import stripes
 
 import potluck
-from potluck.engine.checkpoints import Checkpoints
-from potluck.engine.recipefile import overlay, recipe_from
+from potluck.engine.recipes.reading import overlay, recipe_from
+from potluck.engine.results.checkpoints import Checkpoints
 from potluck.network.coordinator import exchange
 from potluck.network.coordinator.roster import turn
 from potluck.network.site.owner import Owner, read_datasets
