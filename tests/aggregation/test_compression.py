@@ -16,21 +16,23 @@ def through(method, values):
     return codec(method).decode(codec(method).encode(torch.tensor(values).float()), 3).numpy()
 
 
-@pytest.mark.parametrize(("method", "decay"), [("int2", 1.0), ("sparse", 0.5)])
-def test_both_directions_follow_the_formulas(method, decay):
+@pytest.mark.parametrize(("method", "feedback"), [("int2", 1.0), ("sparse", 0.5)])
+def test_both_directions_follow_the_formulas(method, feedback):
     weights, copy = lines.START, lines.START
     lost = dict.fromkeys(lines.SIZES, 0)
     for _ in range(4):
         copy = copy + through(method, weights - copy)
         for site, size in lines.SIZES.items():
-            owed = decay * lost[site] - 0.05 * lines.gradient(site, copy)
+            owed = feedback * lost[site] - 0.05 * lines.gradient(site, copy)
             lost[site] = owed - through(method, owed)
             weights = weights + through(method, owed) * size / 28
-    result = lines.train(rounds=4, local=LOCAL, compression={"method": method, "decay": decay})
+    result = lines.train(
+        rounds=4, local=LOCAL, compression={"method": method, "error_feedback": feedback}
+    )
     np.testing.assert_allclose(lines.slope(result), weights, atol=1e-6)
 
 
-def test_error_feedback_finds_the_optimum_with_one_value_in_three():
+def test_feedback_finds_the_optimum_with_one_value_in_three():
     x, y = (np.concatenate(side) for side in zip(*map(lines.arrays, lines.SIZES), strict=True))
     local = LOCAL | {"lr": 0.02}
     result = lines.train(rounds=150, local=local, compression={"method": "sparse"})

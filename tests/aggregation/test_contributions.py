@@ -9,10 +9,10 @@ from support.clinics import patients, write_csv
 from support.saboteurs import Saboteurs
 
 import potluck
-from potluck.aggregation.contributions import copies
+from potluck.aggregation.credit import copies
 from potluck.cli.scores import scores
+from potluck.engine.contributions import Contributions
 from potluck.engine.rounds.attendance import NoReplies
-from potluck.engine.scoring import Scoring
 from potluck.engine.sites.visit import Visit
 from potluck.strategies.fedavg import FedAvg
 
@@ -121,7 +121,7 @@ def test_a_silent_validator_costs_nobody_anything(tmp_path, monkeypatch):
         raise NoReplies
 
     scored(tmp_path, rounds=1)
-    monkeypatch.setattr(Scoring, "_ask", silent)
+    monkeypatch.setattr(Contributions, "_ask", silent)
     scored(tmp_path, rounds=2)
     assert logged(tmp_path, "contribution", 2) == logged(tmp_path, "contribution", 1) != {}
 

@@ -116,7 +116,7 @@ def test_a_round_with_no_sound_update_fails():
         ({"strategy": {"sites_per_round": 2}}, "needs 3 sites.*norm-bound"),
         ({"federation": {"quorum": 2}}, "may have 2"),
         ({"strategy": "pgfed"}, 'gradients.*use "ditto"'),
-        ({"strategy": "scaffold"}, "control_delta.*use fedprox"),
+        ({"strategy": "scaffold"}, 'control_delta.*use "fedprox"'),
         ({"aggregation": {"rule": "median", "faulty": 1}}, "faulty is only for"),
         ({"aggregation": {"exclude_outliers": True}}, "needs a robust rule"),
         ({"aggregation": {"bound": 1}}, "bound is only for"),

@@ -15,6 +15,7 @@ from potluck.engine.secure.sites import summed_fields
 from potluck.tasks import TASKS
 
 SECURE = {"aggregation": {"secure": True}}
+NEIGHBOURS = {"name": "atc", "assign": False, "contrast": {"loss": False}}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +93,7 @@ class Gathering(potluck.Strategy):
         ({"compression": {"method": "sparse"}}, "raise local.steps"),
         ({"contributions": {"validator": "west"}}, "Remove the table"),
         ({"strategy": {"name": "pgfed"}}, 'own gradient.*use "ditto"'),
-        ({"strategy": {"name": "atc"}}, "assign = false and contrast = false"),
+        ({"strategy": NEIGHBOURS}, "assign = false and contrast = false"),
         ({"strategy": Gathering()}, r"strategy.tell hands it each site's own 'rows' \(Gather\)"),
         ({"strategy": {"sites_per_round": 1}}, "sites_per_round is 1.*Raise it to 2"),
         ({"federation": {"quorum": 1}}, "quorum is 1.*Raise it to 2"),

@@ -56,10 +56,7 @@ def test_a_refusal_names_the_nearest_thing_that_works(unit, tables, advice):
 
 
 def test_every_built_in_strategy_has_been_judged():
-    """A new one fails here until somebody has checked what it reads and sends.
-
-    The last three run only on the self-supervised task, which is refused.
-    """
+    """A new one fails here until somebody has checked what it reads and sends."""
 
     def accepted(name):
         try:
@@ -68,7 +65,7 @@ def test_every_built_in_strategy_has_been_judged():
             return False
 
     covered = {"fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "scaffold", "diloco"}
-    assert set(filter(accepted, STRATEGIES)) == covered | {"fedssl", "fedu", "fedema"}
+    assert set(filter(accepted, STRATEGIES)) == covered
 
 
 def test_a_missing_extra_is_named_before_anything_is_written(clinics, tmp_path, monkeypatch):

@@ -17,7 +17,7 @@ FATAL_ROUND = 4
 
 def settings(name="atc", *, assign=None, contrast=None, **more):
     """Two rounds of Assign, and then one of Contrast without its loss and one with it."""
-    stages = {"assign": {"max_length": 16}, "contrast": {"public": PUBLIC, "length": 12}}
+    stages = {"assign": {"max_length": 16}, "contrast": {"public": PUBLIC, "max_length": 12}}
     for stage, given in (("assign", assign), ("contrast", contrast)):
         stages[stage] = given if given is False else stages[stage] | (given or {})
     strategy = {"name": name, **stages, **more}

@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor
 
 from potluck.aggregation.codecs import Codec, codec
-from potluck.aggregation.flat import flatten, hollow, shape_digest, unflatten
+from potluck.aggregation.flat import flatten, hollow, same_form, shape_digest, unflatten
 from potluck.aggregation.protection import Arguments, Coordination, Declaration, Protection, Request
 from potluck.aggregation.settings import CompressionSettings
 from potluck.core import messages
@@ -33,7 +33,7 @@ class Compression(Protection):
         down = settings.down or settings.method
         self._up = codec(settings.method, settings.density)
         self._down = None if down == "none" else codec(down, settings.density)
-        self._decay = settings.decay
+        self._feedback = settings.error_feedback
 
     def wraps(self, step: Declaration) -> bool:
         return bool(step.updates)
@@ -71,7 +71,7 @@ class Compression(Protection):
             vector, slot = flatten(update.parameters), f"{field} {shape_digest(update.parameters)}"
             if slot in lost and reply.weight:  # a reply without weight carries nothing home
                 # Other fields are running totals, such as controls, which may lose nothing.
-                vector.add_(lost.pop(slot), alpha=self._decay if field == "delta" else 1)
+                vector.add_(lost.pop(slot), alpha=self._feedback if field == "delta" else 1)
             reply.fields[field] = _encoded(self._up, vector, update)
             if reply.weight:
                 lost[slot] = vector.sub_(self._up.decode(reply.fields[field]["code"], len(vector)))
@@ -122,7 +122,7 @@ class Compression(Protection):
         for name, wanted in arguments.items():
             if not (self._down and isinstance(wanted, Weights)):
                 others[name] = wanted
-            elif (copy := copies.get(name)) and shape_digest(copy) == shape_digest(wanted):
+            elif (copy := copies.get(name)) and same_form(copy, wanted):
                 way = flatten(wanted.parameters).sub_(flatten(copy.parameters))
                 changes[name] = _encoded(self._down, way, wanted)
                 after[name] = self._advance(copy, changes[name])

@@ -39,6 +39,15 @@ def hollow(weights: Weights) -> Weights:
     return weights.to("meta")
 
 
+def same_form(weights: Weights, other: Weights) -> bool:
+    """Whether they have the same names, shapes and buffers."""
+    return (
+        weights.keys() == other.keys()
+        and weights.buffer_names == other.buffer_names
+        and all(tensor.shape == other[name].shape for name, tensor in weights.items())
+    )
+
+
 def shape_digest(weights: Weights) -> str:
     shapes = sorted((name, tuple(tensor.shape)) for name, tensor in weights.items())
     return hashlib.sha256(json.dumps(shapes).encode()).hexdigest()[:16]

@@ -35,39 +35,39 @@ _FAR = "it is far from the others"
 
 class Screening(Protection):
     def __init__(self, settings: AggregationSettings, quorum: int | None) -> None:
-        self._settings = settings
+        self._aggregation = settings
         self._quorum = quorum
 
     def wraps(self, step: Declaration) -> bool:
         return "delta" in step.updates
 
     def check(self, steps: Sequence[Declaration]) -> None:
-        if (rule := self._settings.rule) == "mean":
+        if (rule := self._aggregation.rule) == "mean":
             return
         if not steps or any(type(step.reducers["delta"]) is not Mean for step in steps):
             raise InputError(
                 f'aggregation.rule = "{rule}" takes the place of the mean of a field named '
-                '`delta`, and this strategy has no such mean. Set rule = "mean", or use fedavg.'
+                '`delta`, and this strategy has no such mean. Set rule = "mean", or use "fedavg".'
             )
         if others := [field for step in steps for field in step.updates if field != "delta"]:
             raise InputError(
                 f'aggregation.rule = "{rule}" cannot guard this strategy\'s {others[0]}, which '
-                'must be an exact mean. Set rule = "mean", or use fedprox.'
+                'must be an exact mean. Set rule = "mean", or use "fedprox".'
             )
         if any("gradient" in step.reducers for step in steps):
             raise InputError(
                 f'aggregation.rule = "{rule}" cannot guard the gradients that this strategy passes '
-                'from site to site. Set rule = "mean", or use ditto.'
+                'from site to site. Set rule = "mean", or use "ditto".'
             )
 
     def check_sites(self, sites: Collection[str], cohort: int) -> None:
-        fewest, least = robust.fewest_sites(self._settings), min(cohort, self._quorum or cohort)
+        fewest, least = robust.fewest_sites(self._aggregation), min(cohort, self._quorum or cohort)
         if least < fewest:
             way_out = 'use "norm-bound" with a bound' if least < 3 else 'use "median"'
             raise InputError(
-                f'aggregation.rule = "{self._settings.rule}" needs {fewest} sites in a round, and '
-                f"a round may have {least}. Raise strategy.sites_per_round or federation.quorum, "
-                f"add sites, or {way_out}."
+                f'aggregation.rule = "{self._aggregation.rule}" needs {fewest} sites in a round, '
+                f"and a round may have {least}. Raise strategy.sites_per_round or "
+                f"federation.quorum, add sites, or {way_out}."
             )
 
     def call(
@@ -85,7 +85,7 @@ class Screening(Protection):
             spread = robust.Spread.of(stack, [site for site in voters if site not in refused])
             for site, distance in spread.distances.items():
                 fed.log("distance", distance, site)
-            if self._settings.exclude_outliers and spread.far:
+            if self._aggregation.exclude_outliers and spread.far:
                 refused |= dict.fromkeys(spread.far, _FAR)
                 spread = robust.Spread.of(stack, [site for site in voters if site not in refused])
             else:
@@ -100,11 +100,11 @@ class Screening(Protection):
                 for name, reducer in request.reducers.items()
                 if name != "delta"
             }
-            if self._settings.rule == "mean":
+            if self._aggregation.rule == "mean":
                 mean = request.reducers["delta"]
                 delta = _refold(mean, lambda site: stack.as_weights(stack.row(site)), weights)
             else:
-                delta = stack.as_weights(robust.combine(self._settings, stack, spread))
+                delta = stack.as_weights(robust.combine(self._aggregation, stack, spread))
         return replace(out, fields={"delta": delta, **fields}, weights=weights)
 
     def judge(

@@ -13,7 +13,8 @@ class AggregationSettings(Settings):
     rule: Literal["mean", "median", "trimmed-mean", "krum", "norm-bound"] = "mean"
     """How the sites' updates become one."""
     faulty: Count | None = None
-    """The bad sites in a round that "trimmed-mean" and "krum" withstand. The default is a fifth."""
+    """The bad sites in a round that "trimmed-mean" and "krum" withstand. The default is a fifth of
+    the round's sites, and at least 1."""
     bound: Positive | None = None
     """The longest update that "norm-bound" lets through. The default is the round's median."""
     exclude_outliers: bool = False
@@ -39,7 +40,7 @@ class CompressionSettings(Settings):
     """How the model's changes are encoded on their way down. The default is `method`."""
     density: Annotated[Positive, Field(le=0.25)] | None = None
     """The share of values that "sparse" keeps. The default is 1/32."""
-    decay: Annotated[Positive, Field(le=1)] = 1.0
+    error_feedback: Annotated[Positive, Field(le=1)] = 1.0
     """The share of what a site's encoding has lost that it adds to its next update."""
 
     @model_validator(mode="after")
@@ -51,13 +52,15 @@ class CompressionSettings(Settings):
 
 class ContributionSettings(Settings):
     validator: str | None = None
-    """The site whose held-out rows score the updates."""
+    """The site that scores the updates, on its validation rows or else its test rows."""
     held_out: str | None = None
-    """Or a file of rows with which the coordinator scores them itself."""
+    """Or a file of rows with which the coordinator scores them itself. It cannot be `data.test`. A
+    real coordinator's owner registers it with `serve --outside`."""
     smoothing: Share = 0.6
     """The share of a site's score that carries over from its last round."""
     exclude_below: Share = 0.0
-    """Leave out the update of a site whose score is below this share of the average."""
+    """Leave out the update of a site whose score is below this share of the average. It is still
+    scored, so it can return."""
     rows: Count = 1024
     """The most held-out rows that are drawn for a round."""
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from potluck.aggregation.flat import flatten, hollow, length, shape_digest, unflatten
+from potluck.aggregation.flat import flatten, hollow, length, same_form, unflatten
 from potluck.core.weights import Weights
 
 MEMORY_BYTES = 64 * 2**20
@@ -32,10 +32,7 @@ class Stack:
         self._file.close()
 
     def put(self, site: str, update: Weights) -> None:
-        if (shape_digest(update), update.buffer_names) != (
-            shape_digest(self.like),
-            self.like.buffer_names,
-        ):
+        if not same_form(update, self.like):
             raise ValueError(f"The update of {site!r} has other names or shapes than the others.")
         self._rows[site] = len(self._rows)
         self._file.seek(0, 2)

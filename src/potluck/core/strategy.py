@@ -172,7 +172,7 @@ class Strategy(Settings):
     def adapt(self, tables: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
         """Defaults that suit this strategy for the recipe's `data` and `local`, given as written.
 
-        It raises `InputError` for settings that do not suit it.
+        It raises `InputError` for settings that do not suit it. `tables` has the `task` too.
         """
         return {}
 

@@ -13,13 +13,14 @@ from potluck.core.errors import InputError
 from potluck.core.messages import Message
 from potluck.core.strategy import State
 from potluck.engine.calls import declaration
+from potluck.engine.contributions import Contributions
 from potluck.engine.evaluation.measuring import Evaluation
-from potluck.engine.privacy.coverage import check_coverage
+from potluck.engine.privacy import refusals as privacy_refusals
 from potluck.engine.privacy.records import RecordPrivacy
 from potluck.engine.privacy.sites import SitePrivacy
-from potluck.engine.scoring import Scoring
-from potluck.engine.secure import refusals
+from potluck.engine.secure import refusals as secure_refusals
 from potluck.engine.secure.sites import Secure
+from potluck.strategies.products import averages_a_delta, averaging_products
 
 if TYPE_CHECKING:
     from potluck.engine.recipes.recipe import Recipe
@@ -38,7 +39,7 @@ def protections_of(recipe: "Recipe") -> list[Protection]:
         protections.append(kind(privacy, recipe))
     compression = Compression(recipe.compression) if recipe.compression else None
     if recipe.contributions:
-        protections.append(Scoring(recipe, recipe.contributions, compression))
+        protections.append(Contributions(recipe, recipe.contributions, compression))
     elif recipe.aggregation.rule != "mean":
         protections.append(Screening(recipe.aggregation, recipe.federation.quorum))
     if compression:
@@ -54,72 +55,79 @@ def unprotected(recipe: "Recipe") -> "Recipe":
     return recipe.model_copy(update=plain | {"privacy": None})
 
 
+def with_lora_average(recipe: "Recipe") -> "Recipe":
+    """Adapters are averaged by products. Unless the recipe insists, that gives way to factors."""
+    lora = recipe.model.lora
+    if not lora or lora.average == "factors":
+        return recipe
+    if not (obstacle := _obstacle_to_products(recipe)):
+        return recipe.model_copy(update={"strategy": averaging_products(recipe.strategy)})
+    if "average" in lora.model_fields_set:
+        raise InputError(
+            'model.lora.average = "products" multiplies each site\'s own factors, but '
+            f'{obstacle}. Set average = "factors".'
+        )
+    model = recipe.model.model_copy(update={"lora": lora.model_copy(update={"average": "factors"})})
+    return recipe.model_copy(update={"model": model})
+
+
+def _obstacle_to_products(recipe: "Recipe") -> str | None:
+    if recipe.aggregation.secure:
+        return "aggregation.secure hides them"
+    if (rule := recipe.aggregation.rule) != "mean":
+        return f'aggregation.rule = "{rule}" combines updates in a way of its own'
+    if recipe.privacy and recipe.privacy.unit == "site":
+        return 'the noise of privacy.unit = "site" covers only their plain sum'
+    if not averages_a_delta(recipe.strategy):
+        return f"{recipe.strategy.name} has no train step that averages a delta"
+    return None
+
+
 def check_protections(recipe: "Recipe") -> None:
     if recipe.privacy:
-        check_coverage(recipe, recipe.privacy)
-    _refuse_conflicts(recipe)
+        privacy_refusals.check_recipe(recipe, recipe.privacy)
+    _check_hub(recipe)
     if recipe.aggregation.secure:
-        refusals.check_recipe(recipe)
+        secure_refusals.check_recipe(recipe)
+    _check_screening(recipe)
+    called = [step for step in declarations(recipe) if recipe.strategy.calls(step.name)]
     for protection in protections_of(recipe):
-        called = [step for step in declarations(recipe) if recipe.strategy.calls(step.name)]
         protection.check([step for step in called if protection.wraps(step)])
 
 
-def _refuse_conflicts(recipe: "Recipe") -> None:
-    aggregation = recipe.aggregation
-    if recipe.hub and recipe.hub.peers and (aggregation.secure or recipe.privacy):
+def _check_hub(recipe: "Recipe") -> None:
+    if not (hub := recipe.hub):
+        return
+    if hub.peers and (recipe.aggregation.secure or recipe.privacy):
         raise InputError(
             "hub.peers publishes each site's own model, which [privacy] and aggregation.secure "
             "exist to hide. Remove hub.peers: the global model can still be published."
         )
-    if recipe.hub and recipe.hub.peers and recipe.strategy.exposes:
+    if hub.peers and recipe.strategy.exposes:
         raise InputError(
             f"hub.peers publishes each site's state, which under {recipe.strategy.name} gives "
             "other sites' rows away. Remove hub.peers: the global model can still be published."
         )
     totals = [field for step in declarations(recipe) for field in step.updates if field != "delta"]
-    if recipe.hub and recipe.hub.start and totals:
+    if hub.start and totals:
         raise InputError(
             f"hub.start would bring back the sum of this strategy's {totals[0]}, but not each "
             "site's part of it, and that would bias every later step. Resume the run in its own "
             "folder, or go on with fedprox."
         )
-    if aggregation.secure and aggregation.rule != "mean":
+
+
+def _check_screening(recipe: "Recipe") -> None:
+    rule, method = recipe.aggregation.rule, recipe.compression and recipe.compression.method
+    if method == "sparse" and rule in ("median", "trimmed-mean"):
         raise InputError(
-            f'aggregation.rule = "{aggregation.rule}" has to see each site\'s update, which '
-            'aggregation.secure hides. Set rule = "mean", or secure = false.'
-        )
-    if aggregation.secure and recipe.contributions:
-        raise InputError(
-            "[contributions] has to see each site's update, which aggregation.secure hides. "
-            "Remove the table, or set secure = false."
-        )
-    if aggregation.rule != "mean" and recipe.model.lora and recipe.model.lora.average != "factors":
-        raise InputError(
-            f'aggregation.rule = "{aggregation.rule}" and model.lora.average = "products" are two '
-            'ways to combine updates. Set average = "factors", or rule = "mean".'
-        )
-    if aggregation.rule != "mean" and recipe.strategy.name == "pgfed":
-        raise InputError(
-            f'aggregation.rule = "{aggregation.rule}" cannot guard the gradients that pgfed hands '
-            'from site to site. Set rule = "mean", or use "ditto" for models of the sites\' own.'
-        )
-    method = recipe.compression and recipe.compression.method
-    if method == "sparse" and aggregation.rule in ("median", "trimmed-mean"):
-        raise InputError(
-            f'Sparse updates are mostly zeros, so aggregation.rule = "{aggregation.rule}" would '
-            'throw away most of what they carry. Set rule = "krum", or method = "int2".'
+            f'Sparse updates are mostly zeros, so aggregation.rule = "{rule}" would throw away '
+            'most of what they carry. Set rule = "krum", or method = "int2".'
         )
     if _scores_on_test_rows(recipe):
         raise InputError(
             "contributions.held_out is data.test, which must have no say in training. "
             "Give it other rows, or name a site as contributions.validator."
-        )
-    if aggregation.secure and recipe.compression:
-        raise InputError(
-            "aggregation.secure can only add values that all sites encode alike, and under "
-            "[compression] each has scales or places of its own. Remove one of them; to save "
-            "bytes in a secure run, raise local.steps or local.epochs and lower rounds."
         )
 
 

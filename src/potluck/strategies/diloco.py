@@ -8,6 +8,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from potluck.aggregation.flat import same_form
 from potluck.aggregation.reducers import Mean
 from potluck.core.errors import InputError, RunError, abbreviate
 from potluck.core.progress import Goal
@@ -25,7 +26,11 @@ MOST_INNER_STEPS = 10_000
 
 
 class DiLoCo(Strategy):
-    """Each site keeps its optimiser from epoch to epoch. An epoch is one round."""
+    """For slow links: many inner steps with a lasting optimiser, then an outer Nesterov step.
+
+    A round is called an epoch here. `[local]` defaults to AdamW and 32 steps, or to at most 10,000
+    steps where `samples` or `seconds` end the epoch.
+    """
 
     name: str = "diloco"
     lr: Positive = 1.0
@@ -93,11 +98,8 @@ class DiLoCo(Strategy):
 
 
 def _require_momentum(state: State) -> None:
-    def shapes(weights: Weights) -> dict[str, object]:
-        return {name: tensor.shape for name, tensor in weights.items()}
-
     momentum = getattr(state, "momentum", None)
-    if not isinstance(momentum, Weights) or shapes(momentum) != shapes(state.weights.parameters):
+    if not (isinstance(momentum, Weights) and same_form(momentum, state.weights.parameters)):
         raise RunError(
             "The checkpoint lacks the outer momentum of its model, which diloco needs to go on. "
             "Use a whole checkpoint of a diloco run."

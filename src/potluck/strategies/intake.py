@@ -7,7 +7,7 @@ and a site sets its scaler when it first takes part twice in a row.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self
 
@@ -15,7 +15,6 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, model_validator
 
 from potluck.core.errors import InputError, suggest
 from potluck.core.settings import Positive
-from potluck.core.setup import Setup
 from potluck.core.strategy import Fit, Iteration, Site
 from potluck.core.validation import validate
 from potluck.core.weights import Weights
@@ -37,9 +36,9 @@ class Intake(FedAvg):
         """The parts that the task's method must have."""
         return set()
 
-    def check(self, setup: Setup) -> None:
-        method = getattr(setup.task, "method", None)
-        if getattr(setup.task, "kind", None) != "self-supervised":
+    def adapt(self, tables: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+        kind, method = tables["task"]["kind"], tables["task"].get("method")
+        if kind != "self-supervised":
             raise InputError(
                 f'{self.name} is for task.kind = "self-supervised". Choose another strategy.'
             )
@@ -49,6 +48,7 @@ class Intake(FedAvg):
                     f"This {self.name} acts on a site's lasting {part}, and {method} has none. "
                     f"Set task.method to {' or '.join(_METHODS_WITH[part])}, or use fedavg."
                 )
+        return {}
 
     def fit(
         self,
@@ -71,7 +71,7 @@ class Intake(FedAvg):
 
 
 class FedSsl(Intake):
-    """The same rule in every round."""
+    """For a self-supervised task: a site takes in the global model by one fixed rule."""
 
     name: str = "fedssl"
     encoder: Literal["online", "target", "both", "none", "ema"] = "online"

@@ -6,17 +6,18 @@ an offset f_j - g_j . theta_j. One deviation: the optimiser starts afresh each r
 FedAvg, where the authors' code keeps its momentum.
 """
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from potluck.aggregation.flat import same_form
 from potluck.aggregation.reducers import Gather, Mean
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.core.settings import Positive, Share
-from potluck.core.setup import Setup
 from potluck.core.steps import Federation, Outcome, Reply, step
 from potluck.core.strategy import Iteration, Site, State, Strategy
 from potluck.core.weights import Weights
@@ -36,9 +37,8 @@ class PGFed(Strategy):
     intake: Rule | None = None
     """For a self-supervised task: how a site takes in the global model, such as "fedema"."""
 
-    def check(self, setup: Setup) -> None:
-        if self.intake:
-            self.intake.check(setup)
+    def adapt(self, tables: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+        return self.intake.adapt(tables) if self.intake else {}
 
     def start(self, weights: Weights) -> State:
         """Gradients and offsets are the last cohort's. `alpha` has only the entries that moved."""
@@ -147,7 +147,7 @@ def _dot(gradient: Weights, weights: Weights) -> Tensor:
 def _learned_row(out: Outcome, site: str, peers: list[str], shared: Weights) -> dict[str, float]:
     """A real site's reply is checked before it enters the state, which a resumed run relies on."""
     row, offset, gradient = (out[field][site] for field in ("row", "offset", "gradient"))
-    is_gradient = isinstance(gradient, Weights) and gradient.keys() == shared.keys()
+    is_gradient = isinstance(gradient, Weights) and same_form(gradient, shared)
     fits = isinstance(row, list) and len(row) == len(peers)
     numbers = fits and all(isinstance(number, float) for number in [offset, *row])
     if not (numbers and min(row, default=0) >= 0 and is_gradient):

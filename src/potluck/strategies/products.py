@@ -21,15 +21,14 @@ from potluck.core.strategy import Site, State, Strategy
 from potluck.core.weights import Weights
 
 
+def averages_a_delta(strategy: Strategy) -> bool:
+    reducers = getattr(getattr(strategy, "train", None), "reducers", {})
+    return type(reducers.get("delta")) is Mean
+
+
 def averaging_products(strategy: Strategy) -> Strategy:
     """The same strategy, but the mean `delta` that it gets leads to the mean of the products."""
     kind: Any = type(strategy)
-    reducers = getattr(getattr(kind, "train", None), "reducers", {})
-    if type(reducers.get("delta")) is not Mean:
-        raise InputError(
-            f'model.lora.average = "products" needs a strategy whose train step averages a delta, '
-            f'which {strategy.name} lacks. Set it to "factors".'
-        )
 
     class AveragingProducts(kind):  # type: ignore[misc]
         def start(self, weights: Weights) -> Any:
@@ -39,7 +38,7 @@ def averaging_products(strategy: Strategy) -> Strategy:
         def round(self, state: State, fed: Federation) -> Any:
             return super().round(state, cast(Federation, _Merging(fed, state.weights)))
 
-        @step(**reducers | {"delta": _Deltas()})
+        @step(**kind.train.reducers | {"delta": _Deltas()})
         def train(self, site: Site, **sent: Any) -> Reply:
             reply: Reply = super().train(site, **sent)
             return reply

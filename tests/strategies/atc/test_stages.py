@@ -298,5 +298,5 @@ def test_records_come_from_all_through_a_file(tmp_path):
     (tmp_path / "public.csv").write_text(
         "n,line\n" + "".join(f"{n},{f'w{n} ' * 16}\n" for n in range(50))
     )
-    chosen = ContrastSettings(public="public.csv", column="line", records=5, length=8)
+    chosen = ContrastSettings(public="public.csv", column="line", records=5, max_length=8)
     assert passages(chosen, tmp_path) == [" ".join([f"w{n}"] * 8) for n in range(0, 50, 10)]

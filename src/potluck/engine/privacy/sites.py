@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from potluck.aggregation.flat import length
 from potluck.aggregation.protection import Arguments, Coordination, Declaration, Request
 from potluck.aggregation.reducers import Mean
 from potluck.aggregation.secure.demands import Demanding
@@ -33,7 +34,8 @@ class SitePrivacy(Privacy):
 
     def check(self, steps: Sequence[Declaration]) -> None:
         for step in steps:
-            if extra := [k for k, r in step.reducers.items() if (k, type(r)) != ("delta", Mean)]:
+            kinds = ((field, type(reducer)) for field, reducer in step.reducers.items())
+            if extra := [field for field, kind in kinds if (field, kind) != ("delta", Mean)]:
                 raise InputError(
                     'privacy.unit = "site" covers one averaged update in a round, and '
                     f"{self.recipe.strategy.name} sends {extra[0]!r} besides, or site by site. "
@@ -97,7 +99,7 @@ class _NoisyMean(Mean):
 def clipped(delta: Weights, bound: float) -> Weights:
     """Its parameters in fp32, and no longer than the bound. Buffers stay as they are."""
     parameters = delta.parameters.map(torch.Tensor.float)
-    norm = math.hypot(*(tensor.double().norm() for tensor in parameters.values()))
+    norm = length(*parameters.values())
     if not math.isfinite(norm):
         return parameters.zeros() | delta.buffers
     return parameters * (bound / max(norm, bound)) | delta.buffers

@@ -9,12 +9,11 @@ from potluck.core.settings import Settings
 from potluck.core.strategy import Strategy
 from potluck.core.usercode import is_reference, load_reference
 from potluck.core.validation import S, check_keys, validate
-from potluck.engine.protections import check_protections
+from potluck.engine.protections import check_protections, with_lora_average
 from potluck.engine.recipes.groups import parse_groups
 from potluck.engine.recipes.recipe import Recipe
 from potluck.strategies import STRATEGIES
 from potluck.strategies.diloco import DiLoCo
-from potluck.strategies.products import averaging_products
 from potluck.tasks import TASKS
 from potluck.tasks.contract import Task
 from potluck.tasks.grouped import Grouped
@@ -31,8 +30,7 @@ def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
     recipe = validate(Recipe, tables)
     recipe._written = written
     recipe.task.check_batch(recipe.local.batch_size)
-    if recipe.model.lora and recipe.model.lora.average == "products":
-        recipe = recipe.model_copy(update={"strategy": averaging_products(recipe.strategy)})
+    recipe = with_lora_average(recipe)
     _check_last_fits(recipe)
     check_protections(recipe)
     return recipe
@@ -82,7 +80,7 @@ def _add_strategy(tables: dict[str, Any], root: Path) -> None:
     if isinstance(task := tables["task"], Grouped):
         tables["task"] = task.model_copy(update={"equip": getattr(strategy, "equip", None)})
     written = {name: _table(tables, name) for name in ("data", "local")}
-    for name, defaults in strategy.adapt(written).items():
+    for name, defaults in strategy.adapt(written | {"task": dict(task)}).items():
         tables[name] = defaults | written[name]
 
 

@@ -18,10 +18,21 @@ MOST_SITES = 200
 
 def check_recipe(recipe: "Recipe") -> None:
     _check_strategy(recipe.strategy)
-    if recipe.model.lora and recipe.model.lora.average == "products":
+    if (rule := recipe.aggregation.rule) != "mean":
         raise InputError(
-            'model.lora.average = "products" multiplies each site\'s own factors, which '
-            'aggregation.secure hides. Set average = "factors", or secure = false.'
+            f'aggregation.rule = "{rule}" has to see each site\'s update, which '
+            'aggregation.secure hides. Set rule = "mean", or secure = false.'
+        )
+    if recipe.contributions:
+        raise InputError(
+            "[contributions] has to see each site's update, which aggregation.secure hides. "
+            "Remove the table, or set secure = false."
+        )
+    if recipe.compression:
+        raise InputError(
+            "aggregation.secure can only add values that all sites encode alike, and under "
+            "[compression] each has scales or places of its own. Remove one of them; to save "
+            "bytes in a secure run, raise local.steps or local.epochs and lower rounds."
         )
     smallest = {
         "strategy.sites_per_round": recipe.strategy.sites_per_round,

@@ -34,12 +34,12 @@ def summarise_all(model: Any, synthetic: Synthetic) -> Tensor:
 
 
 def peers(
-    ranking: Sequence[str], neighbours: Collection[str], present: Collection[str], cap: int
+    ranking: Sequence[str], neighbours: Collection[str], present: Collection[str], most: int
 ) -> tuple[list[str], list[str]]:
     """A site's positives and negatives among those present. Its ranking starts with itself."""
     others = [site for site in ranking[1:] if site in present]
-    positives = [site for site in others if site in neighbours][:cap]
-    return positives, [site for site in others[-cap:] if site not in neighbours]
+    positives = [site for site in others if site in neighbours][:most]
+    return positives, [site for site in others[-most:] if site not in neighbours]
 
 
 def contrastive_loss(own: Tensor, near: Tensor, far: Tensor, temperature: float) -> Tensor:

@@ -23,6 +23,11 @@ from potluck.strategies.atc.synthetic import Synthetic, from_tokens, inferring, 
 
 
 class MixingATC(ATC):
+    """ATC whose synthetic set is mixed from the sites' own text, as in the paper.
+
+    That gives the text away, so each owner has to approve each such run.
+    """
+
     name: str = "atc-mixing"
     primary: Annotated[Positive, Field(le=1)] = 0.5
     """The share of each record that is one site's text. The other sites divide the rest."""
@@ -47,7 +52,7 @@ class MixingATC(ATC):
             send={"records": records},
             each=lambda site: {"weights": self.model_for(state, site)},
         )
-        shape = records, min(settings.length, model.longest), model.width
+        shape = records, min(settings.max_length, model.longest), model.width
         (states,) = fitting(out, hidden=shaped(*shape)).values()
         if len(states) < 2:
             raise RunError("Only one site sent its states, and a mix of one is that site's text.")
@@ -62,19 +67,22 @@ class MixingATC(ATC):
         """Once, the encoder's state for each token of your first training texts."""
         settings, model = cast(ContrastSettings, self.contrast), cast(Any, site.load(weights))
         site.discard_state()
-        length = min(settings.length, model.longest)
+        length = min(settings.max_length, model.longest)
         examples = cast(Any, site).data.examples["train"]
         first = examples.batch(torch.arange(min(records, settings.records))).inputs["ids"]
         crop = Corruption.of(model.tokenizer).crop
         hidden = from_tokens(model, [crop(ids, length) for ids in first])["hidden"]
         return Reply(hidden=functional.pad(hidden, (0, 0, 0, length - hidden.shape[1])))
 
-    def check_synthetic(self, setup: Setup) -> None:
+    def check_source(self) -> None:
         if not self.contrastive or self.contrastive.public is not None:
             raise InputError(
                 f"{self.name} makes the contrastive loss's records of the sites' own text. "
                 'With strategy.contrast.public, or without that loss, set strategy.name = "atc".'
             )
+
+    def check(self, setup: Setup) -> None:
+        super().check(setup)
         if setup.cohort_size < 2:
             raise InputError(f"{self.name} needs two sites in a round, to mix their text.")
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from potluck.aggregation.flat import same_form
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.core.steps import Outcome
@@ -38,14 +39,7 @@ def shaped(*shape: int) -> Test:
 
 
 def change_of(weights: Weights) -> Test:
-    def test(value: Message) -> bool:
-        return (
-            isinstance(value, Weights)
-            and (value.keys(), value.buffer_names) == (weights.keys(), weights.buffer_names)
-            and all(value[name].shape == tensor.shape for name, tensor in weights.items())
-        )
-
-    return test
+    return lambda value: isinstance(value, Weights) and same_form(value, weights)
 
 
 def is_count(value: Message) -> bool:

@@ -29,10 +29,13 @@ class AssignSettings(Settings):
     max_length: Length = 128
     """A longer text is cut to a random stretch of this many tokens."""
     steps: Count | None = None
+    """Replaces `local.steps` in this stage."""
     lr: Positive | None = None
+    """Replaces `local.lr` in this stage."""
     batch_size: Count | None = None
+    """Replaces `local.batch_size` in this stage."""
     accumulate: Count | None = None
-    """These four replace those of `[local]` in this stage."""
+    """Replaces `local.accumulate` in this stage."""
 
     def local(self) -> dict[str, Any]:
         keys = {"steps", "lr", "batch_size", "accumulate"}
@@ -62,15 +65,15 @@ class ContrastSettings(Settings):
     """Whether to add the contrastive loss, which takes a second exchange in each round."""
     temperature: Positive = 1.0
     """Divides the cosines in that loss."""
-    cap: Count = 20
-    """The most positives, and the most negatives, of one site."""
+    max_peers: Count = 20
+    """The most near sites, and the most far ones, that a site's loss looks at."""
     public: str | list[str] | None = None
     """Text that every site may see, for the synthetic set: a file, or a list of texts."""
     column: str = "text"
     """The column of that file."""
     records: Count = 256
-    """The most records in the synthetic set."""
-    length: Length = 32
+    """The most records in the synthetic set. They are taken from all through the text."""
+    max_length: Length = 32
     """The most tokens in a record."""
     batch_size: Count = 8
     """The records that are drawn for each training batch."""

@@ -161,7 +161,7 @@ class ATC(Strategy):
 
     def synthesise(self, settings: ContrastSettings, state: State, fed: Federation) -> Synthetic:
         text = passages(settings, fed.setup.root)
-        return from_text(model_with(fed.setup, state.weights), text, settings.length)
+        return from_text(model_with(fed.setup, state.weights), text, settings.max_length)
 
     def _prepare(
         self, settings: ContrastSettings, state: State, fed: Federation, cohort: list[str]
@@ -190,7 +190,7 @@ class ATC(Strategy):
             parcel = self._parcel(state, site)
             if self.contrastive and summaries and site in state.rankings:
                 ranking, kin = state.rankings[site]
-                near, far = peers(ranking, kin, summaries, self.contrastive.cap)
+                near, far = peers(ranking, kin, summaries, self.contrastive.max_peers)
                 if near and far:
                     parcel["near"] = torch.stack([summaries[peer] for peer in near]).mean(0)
                     parcel["far"] = torch.stack([summaries[peer] for peer in far])
@@ -293,26 +293,30 @@ class ATC(Strategy):
 
     # Before the run
 
-    def check(self, setup: Setup) -> None:
-        if (self.assign or self.contrastive) and not setup.groups:
+    def adapt(self, tables: Mapping[str, Mapping[str, Any]]) -> dict[str, dict[str, Any]]:
+        if (self.assign or self.contrastive) and tables["task"]["kind"] != "grouped":
             raise InputError(
-                f"{self.name} needs text tasks under [groups.NAME.task]. For other recipes, set "
-                "strategy.assign = false and strategy.contrast.loss = false."
+                f"{self.name} needs text tasks under [groups.NAME.task]. For other recipes, use "
+                '"atc" with strategy.assign = false and strategy.contrast.loss = false.'
             )
         if self.outsiders and not (self.assign or self.contrast):
             raise InputError("strategy.outsiders has no use without either stage. Remove it.")
-        for stage in (self.assign, self.contrast):
-            if stage:
-                stage.check(setup)
-        self.check_synthetic(setup)
+        self.check_source()
+        return {}
 
-    def check_synthetic(self, setup: Setup) -> None:
+    def check_source(self) -> None:
+        """That of the synthetic set."""
         if self.contrastive and self.contrastive.public is None:
             raise InputError(
                 "The contrastive loss needs some text that every site may see. Name a file as "
                 "strategy.contrast.public, or set strategy.contrast.loss = false."
             )
-        if self.contrastive:
+
+    def check(self, setup: Setup) -> None:
+        for stage in (self.assign, self.contrast):
+            if stage:
+                stage.check(setup)
+        if self.contrastive and self.contrastive.public is not None:
             passages(self.contrastive, setup.root)
 
     def files(self) -> list[str]:

@@ -39,7 +39,7 @@ def passages(settings: ContrastSettings, root: Path) -> list[str]:
             given = texts(rows, settings.column)
         except InputError as error:
             raise InputError(f"strategy.contrast.public: {error}") from error
-    size = settings.length
+    size = settings.max_length
     stretches = [
         " ".join(words[start : start + size])[: size * _LONGEST_WORD]
         for words in map(str.split, given)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from potluck.aggregation import contributions
+from potluck.aggregation import credit
 from potluck.aggregation.compression import Compression
 from potluck.aggregation.flat import flatten, length
 from potluck.aggregation.protection import Coordination, Declaration, Request
@@ -38,18 +38,18 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-class Scoring(Screening):
+class Contributions(Screening):
     def __init__(
         self, recipe: "Recipe", settings: ContributionSettings, compression: Compression | None
     ) -> None:
         super().__init__(recipe.aggregation, recipe.federation.quorum)
         self._recipe = recipe
-        self._scoring = settings
+        self._settings = settings
         self._compression = compression
 
     @cached_property
     def _held_out(self) -> HeldOut | None:
-        return HeldOut(self._recipe, self._scoring.held_out) if self._scoring.held_out else None
+        return HeldOut(self._recipe, self._settings.held_out) if self._settings.held_out else None
 
     def check(self, steps: Sequence[Declaration]) -> None:
         super().check(steps)
@@ -63,7 +63,7 @@ class Scoring(Screening):
 
     def check_sites(self, sites: Collection[str], cohort: int) -> None:
         super().check_sites(sites, cohort)
-        if not self._held_out and (name := self._scoring.validator or "") not in sites:
+        if not self._held_out and (name := self._settings.validator or "") not in sites:
             raise InputError(
                 f"contributions.validator: there is no site {name!r}. {suggest(name, sites)}"
             )
@@ -84,7 +84,7 @@ class Scoring(Screening):
             )
         # All of a round's updates meet the same rows, and the same random draws.
         rng, trainer = site.rng("contributions"), site.trainer
-        count = max(self._scoring.rows, site.min_count)
+        count = max(self._settings.rows, site.min_count)
         rows = torch.from_numpy(rng.permutation(len(examples))[:count])
         seed_globals(int(rng.integers(2**63)), site.device)
         batches = (
@@ -123,7 +123,7 @@ class Scoring(Screening):
         if not isinstance(model, Weights):
             raise InputError("[contributions] needs a strategy that sends its model as `weights`.")
         copies = self._find_copies(fed, request, stack, lengths)
-        memory, settings = fed.memory(self), self._scoring
+        memory, settings = fed.memory(self), self._settings
         try:
             gains = _gains(lambda weights: self._ask(fed, weights), model, stack, lengths)
         except NoReplies:  # which is no fault of the sites
@@ -134,23 +134,23 @@ class Scoring(Screening):
             before = memory.get("scores", {})
             idle = [site for site in request.sites if site in before and site not in gains]
             gains |= dict.fromkeys([*refused, *copies, *idle], 0.0)
-            memory["scores"] = contributions.smoothed(before, gains, settings.smoothing)
+            memory["scores"] = credit.smoothed(before, gains, settings.smoothing)
         scores = memory.get("scores", {})
-        for site, share in contributions.shares(scores).items():
+        for site, share in credit.shares(scores).items():
             fed.log("contribution", share, site)
         known = {site: scores[site] for site in lengths if site in scores}
         least = settings.exclude_below * mean(known.values() or [0])
         return {site: "its score is too low" for site, score in known.items() if score < least}
 
     def findings(self, memory: Mapping[str, Message]) -> dict[str, Any]:
-        shares = contributions.shares(memory.get("scores", {}))
+        shares = credit.shares(memory.get("scores", {}))
         return super().findings(memory) | {"contributions": shares}
 
     def _ask(self, fed: Coordination, weights: Weights) -> float | None:
         if self._held_out:
             loss = self._held_out.answer(self.loss, fed.round, {"weights": weights})["loss"]
         else:
-            validator = self._scoring.validator or ""
+            validator = self._settings.validator or ""
             loss = fed.call(self.loss, [validator], send={"weights": weights})["loss"][validator]
         return loss if isinstance(loss, float) else None
 
@@ -171,7 +171,7 @@ class Scoring(Screening):
         }
         for site, similarity in similarities.items():
             fed.log("similarity", similarity, site)
-        copies = contributions.copies(similarities) - set(memory["majority"])
+        copies = credit.copies(similarities) - set(memory["majority"])
         for site in sorted(copies):
             self.flag(fed, site, "it copies the last global update")
         return copies
