@@ -1,0 +1,1 @@
+from network.conftest import _isolated  # noqa: F401

@@ -1,0 +1,56 @@
+"""One real federation on loopback, which runs cell after cell."""
+
+from contextlib import contextmanager, suppress
+from unittest import mock
+
+from compose import pantry
+from compose.cells import known_secrets
+from support.federation import SUBMITTER, USUAL, Federation
+
+import potluck
+from potluck.engine.recipes.reading import recipe_from
+from potluck.network.coordinator import exchange
+from potluck.network.coordinator.roster import turn
+from potluck.network.site.owner import Owner, read_datasets
+from potluck.network.site.participation import Participation
+
+
+@contextmanager
+def federation(folder):
+    """Gives a function that runs a cell, and leaves its folder as a simulation would."""
+
+    def in_turn(*arguments, answer=Participation.answer):
+        with turn:  # these sites are threads, which share torch's random generator
+            return answer(*arguments)
+
+    def run(cell):
+        with known_secrets(), mock.patch.object(Participation, "answer", in_turn):
+            run = fed.sam.submit(recipe_from(cell.tables(), {}))
+            for site in cell.sites:
+                owners[site].approve(run, None)
+            fed.wait(run)
+        fed.sam.pull(run, cell.out)
+        for site in cell.sites:
+            with suppress(potluck.InputError):  # a plain run leaves it no model of its own
+                owners[site].export(run, cell.out / "sites" / site)
+
+    models = {kind: folder / kind for kind in pantry.MODELS}
+    with mock.patch.object(exchange, "OFFLINE_SECONDS", 10**6):  # however busy this machine is
+        fed = Federation(folder / "federation", models=models)
+        try:
+            fed.join(SUBMITTER, "submitter")
+            sites = pantry.TRAINING + pantry.UNSEEN
+            owners = {site: _enrol(fed, site, folder, models) for site in sites}
+            yield run
+        finally:
+            fed.dismiss()
+            fed.stop()
+
+
+def _enrol(fed, site, folder, models):
+    owner = Owner(fed.join(site))
+    sources = [f"{name}={folder / site}.{ending}" for name, ending in pantry.ENDINGS.items()]
+    owner.add(read_datasets(owner.home, {"train": sources}, {}, None), models, {})
+    owner.allow(SUBMITTER, None, USUAL, False, None)
+    fed.start(site)
+    return owner

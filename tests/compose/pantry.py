@@ -1,0 +1,38 @@
+"""The files that all cells read: each site's rows and images, and three tiny language models.
+
+The text is model-written.
+"""
+
+import json
+
+import numpy as np
+from support.groups import COLOURS, squad
+from support.stripes import stripes
+
+TRAINING = [f"site{number}" for number in range(5)]
+UNSEEN = ["new0", "new2"]
+"""In a cell with groups, the last digit decides a site's group."""
+MODELS = ("bert", "llama", "t5")
+ENDINGS = {"rows": "jsonl", "images": "npz"}
+"""By dataset."""
+ROWS = 12
+
+
+def stock(folder):
+    from text.tiny import write_model
+
+    for kind in MODELS:
+        write_model(kind, folder / kind)
+    for seed, site in enumerate(TRAINING + UNSEEN):
+        pixels, labels = stripes(ROWS, seed)
+        np.savez(folder / f"{site}.npz", x=pixels, y=labels)
+        (folder / f"{site}.jsonl").write_text("\n".join(map(json.dumps, _rows(seed))))
+    return folder
+
+
+def _rows(seed):
+    rng = np.random.default_rng(seed)
+    for at in range(ROWS // len(COLOURS)):
+        for asked, (thing, colour) in zip(squad([seed + at]), COLOURS.items(), strict=True):
+            words = {"thing": f"{thing} {at}", "colour": colour, "rejected": "odd"}
+            yield asked | words | {"x": rng.normal(len(colour)), "y": rng.normal()}

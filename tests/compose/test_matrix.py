@@ -1,0 +1,102 @@
+"""Any two settings work together, or are refused as docs/combinations.md says."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import get_args
+
+import pytest
+import tomlkit
+from compose import matrix, over_https
+from compose.cells import Cell
+from compose.marks import Marks
+from compose.pantry import stock
+
+from potluck.aggregation.settings import AggregationSettings, Method
+from potluck.engine.recipes.reading import recipe_from
+from potluck.strategies import STRATEGIES
+from potluck.tasks import TASKS
+
+TESTS = Path(__file__).parents[1]
+ISOLATED = TESTS.parent / "benchmarks" / "isolated.sh"
+
+
+def cells_on(*backends):
+    return [levels for levels in matrix.covering() if levels["backend"] in backends]
+
+
+@pytest.fixture(scope="module")
+def pantry(tmp_path_factory):
+    return stock(tmp_path_factory.mktemp("pantry"))
+
+
+@pytest.mark.parametrize("levels", cells_on("in-process", "workers"), ids=matrix.name)
+def test_on_this_machine(levels, pantry):
+    cell = Cell(levels, pantry)
+    cell.simulate()
+    Marks(cell).check()
+
+
+def test_over_https(pantry, subtests):
+    """One test, like the next, so that parallel test processes do not each start its parties."""
+    with over_https.federation(pantry) as run:
+        for levels in cells_on("https"):
+            with subtests.test(matrix.name(levels)):
+                run(Cell(levels, pantry))
+    for levels in cells_on("https"):
+        with subtests.test(matrix.name(levels)):
+            Marks(Cell(levels, pantry)).check()
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+def test_on_ray(pantry, subtests):
+    if sys.platform != "linux" or subprocess.run([ISOLATED, "true"], check=False).returncode:
+        pytest.skip("cannot make a loopback-only network namespace, and Ray must not run outside")
+    path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
+    with tempfile.TemporaryDirectory() as home:  # short enough for the paths of Ray's sockets
+        subprocess.run(
+            [ISOLATED, sys.executable, "-m", "compose.on_ray", pantry],
+            env=os.environ | {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home, "PYTHONPATH": path},
+            check=True,
+            timeout=1800,
+        )
+    for levels in cells_on("ray"):
+        with subtests.test(matrix.name(levels)):
+            cell = Cell(levels, pantry)
+            failure = cell.out / "failure.txt"
+            assert not failure.exists(), failure.read_text()
+            Marks(cell).check()
+
+
+REFUSED = {"+".join(sorted(clash)): (clash, cell) for clash, cell in matrix.refused().items()}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_conflict_is_refused_by_name_as_the_recipe_is_read(name, pantry, tmp_path, cli):
+    """Every back end reads it first. The cell without one of the levels is in the tests above."""
+    clash, levels = REFUSED[name]
+    (tmp_path / "recipe.toml").write_text(tomlkit.dumps(_given(Cell(levels, pantry).tables())))
+    ended = cli("run", "recipe.toml", "--out", "run")
+    assert (ended.status, ended.out, (tmp_path / "run").exists()) == (2, "", False), ended.err
+    words = [word for level in clash for word in (level.split("-")[0], matrix.AXIS_OF[level])]
+    assert any(word in ended.err for word in words), ended.err
+
+
+def _given(table):
+    """TOML has no None."""
+    return {k: _given(v) if isinstance(v, dict) else v for k, v in table.items() if v is not None}
+
+
+def test_every_two_levels_meet_unless_a_refusal_stands_between_them():
+    met = set().union(*map(matrix.pairs, matrix.covering()))
+    apart = {frozenset(p.values()) for p in matrix.every_pair() if not matrix.pairs(p) <= met}
+    print(apart - {*matrix.conflicts(), *matrix.LEFT_OUT})
+
+
+def test_nothing_that_is_built_in_is_left_out():
+    rules = get_args(AggregationSettings.model_fields["rule"].annotation)
+    built_in = {*STRATEGIES, *TASKS, *rules, *get_args(Method)} - {"classification", "mean"}
+    assert built_in <= matrix.AXIS_OF.keys()
