@@ -12,8 +12,11 @@ from support import atc
 
 import potluck
 from potluck.engine.privacy import secrecy
-from potluck.engine.recipes.reading import overlay
+from potluck.engine.recipes.reading import overlay, recipe_from
 from potluck.engine.results.checkpoints import Checkpoints
+from potluck.engine.results.folder import RunFolder
+from potluck.simulation.population import read_population
+from potluck.simulation.simulate import simulate
 
 EPSILON = 8.0
 
@@ -97,9 +100,7 @@ class Cell:
     @property
     def training(self):
         """As few sites as its settings allow."""
-        needs = {"krum": 5, "groups": 4, "atc-neighbours": 3} | dict.fromkeys(
-            ("median", "trimmed-mean", "norm-bound"), 3
-        )
+        needs = dict.fromkeys([*matrix.RULES, "atc-neighbours"], 3) | {"groups": 4, "krum": 5}
         return pantry.TRAINING[: max(needs.get(level, 2) for level in self.levels.values())]
 
     @property
@@ -114,13 +115,19 @@ class Cell:
     def private(self):
         return "*.1" if "self-supervised" in self else PRIVATE[TASKS[self.levels["task"]][0]]
 
-    def simulate(self, out=None, seed=0, **options):
-        options = {"workers": 1 + ("workers" in self), "baselines": "baselines" in self} | options
-        with known_secrets(seed):
+    def run(self, **options):
+        options |= {"workers": 1 + ("workers" in self), "baselines": "baselines" in self}
+        with known_secrets():
             if "resumed" in self:
                 with _interrupted_in(self.rounds):
-                    potluck.run(self.tables(), out=out or self.out, **options)
-            potluck.run(self.tables(), out=out or self.out, **options)
+                    potluck.run(self.tables(), out=self.out, **options)
+            potluck.run(self.tables(), out=self.out, **options)
+
+    def train(self, out, seed):
+        """In one process, and without the time that `model/` and the report take."""
+        recipe = recipe_from(self.tables(), {})
+        with known_secrets(seed), mock.patch.object(RunFolder, "write_models"):
+            simulate(recipe, read_population(recipe), out, workers=1, report=False)
 
     def tables(self):
         model, task = TASKS[self.levels["task"]]

@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 import torch
 from compose.cells import EPSILON
 from compose.matrix import AXES, RULES
-from safetensors.torch import load
+from safetensors.torch import load, save
 from support import runs
 
 import potluck
@@ -25,15 +25,14 @@ KEPT = {
 """What a strategy builds up at the coordinator."""
 LIKE_FEDAVG = ("fedprox", "fedssl", "fedu", "fedema")
 """They differ from it in nothing but the model that they give."""
-BITS = {None: 32, "bf16": 16, "int8": 8, "int4": 4, "int2": 2, "sparse": 0.44}
+BITS = {None: 32, "bf16": 16, "int8": 8, "int4": 4, "int2": 2, "sparse": 14 / 32}
 """For each parameter of an update."""
 
 
 class Marks:
     def __init__(self, cell):
         self.cell, self.out, self.summary = cell, cell.out, runs.summary(cell.out)
-        last = self.out / "checkpoints" / f"round-{cell.rounds}.safetensors"
-        self.state = messages.load(last)["state"]
+        self.state = self._state(self.out)
 
     def check(self):
         """Each axis has a method, which is given its level, and checks its absence too."""
@@ -43,9 +42,9 @@ class Marks:
             getattr(self, axis)(self.cell.levels[axis])
 
     def task(self, _):
-        models = _models(self.out)
-        assert models and _finite(self.summary["metrics"])
-        for weights in (self.state["weights"], *map(load, models.values())):
+        assert _finite(self.summary["metrics"])
+        (shared,) = self.out.glob("model/*.safetensors")
+        for weights in map(load, [shared.read_bytes(), *_own_models(self.out).values()]):
             assert all(tensor.isfinite().all() for tensor in weights.values())
 
     def strategy(self, level):
@@ -59,11 +58,11 @@ class Marks:
         if level == "https":
             assert "run" in self.summary
         else:
-            machine = self.summary["machine"]
-            assert (machine["ray"], machine["workers"]) == (level == "ray", 1 + (level == "workers"))
+            assert self.summary["machine"]["ray"] == (level == "ray")
+            assert self.summary["machine"]["workers"] == 1 + (level == "workers")
         if level != "in-process" or "resumed" in self.cell:
             straight = self._twin("straight")
-            assert _models(self.out) == _models(straight)
+            assert self._models(self.out) == self._models(straight)
             assert runs.records(self.out) == runs.records(straight)
 
     def resumed(self, _):
@@ -96,7 +95,7 @@ class Marks:
         bits = 8 * (sent - messages.size(weights.buffers)) / values
         bits -= 32 * ("pgfed" in cell)  # its gradient travels whole
         bits /= 1 + ("scaffold" in cell)
-        print("BITS", level, round(bits, 2), values)
+        assert BITS[level] <= bits < (math.inf if "secure" in cell else BITS[level] + 1)
 
     def contributions(self, level):
         file = self.out / "findings" / "contributions.json"
@@ -108,7 +107,7 @@ class Marks:
     def personal(self, level):
         shared = any(fnmatchcase(name, f"{self.cell.private}.*") for name in self.state["weights"])
         assert shared == (level != "private")
-        own = [file.read_bytes() for file in self.out.glob("sites/*/*model.safetensors")]
+        own = _own_models(self.out).values()
         if level or {"pgfed", "ditto", "groups"} & set(self.cell.levels.values()):
             assert len(set(own)) >= len(self.cell.training)
             assert len(own) == len(self.cell.sites)
@@ -137,16 +136,21 @@ class Marks:
     def _twin(self, name, seed=0, **levels):
         """The folder of the same run in one process, without what has no say in its model."""
         plain = {"backend": "in-process", "hub": None, "baselines": None, "resumed": None}
-        self.cell.but(**plain, **levels).simulate(out := self.out / name, seed)
+        self.cell.but(**plain, **levels).train(out := self.out / name, seed)
         return out
 
     def _differs_from(self, name, **changes):
-        assert _models(self.out) != _models(self._twin(name, **changes)), name
+        assert self._models(self.out) != self._models(self._twin(name, **changes)), name
+
+    def _state(self, run):
+        return messages.load(run / "checkpoints" / f"round-{self.cell.rounds}.safetensors")["state"]
+
+    def _models(self, run):
+        return save(dict(self._state(run)["weights"])), _own_models(run)
 
 
-def _models(run):
-    files = [*run.glob("model/*.safetensors"), *run.glob("sites/*/*.safetensors")]
-    return {file.relative_to(run): file.read_bytes() for file in files}
+def _own_models(run):
+    return {file.parent.name: file.read_bytes() for file in run.glob("sites/*/*model.safetensors")}
 
 
 def _finite(metrics):

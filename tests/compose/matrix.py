@@ -7,12 +7,11 @@ from pathlib import Path
 
 PAGE = Path(__file__).parents[2] / "docs" / "combinations.md"
 
+SMALL_TASKS = ("table", "regression", "images", "self-supervised")
+TEXT_TASKS = ("text", "extractive-qa", "chat", "completion", "preference", "seq2seq", "groups")
 RULES = ("median", "trimmed-mean", "krum", "norm-bound")
 AXES = {
-    "task": (
-        *("table", "regression", "images", "self-supervised", "text", "extractive-qa"),
-        *("chat", "completion", "preference", "seq2seq", "groups"),
-    ),
+    "task": (*SMALL_TASKS, *TEXT_TASKS),
     "strategy": (
         *("fedavg", "fedprox", "fedavgm", "fedadam", "fedyogi", "scaffold", "pgfed", "ditto"),
         *("diloco", "atc-vanilla", "atc-neighbours", "atc", "atc-mixing"),
@@ -33,8 +32,9 @@ AXES = {
 """The first level of each is the cheapest. A cell is a dict with a level for each axis."""
 AXIS_OF = {level: axis for axis, levels in AXES.items() for level in levels if level}
 
-LEFT_OUT = [frozenset({"https", "baselines"}), frozenset({"https", "resumed"})]
-"""`potluck submit` has no baselines, and the network's own tests restart real parties."""
+LEFT_OUT = list(map(frozenset, product(("baselines", "resumed"), ("https", *TEXT_TASKS))))
+"""Each is several runs, which is too slow with a language model. `potluck submit` has no
+baselines, and the network's own tests restart real parties."""
 
 
 @cache
@@ -66,10 +66,12 @@ def pairs(cell):
 
 
 def every_pair():
+    """Diagonal after diagonal, so that cells which follow each other repeat neither level."""
     return [
-        {first: one, second: other}
+        {first: AXES[first][(at + shift) % len(AXES[first])], second: level}
         for first, second in combinations(AXES, 2)
-        for one, other in product(AXES[first], AXES[second])
+        for shift in range(len(AXES[first]))
+        for at, level in enumerate(AXES[second])
     ]
 
 

@@ -15,7 +15,7 @@ import ray
 from compose import matrix
 from compose.cells import Cell, known_secrets
 
-from potluck.simulation.backends.cluster.actor import Actor
+from potluck.simulation.cluster.actor import Actor
 
 
 def start_cluster():
@@ -43,7 +43,7 @@ def main(pantry):
         for cell in (Cell(levels, pantry) for levels in matrix.covering()):
             if "ray" in cell:
                 try:
-                    cell.simulate(ray="auto")
+                    cell.run(ray="auto")
                 except Exception:
                     cell.out.mkdir(parents=True, exist_ok=True)
                     (cell.out / "failure.txt").write_text(traceback.format_exc())

@@ -4,6 +4,7 @@ The text is model-written.
 """
 
 import json
+from unittest import mock
 
 import numpy as np
 from support.groups import COLOURS, squad
@@ -19,10 +20,11 @@ ROWS = 12
 
 
 def stock(folder):
-    from text.tiny import write_model
+    from text.tiny import ARCHITECTURES, write_model
 
     for kind in MODELS:
-        write_model(kind, folder / kind)
+        with mock.patch.dict(ARCHITECTURES[kind][1], num_hidden_layers=1):
+            write_model(kind, folder / kind)
     for seed, site in enumerate(TRAINING + UNSEEN):
         pixels, labels = stripes(ROWS, seed)
         np.savez(folder / f"{site}.npz", x=pixels, y=labels)

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 from typing import get_args
 
@@ -15,6 +16,7 @@ from compose.cells import Cell
 from compose.marks import Marks
 from compose.pantry import stock
 
+import potluck
 from potluck.aggregation.settings import AggregationSettings, Method
 from potluck.engine.recipes.reading import recipe_from
 from potluck.strategies import STRATEGIES
@@ -36,7 +38,7 @@ def pantry(tmp_path_factory):
 @pytest.mark.parametrize("levels", cells_on("in-process", "workers"), ids=matrix.name)
 def test_on_this_machine(levels, pantry):
     cell = Cell(levels, pantry)
-    cell.simulate()
+    cell.run()
     Marks(cell).check()
 
 
@@ -76,9 +78,12 @@ REFUSED = {"+".join(sorted(clash)): (clash, cell) for clash, cell in matrix.refu
 
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_conflict_is_refused_by_name_as_the_recipe_is_read(name, pantry, tmp_path, cli):
-    """Every back end reads it first. The cell without one of the levels is in the tests above."""
+    """So it is refused on every back end, and before a run is submitted."""
     clash, levels = REFUSED[name]
-    (tmp_path / "recipe.toml").write_text(tomlkit.dumps(_given(Cell(levels, pantry).tables())))
+    tables = _given(Cell(levels, pantry).tables())
+    with pytest.raises(potluck.InputError):
+        recipe_from(tables, {})
+    (tmp_path / "recipe.toml").write_text(tomlkit.dumps(tables))
     ended = cli("run", "recipe.toml", "--out", "run")
     assert (ended.status, ended.out, (tmp_path / "run").exists()) == (2, "", False), ended.err
     words = [word for level in clash for word in (level.split("-")[0], matrix.AXIS_OF[level])]
@@ -93,7 +98,12 @@ def _given(table):
 def test_every_two_levels_meet_unless_a_refusal_stands_between_them():
     met = set().union(*map(matrix.pairs, matrix.covering()))
     apart = {frozenset(p.values()) for p in matrix.every_pair() if not matrix.pairs(p) <= met}
-    print(apart - {*matrix.conflicts(), *matrix.LEFT_OUT})
+    lora, intake = ("factors", "products"), ("fedssl", "fedu", "fedema")
+    by_their_task = [
+        *product(intake, (*lora, "record-privacy")),
+        *product(("baselines", "resumed"), (*lora, "atc", "atc-mixing")),
+    ]
+    assert apart <= {*matrix.conflicts(), *matrix.LEFT_OUT, *map(frozenset, by_their_task)}
 
 
 def test_nothing_that_is_built_in_is_left_out():
