@@ -162,7 +162,7 @@ def test_parquet_columns_get_the_standard_types(read, tmp_path):
         "__index_level_0__": [7, 3],
     }
     pq.write_table(pa.table(stored), tmp_path / "a.parquet")
-    rows = read("a.parquet", missing=-9, text="zip")
+    rows = read("a.parquet", missing=-9, verbatim="zip")
     assert rows.numbers.tolist() == [1, 2]
     assert {
         field.name: (str(field.type), rows.table[field.name].to_pylist())

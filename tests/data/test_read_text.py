@@ -118,7 +118,7 @@ def test_booleans_and_columns_with_no_values(read):
 
 
 def test_text_and_missing_settings(column):
-    assert column("1.10", "2", "NA", text=" X") == ["1.10", "2", "NA"]
+    assert column("1.10", "2", "NA", verbatim=" X") == ["1.10", "2", "NA"]
     assert column("5", "-999.0", "Unknown", "7", missing=[-999, "unknown"]) == [5, None, None, 7]
     assert column("red", "?", missing="?") == ["red", None]
 
@@ -179,7 +179,7 @@ REFUSED = [
     ("a;b\n1;2\n3;1.234\n", {}, r"'1\.234' in row 3 of site\.csv.*data\.decimal"),
     ('a,b\n1,"1,234"\n', {}, r"'1,234' in row 2 of site\.csv.*data\.decimal"),
     ("a;b\n1;1.5\n2;2,5\n", {}, r"mixes decimal marks: '1\.5' in row 2.*'2,5' in row 3"),
-    ('x,tags\n0.5,3\n1.5,"1,2"\n', {}, r"'1,2' in row 3.*data\.decimal.*data\.text"),
+    ('x,tags\n0.5,3\n1.5,"1,2"\n', {}, r"'1,2' in row 3.*data\.decimal.*data\.verbatim"),
     ("63,1\n41,0\n", {}, r"row 1 of site\.csv \(63, 1\).*data\.columns.*data\.header_row"),
     ("ham\thello\nspam\twin\nham\tbye\n", {}, r"no header.*data\.columns"),
     (CLEAN, {"columns": ["a", "b", "c"]}, r"looks like one.*data\.header_row = 1"),
@@ -194,7 +194,11 @@ REFUSED = [
     ('a,b\r\n1,"open\r\n2,"x"\r\n', {}, r"Row 2 of site\.csv.*data\.quoting"),
     ('"a"\t"b"\n"1"\t"x"\n"2"\t"y', {}, r"Row 3 of site\.csv.*data\.quoting"),
     ('a\tb\nham\t"one\nspam\ttwo"\n', {}, r"row 2 of site\.csv.*data\.quoting"),
-    (CLEAN + "Cy,old,1\n", {}, r"'age'.*'old' in row 5 of site\.csv.*data\.missing.*data\.text"),
+    (
+        CLEAN + "Cy,old,1\n",
+        {},
+        r"'age'.*'old' in row 5 of site\.csv.*data\.missing.*data\.verbatim",
+    ),
     ("n,x\n" + "".join(f"1,{i}\n1,unknown\n" for i in range(12)), {}, r"'unknown' in row 3"),
     ("n,x\n1,(5)\n2,(6)\n3,7\n", {}, r"'\(5\)' in row 2"),
     ("name,age\n,years\nAnn,5\nBo,6\n", {}, r"'years' in row 2"),

@@ -124,6 +124,18 @@ def test_the_bank_of_a_common_test_a_sites_own_and_a_site_that_only_tests(recipe
     assert run.metrics["knn_accuracy"] == (left_out == labels).mean()
 
 
+def test_an_unseen_sites_images_are_not_in_the_common_bank(recipe, noise):
+    pixels, labels = noise["test"]
+    tables = recipe(data={"test": "test.npz", "validation": 0}, evaluate={"unseen": ["west"]})
+    run = potluck.run(tables, task={"method": "simclr"})
+    found = embed(run.model, pixels)
+    seen, everyone = (
+        neighbours(run.model, *map(noise.get, names)).score(found, labels)
+        for names in (["north", "south"], ["north", "south", "west"])
+    )
+    assert run.metrics["knn_accuracy"] == seen != everyone
+
+
 def test_baselines_are_scored_like_the_federation(recipe, noise):
     frozen = {"model": {"name": "mlp"}, "local": {"lr": 1e-12}}
     run = potluck.run(recipe(**frozen), baselines=True)
@@ -143,7 +155,7 @@ def test_folders_without_labels_and_with_unreadable_images(recipe, tmp_path, cli
     assert all(words in caplog.text for words in ("2 of 14 images", "cut.png", "text.jpg"))
     assert run.metrics.keys() == {"loss", "spread"}
     with pytest.raises(potluck.InputError, match=r"cut\.png.*truncated"):
-        potluck.run(tables, data={"unlabelled": "error"})
+        potluck.run(tables, data={"unusable": "error"})
 
     write_folder(tmp_path / "new", 3, labelled=False)
     assert cli("predict", "run", "new", "--keep", "image", "--out", "new.parquet").status == 0

@@ -9,6 +9,7 @@ import torch
 from tasks.harness import CPU, everything, objective, rows, tensors
 
 from potluck.core.errors import InputError
+from potluck.core.validation import validate
 from potluck.models.settings import ModelSettings
 from potluck.tasks.classification import Classification
 from potluck.tasks.regression import Regression
@@ -49,8 +50,6 @@ def root(tmp_path):
     ("settings", "message"),
     [
         (ModelSettings(name="resnet-18"), "Did you mean 'resnet18'"),
-        (ModelSettings(name="linear", hidden=[3]), "model.hidden"),
-        (ModelSettings(args={"depth": 3}), "model.args"),
         (ModelSettings(name="lenet"), "expects images"),
         (own(depth=3), "unexpected keyword argument 'depth'"),
         (own(inputs=5), r"trial batch.*\[batch, 2\]"),
@@ -61,6 +60,21 @@ def test_a_model_that_does_not_fit(settings, message, root):
     agreed = objective(TASK, settings, root, a=TABLE)
     with pytest.raises(InputError, match=message):
         agreed.build()
+
+
+@pytest.mark.parametrize(
+    ("table", "key"),
+    [
+        ({"name": "linear", "hidden": [3]}, "hidden"),
+        ({"name": "some/decoder", "hidden": [3]}, "hidden"),
+        ({"args": {"depth": 3}}, "args"),
+        ({"name": "net.py:Net", "lora": {}}, "lora"),
+        ({"name": "cnn", "pretrained": False}, "pretrained"),
+    ],
+)
+def test_a_key_that_the_model_would_ignore_is_refused_before_any_data(table, key):
+    with pytest.raises(InputError, match=f"model.{key}"):
+        validate(ModelSettings, table, "model")
 
 
 def test_the_trial_batch_leaves_no_trace(root):

@@ -45,13 +45,13 @@ def test_labels_come_from_all_splits_in_their_usual_spelling():
 
 
 def test_missing_labels():
-    assert TASK.labelled(site(["NA", "?", " ", None, "a"])).tolist() == [1, 0, 0, 0, 1]
-    assert TASK.labelled(site([0.0, np.nan, None])).tolist() == [1, 0, 0]
-    assert TASK.labelled(site([True, None, False])).tolist() == [1, 0, 1]
-    assert TASK.labelled(site([[], None, ["a"]])).tolist() == [1, 0, 1]
-    assert Regression(label="y").labelled(site(["1.5", "NA", "?"])).tolist() == [1, 0, 0]
+    assert TASK.usable(site(["NA", "?", " ", None, "a"])).tolist() == [1, 0, 0, 0, 1]
+    assert TASK.usable(site([0.0, np.nan, None])).tolist() == [1, 0, 0]
+    assert TASK.usable(site([True, None, False])).tolist() == [1, 0, 1]
+    assert TASK.usable(site([[], None, ["a"]])).tolist() == [1, 0, 1]
+    assert Regression(label="y").usable(site(["1.5", "NA", "?"])).tolist() == [1, 0, 0]
     with pytest.raises(InputError, match=r"a.csv has no column 'label'"):
-        Classification().labelled(site([1]))
+        Classification().usable(site([1]))
 
 
 def test_positive():
@@ -59,7 +59,7 @@ def test_positive():
     data = site(["1.0", "high", "0", "low"])
     agreed = objective(task, a=data, b=site([1, 0]))
     assert everything(agreed.encode(data)).targets.tolist() == [1, 1, 0, 0]
-    assert task.classes(data).tolist() == [1, 1, 0, 0]
+    assert task.classes_of(data).tolist() == [1, 1, 0, 0]
     assert "No site has 7" in agreed.warnings()[0]
     predicted = agreed.predict(agreed.build(), data, CPU)
     assert predicted.column_names == ["prediction", "probability_0", "probability_1"]
@@ -82,11 +82,11 @@ def test_unusable_labels(task, y, message):
 
 
 def test_classes_for_partitions():
-    assert TASK.classes(site(["b", " B", "a", "10", "9"])).tolist() == [3, 3, 2, 1, 0]
-    assert TASK.classes(site([["a", "b"], ["B", "a"], []])).tolist() == [1, 1, 0]
+    assert TASK.classes_of(site(["b", " B", "a", "10", "9"])).tolist() == [3, 3, 2, 1, 0]
+    assert TASK.classes_of(site([["a", "b"], ["B", "a"], []])).tolist() == [1, 1, 0]
     flags = site(["yes", "No", "1"], z=[True, True, True])
-    assert Classification(label=["y", "z"]).classes(flags).tolist() == [1, 0, 1]
-    bins = Regression(label="y").classes(site(np.arange(100.0) ** 3))
+    assert Classification(label=["y", "z"]).classes_of(flags).tolist() == [1, 0, 1]
+    bins = Regression(label="y").classes_of(site(np.arange(100.0) ** 3))
     assert bins.tolist() == np.repeat(np.arange(10), 10).tolist()
 
 
@@ -174,7 +174,7 @@ def test_a_matrix_of_labels_has_a_target_in_each_column():
     for task in (TASK, Regression(label="y")):
         _, y, _ = measured(task, site(matrix))
         np.testing.assert_allclose(y, matrix, atol=1e-6)
-    assert TASK.classes(site(matrix)).tolist() == [0, 1, 2, 0]
-    assert Regression(label="y").labelled(site([[1, 2], None, [1, None]])).tolist() == [1, 0, 0]
+    assert TASK.classes_of(site(matrix)).tolist() == [0, 1, 2, 0]
+    assert Regression(label="y").usable(site([[1, 2], None, [1, None]])).tolist() == [1, 0, 0]
     with pytest.raises(InputError, match="one length"):
-        Regression(label="y").labelled(site([[1, 2], [3]]))
+        Regression(label="y").usable(site([[1, 2], [3]]))

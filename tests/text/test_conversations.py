@@ -56,7 +56,7 @@ def test_one_message_a_row():
         who=["prompter", "assistant", "prompter", "Assistant", "assistant", "user"],
         said=list("abcdef"),
     )
-    assert Chat(**POSTS).labelled(found).tolist() == [True, True, False, True, False, False]
+    assert Chat(**POSTS).usable(found).tolist() == [True, True, False, True, False, False]
     assert samples(POSTS, found) == ["a b", "a d"]
 
 
@@ -66,15 +66,15 @@ def test_lists_of_messages(written, role, text):
     said = [("system", "s"), ("human", "q"), ("gpt", "a")]
     cell = written([{role: who, text: what} for who, what in said])
     found = rows(m=[cell, None])
-    assert Chat(messages="m").labelled(found).tolist() == [True, False]
+    assert Chat(messages="m").usable(found).tolist() == [True, False]
     assert samples({"messages": "m"}, found) == ["s q a"]
 
 
 def test_bad_messages_name_their_row_and_keep_cells_at_the_site():
     with pytest.raises(InputError, match="no list of messages in row 2"):
-        Chat(messages="m").labelled(rows(m=["hello"]))
+        Chat(messages="m").usable(rows(m=["hello"]))
     with pytest.raises(CellError, match="'Dr Who' is unknown in row 2") as error:
-        Chat(messages="m").labelled(rows(m=[[{"role": "Dr Who", "content": "x"}]]))
+        Chat(messages="m").usable(rows(m=[[{"role": "Dr Who", "content": "x"}]]))
     assert "Who" not in error.value.redacted
 
 
@@ -90,7 +90,7 @@ def test_bad_messages_name_their_row_and_keep_cells_at_the_site():
 )
 def test_broken_links_name_the_rows(keys, after, message):
     with pytest.raises(InputError, match=message):
-        Chat(**CHAINED).labelled(chain(keys, after))
+        Chat(**CHAINED).usable(chain(keys, after))
 
 
 def test_parents_as_people_write_them():
@@ -100,7 +100,7 @@ def test_parents_as_people_write_them():
 
 def test_what_follows_a_missing_answer_is_dropped_with_it():
     found = chain([1, 2, 3, 4], [None, 1, 2, 1], a=["x", " ", "y", "z"])
-    assert Chat(**CHAINED).labelled(found).tolist() == [True, False, False, True]
+    assert Chat(**CHAINED).usable(found).tolist() == [True, False, False, True]
 
 
 @st.composite
@@ -183,3 +183,9 @@ def test_a_validation_file_needs_no_parents(tmp_path):
         read({"nort": "v.parquet"})
     with pytest.raises(InputError, match=r"data.validation is 1.5, but should be less than 1"):
         read(1.5)
+
+
+def test_held_out_rows_need_links_only_where_each_is_one_message():
+    links = {"id": "key", "parent": "after", "system": "rules"}
+    assert Chat(prompt="q", answer="a", **links).held_out_columns() == ["q", "a"]
+    assert Chat(role="who", text="t", **links).held_out_columns() == ["who", "t", "key", "after"]

@@ -10,9 +10,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from potluck.core.errors import CellError, InputError
-from potluck.data.rows import Indices, Rows, fold
+from potluck.data.rows import Flags, Indices, Rows, fold
 from potluck.data.texts import alternatives, filled, texts
-from potluck.data.trees import ROOT, Flags, Forest
+from potluck.data.trees import ROOT, Forest
 
 Role = Literal["system", "user", "assistant"]
 

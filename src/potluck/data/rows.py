@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from potluck.core.errors import InputError, abbreviate, suggest
 
 Indices = NDArray[np.int64]
+Flags = NDArray[np.bool_]
 
 
 @lru_cache(maxsize=2**16)
@@ -22,11 +23,14 @@ def fold(name: str) -> str:
 
 @dataclass(frozen=True)
 class Rows:
+    """A site's rows, as a task gets them. `len` counts them."""
+
     table: pa.Table
+    """The cells, as `read_table` gives them."""
     origin: str
-    """The file or data set, as the user would name it."""
+    """Internal. The file or data set, as the user would name it."""
     numbers: Indices
-    """Each row's number as the user's editor or spreadsheet shows it, counting from 1."""
+    """Internal. Each row's number as the user's editor or spreadsheet shows it, from 1."""
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -36,9 +40,11 @@ class Rows:
         return {fold(name): name for name in self.table.column_names}
 
     def has(self, name: str) -> bool:
+        """Whether there is such a column, case and spacing aside."""
         return fold(name) in self._names
 
     def column(self, name: str) -> pa.ChunkedArray:
+        """A column by name, case and spacing aside, or an error that lists the columns."""
         if not self.has(name):
             known = self.table.column_names
             hint = suggest(name, known)
@@ -48,12 +54,14 @@ class Rows:
         return self.table.column(self._names[fold(name)])
 
     def take(self, indices: Indices) -> Self:
+        """The rows at these places."""
         return replace(self, table=self.table.take(indices), numbers=self.numbers[indices])
 
     def without(self, name: str) -> Self:
+        """Internal. The rows without a column."""
         return replace(self, table=self.table.drop_columns([self._names[fold(name)]]))
 
     def locate(self, indices: Indices) -> str:
-        """Name some rows for a message: "rows 3, 8 of zurich.csv"."""
+        """Internal. Name some rows for a message: "rows 3, 8 of zurich.csv"."""
         noun = "row" if len(indices) == 1 else "rows"
         return f"{noun} {abbreviate(self.numbers[indices].tolist())} of {self.origin}"

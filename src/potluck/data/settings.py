@@ -49,8 +49,8 @@ class DataSettings(ReadSettings):
     """The share of each site's rows to use."""
     sample_from: Literal["train", "validation", "both"] = "both"
     """The rows that `sample` thins out."""
-    unlabelled: Literal["drop", "error"] = "drop"
-    """What a row without a label, or with an unreadable image, causes."""
+    unusable: Literal["drop", "error"] = "drop"
+    """What a row causes that lacks its label or answer, or whose image cannot be read."""
 
     @field_validator("sites", "test", "validation", mode="before")
     @classmethod

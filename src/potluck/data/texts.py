@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from potluck.core.errors import InputError
-from potluck.data.rows import Rows
+from potluck.data.rows import Flags, Rows
 
 
 def texts(rows: Rows, *columns: str) -> list[str]:
@@ -24,7 +23,7 @@ def alternatives(rows: Rows, column: str) -> list[list[str]]:
     return [_tidy(cell if isinstance(cell, list) else [cell]) for cell in cells]
 
 
-def filled(rows: Rows, *columns: str) -> NDArray[np.bool_]:
+def filled(rows: Rows, *columns: str) -> Flags:
     """Which rows have text in any of the columns."""
     found = np.zeros(len(rows), bool)
     for column in columns:

@@ -6,12 +6,9 @@ from typing import Self
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from potluck.core.errors import InputError
-from potluck.data.rows import Indices, Rows
-
-Flags = NDArray[np.bool_]
+from potluck.data.rows import Flags, Indices, Rows
 
 ROOT = -1
 _NO_PARENT = ["", "0", "-1", "-", "na", "n/a", "nan", "none", "null", "root"]

@@ -11,21 +11,9 @@ from torch import nn
 
 from potluck.core.errors import InputError, suggest
 from potluck.core.usercode import is_reference, load_reference, reference_path, with_neighbours
-from potluck.models.networks.cnn import CNN
-from potluck.models.networks.lenet import LeNet
-from potluck.models.networks.linear import Linear
-from potluck.models.networks.mlp import MLP
-from potluck.models.networks.resnet import ResNet18, ResNet50
+from potluck.models.networks import NETWORKS
 from potluck.models.settings import ModelSettings
 
-NETWORKS: dict[str, type[nn.Module]] = {
-    "linear": Linear,
-    "mlp": MLP,
-    "lenet": LeNet,
-    "cnn": CNN,
-    "resnet18": ResNet18,
-    "resnet50": ResNet50,
-}
 NETWORK_FILE = "network.py"
 OWN_FEATURES = 512
 """The `outputs` of a user's class that serves as an encoder."""
@@ -100,18 +88,6 @@ def _check(settings: ModelSettings, shape: tuple[int, ...]) -> None:
         raise InputError(
             f"model.name: there is no model {name!r}. {suggest(name, NETWORKS)} "
             'Name a model of your own as "file.py:Class". A Hugging Face model needs task.text.'
-        )
-    for key in ("lora", "pretrained", "gradient_checkpointing"):
-        if getattr(settings, key) is not None:
-            raise InputError(f"model.{key} is only for Hugging Face models. Remove it.")
-    if settings.hidden is not None and name != "mlp":
-        raise InputError(
-            f'model.hidden is only for "mlp", and {name!r} would ignore it. Remove it.'
-        )
-    if settings.args and name in NETWORKS:
-        raise InputError(
-            f'model.args is only for your own "file.py:Class", and {name!r} would ignore it. '
-            "Remove it."
         )
     if name in ("lenet", "cnn", "resnet18", "resnet50") and len(shape) != 3:
         raise InputError(

@@ -14,7 +14,7 @@ import torch
 from potluck.core.errors import InputError, PotluckError, abbreviate, import_extra, suggest
 from potluck.core.usercode import is_reference
 from potluck.models import adapters, memory, pairing
-from potluck.models.blueprint import NETWORKS
+from potluck.models.networks import NETWORKS
 from potluck.models.settings import ModelSettings
 
 Head = Literal["CausalLM", "Seq2SeqLM", "SequenceClassification", "QuestionAnswering"]
@@ -188,15 +188,11 @@ class Pretrained:
                 f"model.name is {settings.name!r}, but text needs a Hugging Face id or folder, "
                 f'such as "{_SUITABLE[self.head][2]}".'
             )
-        if settings.hidden is not None:
-            raise InputError('model.hidden is only for "mlp". Remove it, or use model.args.')
         if settings.init or settings.head is not None:
             raise InputError(
                 "model.init and model.head are for tables and images. To go on from a run on text, "
                 'set model.name to its folder, as in "RUN/model".'
             )
-        if settings.lora and settings.pretrained is False:
-            raise InputError("model.lora would freeze random weights. Remove it.")
 
     def _check_suits(self, config: Any, transformers: Any) -> None:
         mapping, kind, example = _SUITABLE[self.head]

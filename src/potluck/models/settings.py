@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from potluck.core.settings import Count, OneOrMore, Positive, Settings, Share
+from potluck.core.usercode import is_reference
+from potluck.models.networks import NETWORKS
 
 DEFAULT_HIDDEN = [200, 200]
 
@@ -24,7 +26,10 @@ class LoraSettings(Settings):
     targets: OneOrMore[str] | None = Field(default=None, min_length=1)
     """The names of the linear layers to adapt. The default is all but the output layer."""
     average: Literal["factors", "products"] = "products"
-    """Average A and B apart, or average the products B·A and return to the rank by SVD."""
+    """Average A and B apart, or average the products B·A and return to the rank by SVD.
+
+    The default is "factors" where a protection or the strategy rules out "products".
+    """
 
     @model_validator(mode="before")
     @classmethod
@@ -37,7 +42,10 @@ class LoraSettings(Settings):
 
 class ModelSettings(Settings):
     name: str = "mlp"
-    """A built-in network such as "cnn", "file.py:Class", or a Hugging Face id or folder."""
+    """One of linear, mlp, lenet, cnn, resnet18 and resnet50, or your own "file.py:Class".
+
+    For text, a Hugging Face id or folder, and each task has its own default.
+    """
     hidden: OneOrMore[Count] | None = None
     """The widths of an MLP's hidden layers. The default is [200, 200]."""
     args: dict[str, JsonValue] = Field(default_factory=dict)
@@ -68,4 +76,21 @@ class ModelSettings(Settings):
     def _check_start(self) -> Self:
         if self.init == "" or (not self.init and (self.freeze or self.init_sha256)):
             raise ValueError("set init to the folder of a finished run, or remove its settings.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_none_is_ignored(self) -> Self:
+        name = self.name
+        if name in NETWORKS or is_reference(name):
+            for key in ("lora", "pretrained", "gradient_checkpointing"):
+                if getattr(self, key) is not None:
+                    raise ValueError(
+                        f"model.{key} is only for Hugging Face models, not {name!r}. Remove it."
+                    )
+        if self.hidden is not None and name != "mlp":
+            raise ValueError(f'model.hidden is only for "mlp", not {name!r}. Remove it.')
+        if self.args and name in NETWORKS:
+            raise ValueError(f"{name!r} takes no model.args. Remove them.")
+        if self.lora and self.pretrained is False:
+            raise ValueError("model.lora would freeze random weights. Remove it.")
         return self

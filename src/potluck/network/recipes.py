@@ -19,7 +19,7 @@ from potluck.engine.hub.settings import SCHEME
 from potluck.engine.privacy.accounting import require_accountant
 from potluck.engine.recipes.parsing import parse_recipe
 from potluck.engine.recipes.recipe import Recipe
-from potluck.models.blueprint import NETWORKS
+from potluck.models.networks import NETWORKS
 from potluck.network.bundles import Bundle
 from potluck.network.grouping import require_datasets_of
 from potluck.network.orders import SignedOrder
@@ -27,7 +27,7 @@ from potluck.network.protocol import Dataset
 
 # How a file is laid out is its owner's to say: `header_row` could make a row of data the header.
 TRAVELLING_DATA_KEYS = frozenset(
-    {"dataset", "missing", "text", "unlabelled", "limit", "sample", "sample_from"}
+    {"dataset", "missing", "verbatim", "unusable", "limit", "sample", "sample_from"}
     | {"validation", "train_on_validation", "test_only"}
 )
 _MACHINE_KEYS = ("device", "threads", "cohort_path")
@@ -193,7 +193,8 @@ class ReceivedRecipe:
         task = self.preview.of(self.preview.group_of(site)).task
         for part, columns in dataset.parts.items():
             known = set(map(fold, columns))
-            for column in [] if self.own_task else task.named_columns():
+            needed = task.named_columns() if part == "train" else task.held_out_columns()
+            for column in [] if self.own_task else needed:
                 if fold(column) not in known:
                     raise InputError(
                         f"The {part} part of {dataset.name!r} at {site} has no column {column!r}. "

@@ -101,7 +101,7 @@ class _Reader:
         rows = limit_rows(rows, task, data, seed, "partition")
         groups = Groups.of(task.leaders(rows))
         leaders = rows if len(groups) == len(rows) else rows.take(groups.leaders)
-        parts = partition.divide(leaders, task.classes, generator(seed, "partition"))
+        parts = partition.divide(leaders, task.classes_of, generator(seed, "partition"))
         lost = Counter[str]()
         if self._site_column:
             names = dropped.column(self._site_column).to_pylist()

@@ -12,10 +12,9 @@ from potluck.aggregation.reducers import Sum
 from potluck.core.errors import InputError, abbreviate
 from potluck.core.settings import OneOrMore
 from potluck.core.steps import Federation, Reply, step
-from potluck.data.rows import Indices, Rows
+from potluck.data.rows import Flags, Indices, Rows
 from potluck.tasks import cells, labels
 from potluck.tasks.contract import Agreement, DataSite
-from potluck.tasks.metrics import Flags
 from potluck.tasks.supervised import SupervisedTask
 
 MAX_CLASSES = 10_000
@@ -28,6 +27,8 @@ _AS_VALUES = 'To predict a quantity, set task.kind = "regression"; otherwise che
 
 
 class Classification(SupervisedTask):
+    """Predict a class, or several labels, from a table's columns, an image or a text."""
+
     kind: str = "classification"
     positive: Annotated[OneOrMore[bool | int | float | str], Field(min_length=1)] | None = None
     """Makes the label binary: 1 for these values, and 0 for all others."""
@@ -38,11 +39,11 @@ class Classification(SupervisedTask):
             raise ValueError("task.positive needs a single label column. Remove it.")
         return self
 
-    def labelled(self, rows: Rows) -> Flags:
+    def usable(self, rows: Rows) -> Flags:
         present = [labels.present(rows, name) for name in self.label]
-        return np.asarray(np.all([*present, super().labelled(rows)], axis=0))
+        return np.asarray(np.all([*present, super().usable(rows)], axis=0))
 
-    def classes(self, rows: Rows) -> Indices:
+    def classes_of(self, rows: Rows) -> Indices:
         if len(self.label) > 1 or self._form(rows) == "indicators":
             found = labels.unpacked(rows, self.label)
             return _ranks(list(map(tuple, labels.flags(found, found.table.column_names).tolist())))

@@ -9,7 +9,6 @@ from typing import Any, Protocol, Self, TypeAlias
 import numpy as np
 import pyarrow as pa
 import torch
-from numpy.typing import NDArray
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
@@ -17,7 +16,7 @@ from potluck.core import messages
 from potluck.core.errors import InputError
 from potluck.core.settings import Settings
 from potluck.core.steps import Federation
-from potluck.data.rows import Indices, Rows
+from potluck.data.rows import Flags, Indices, Rows
 from potluck.models.settings import ModelSettings
 
 Agreement: TypeAlias = dict[str, Any]
@@ -33,13 +32,17 @@ CARD = "potluck.json"
 
 @dataclass(frozen=True, slots=True)
 class Batch:
+    """Some examples, as `Objective.loss` gets them."""
+
     inputs: Any
-    """A tensor, or a list or dict of tensors. So is `targets`."""
+    """A tensor, or a list or dict of tensors. They are moved to the model's device."""
     targets: Any
+    """In the same forms, or None."""
     weight: float
     """The number of things (rows, tokens) that the batch's loss is a mean over."""
 
     def to(self, device: torch.device) -> Self:
+        """Internal. The batch on a device."""
         if device.type == "cpu":
             return self
         inputs, targets = messages.map_tensors(
@@ -53,7 +56,8 @@ class Examples(Protocol):
 
     def __len__(self) -> int: ...
 
-    def batch(self, indices: Tensor) -> Batch: ...
+    def batch(self, indices: Tensor) -> Batch:
+        """The examples at these places."""
 
 
 class Joined:
@@ -84,7 +88,8 @@ class DataSite(Protocol):
     """One site, as a task's steps see it while the sites agree."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The site's name."""
 
     @property
     def rows(self) -> Mapping[str, Rows]:
@@ -101,74 +106,26 @@ class DataSite(Protocol):
 class Objective(ABC):
     """A task once the sites have agreed on its details. Every party builds the same one."""
 
-    leads = True
-    """False on all but the first of a site's ranks, which leave to it what is done only once."""
-    leaders: Callable[[Rows], Indices] | None = None
-    """The task's `leaders`. It is set only where training must keep each record together."""
     has_global_model = True
     """False if predictions need the `private` parts, so that only a site's own model is whole."""
-    scores_rows_apart = True
-    """False if a row's score depends on its site's other rows, so that no pool can stand in."""
-
-    @property
-    def gains_from_bf16(self) -> bool:
-        """Whether the model is wide enough for bf16 to pay on a CPU that has it."""
-        return False
-
-    def of(self, group: str | None) -> "Objective":
-        """The objective of one of the recipe's groups. Without groups, every site has this one."""
-        return self
 
     @abstractmethod
     def build(self) -> nn.Module:
         """A new model. Torch's global generator is seeded beforehand."""
 
-    def private(self, model: nn.Module) -> list[str]:
-        """The modules or tensors, by name, that each site trains for itself and never sends."""
-        return []
-
-    def place(self, model: nn.Module, half: torch.dtype | None) -> None:  # noqa: B027
-        """Fit a new model, now on its device, to the mixed precision that it will run in."""
-
-    def check_memory(self, model: nn.Module, examples: Examples, batch_size: int) -> float | None:
-        """Roughly the bytes that training takes, if known. Raises if they are not there."""
-        return None
-
-    def pieces(self, batch: Batch) -> list[Batch]:
-        """A training batch as the parts that go through the model one after another."""
-        return [batch]
-
-    def share(self, examples: Examples, indices: Tensor, rows: slice) -> list[Batch]:
-        """The pieces of some rows of a training batch, which several ranks divide."""
-        return self.pieces(examples.batch(indices[rows].contiguous()))
-
     @abstractmethod
-    def encode(self, rows: Rows) -> Examples: ...
-
-    def origins(self, rows: Rows) -> Indices:
-        """For each example that `encode` makes of these rows, the row that it comes from."""
-        return np.arange(len(rows))
-
-    def pool(self, parts: Sequence[Examples]) -> Examples:
-        """Several sites' examples as one site's, for the pooled baseline."""
-        return Joined(parts)
-
-    def hold_out(self, examples: Examples, training: Iterable[Examples]) -> Examples:
-        """Held-out examples, with any training examples that measuring compares them with."""
-        return examples
-
-    def before_fit(self, model: nn.Module) -> None:  # noqa: B027
-        """Ready a model that has just been given the weights that a fit starts from."""
-
-    def after_step(self, model: nn.Module) -> None:  # noqa: B027
-        """Update what follows the optimiser, such as a moving average. Gradients are off."""
+    def encode(self, rows: Rows) -> Examples:
+        """The rows as an object with a length, and a `batch(indices)` that gives a `Batch`."""
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> Tensor:
         """The batch's mean loss."""
 
     def tally(self, model: nn.Module, batches: Iterable[Batch], observe: Observer | None) -> Tally:
-        """Measure the model, which is in evaluation mode with gradients off."""
+        """Sums that add across sites. The model is in evaluation mode, with gradients off.
+
+        If there is an `observe`, give it each batch's targets and predictions.
+        """
         loss = weight = 0.0
         for batch in batches:
             loss += self.loss(model, batch).item() * batch.weight
@@ -179,13 +136,23 @@ class Objective(ABC):
         """Turn a tally into metrics, "loss" among them, leaving out any that is undefined."""
         return {"loss": tally["loss"] / tally["weight"]}
 
-    def alarms(self, metrics: Mapping[str, float]) -> list[str]:
-        """What a trained model's metrics show to have gone wrong."""
-        return []
-
     def predict(self, model: nn.Module, rows: Rows, device: torch.device) -> pa.Table:
         """A row of predictions for each of these rows, which need no labels."""
         raise InputError(f"{type(self).__name__} has no predict method.")
+
+    def private(self, model: nn.Module) -> list[str]:
+        """The modules or tensors, by name, that each site trains for itself and never sends."""
+        return []
+
+    def origins(self, rows: Rows) -> Indices:
+        """For each example that `encode` makes, the row that it comes from, for record privacy."""
+        return np.arange(len(rows))
+
+    def before_fit(self, model: nn.Module) -> None:  # noqa: B027
+        """Ready a model that has just been given the weights that a fit starts from."""
+
+    def after_step(self, model: nn.Module) -> None:  # noqa: B027
+        """Update what follows the optimiser, such as a moving average. Gradients are off."""
 
     def describe(self) -> dict[str, str]:
         """What was agreed, in plain words by heading, for `potluck check`."""
@@ -195,22 +162,65 @@ class Objective(ABC):
         """What the user might not expect, such as a column that is left out."""
         return []
 
-    def verbatim_columns(self) -> list[str]:
-        """Columns of a file to predict on that stay text, though they may look like numbers."""
-        return []
-
     def save(self, model: nn.Module, folder: Path) -> None:
         """Write the model into an empty folder, in a form that loads without Potluck."""
         messages.save_tensors(model.state_dict(), folder / MODEL_FILE, {"format": "pt"})
-
-    def merge(self, model: nn.Module) -> nn.Module:
-        """A loaded model with any adapter folded into its weights."""
-        return model
 
     def load(self, folder: Path) -> nn.Module:
         """Read what `save` wrote."""
         model = self.build()
         model.load_state_dict(load_file(folder / MODEL_FILE))
+        return model
+
+    leads = True
+    """Internal. False on all but a site's first rank, which does what is done only once."""
+    leaders: Callable[[Rows], Indices] | None = None
+    """Internal. The task's `leaders`, set only where training must keep each record together."""
+    scores_rows_apart = True
+    """Internal. False if a row's score depends on its site's other rows, so no pool stands in."""
+
+    @property
+    def gains_from_bf16(self) -> bool:
+        """Internal. Whether the model is wide enough for bf16 to pay on a CPU that has it."""
+        return False
+
+    def of(self, group: str | None) -> "Objective":
+        """Internal. The objective of one of the recipe's groups. Without groups, this one."""
+        return self
+
+    def place(self, model: nn.Module, half: torch.dtype | None) -> None:  # noqa: B027
+        """Internal. Fit a new model, now on its device, to the precision that it will run in."""
+
+    def check_memory(self, model: nn.Module, examples: Examples, batch_size: int) -> float | None:
+        """Internal. Roughly the bytes that training takes, if known. Raises if they are lacking."""
+        return None
+
+    def pieces(self, batch: Batch) -> list[Batch]:
+        """Internal. A training batch as the parts that go through the model one after another."""
+        return [batch]
+
+    def share(self, examples: Examples, indices: Tensor, rows: slice) -> list[Batch]:
+        """Internal. The pieces of some rows of a training batch, which several ranks divide."""
+        return self.pieces(examples.batch(indices[rows].contiguous()))
+
+    def pool(self, parts: Sequence[Examples]) -> Examples:
+        """Internal. Several sites' examples as one site's, for the pooled baseline."""
+        return Joined(parts)
+
+    def hold_out(self, examples: Examples, training: Iterable[Examples]) -> Examples:
+        """Internal. Held-out examples, with any training ones that they are compared with."""
+        return examples
+
+    def alarms(self, metrics: Mapping[str, float]) -> list[str]:
+        """Internal. What a trained model's metrics show to have gone wrong."""
+        return []
+
+    def verbatim_columns(self) -> list[str]:
+        """Internal. Columns of a file to predict on that stay text, though they look numeric."""
+        return []
+
+    def merge(self, model: nn.Module) -> nn.Module:
+        """Internal. A loaded model with any adapter folded into its weights."""
         return model
 
 
@@ -220,6 +230,14 @@ class Task(Settings):
     kind: str = ""
     """A built-in task, or "file.py:Class"."""
 
+    @abstractmethod
+    def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
+        """From what `agree` returned, the `[model]` table, and the folder that paths start at."""
+
+    def agree(self, fed: Federation) -> Agreement:
+        """Settle what all sites must share, as JSON. Runs at the coordinator; may call steps."""
+        return {}
+
     def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
         """Other settings that suit this task, as `{"rounds": 5, "local": {"clip": 1.0}}`.
 
@@ -227,48 +245,44 @@ class Task(Settings):
         """
         return {}
 
-    def check_batch(self, size: int, ranks: int = 1) -> None:
-        """Refuse a `local.batch_size` that the task cannot learn from, once ranks share it."""
-
-    def image_column(self, rows: Rows) -> str | None:
-        """The column of images that the task reads. Rows whose image is unreadable are skipped."""
-        return None
-
-    def outside(self) -> list[str]:
-        """The URLs and paths, apart from `model.name`, that a site would contact or read."""
-        return []
-
-    def named_columns(self) -> list[str]:
-        """The columns that the settings name."""
-        return []
-
-    def verbatim_columns(self) -> list[str]:
-        """Columns that stay text, though they may look like numbers."""
-        return []
-
-    def needs(self) -> str:
-        """What `labelled` looks for in a row, with its article, for messages."""
-        return "a label"
-
-    def labelled(self, rows: Rows) -> NDArray[np.bool_]:
-        """Which rows have what training needs. The others are dropped, and reported."""
+    def usable(self, rows: Rows) -> Flags:
+        """For each row, whether it has what training needs. `data.unusable` decides on the rest."""
         return np.ones(len(rows), dtype=bool)
 
-    def leaders(self, rows: Rows) -> Indices:
-        """For each row, the row that stands for its group. No split or sample parts a group."""
-        return np.arange(len(rows))
-
-    def classes(self, rows: Rows) -> Indices:
+    def classes_of(self, rows: Rows) -> Indices:
         """A class number for each row, by which a partition can skew the sites."""
         raise InputError(
             f"A {self.kind} task has no classes to divide by. "
             'Set data.partition.by to "iid", "quantity" or "column".'
         )
 
-    def agree(self, fed: Federation) -> Agreement:
-        """Settle what all sites must share. Runs at the coordinator, and may call steps."""
-        return {}
+    def needs(self) -> str:
+        """Internal. What `usable` looks for in a row, with its article, for messages."""
+        return "a label"
 
-    @abstractmethod
-    def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
-        """`root` is the folder that the recipe's paths are relative to."""
+    def leaders(self, rows: Rows) -> Indices:
+        """Internal. For each row, the row that stands for its group, which no split parts."""
+        return np.arange(len(rows))
+
+    def check_batch(self, size: int, ranks: int = 1) -> None:
+        """Internal. Refuse a `local.batch_size` that is too small, once ranks share it."""
+
+    def outside(self) -> list[str]:
+        """Internal. The URLs and paths, apart from `model.name`, that a site would open."""
+        return []
+
+    def named_columns(self) -> list[str]:
+        """Internal. The columns that the settings name. Training rows need them all."""
+        return []
+
+    def held_out_columns(self) -> list[str]:
+        """Internal. Those of them that a separate validation or test source needs."""
+        return self.named_columns()
+
+    def verbatim_columns(self) -> list[str]:
+        """Internal. Columns that stay text, though they may look like numbers."""
+        return []
+
+    def image_column(self, rows: Rows) -> str | None:
+        """Internal. The column of images that the task reads. An unreadable one is unusable."""
+        return None

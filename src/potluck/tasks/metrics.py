@@ -9,10 +9,9 @@ import torch
 from numpy.typing import NDArray
 
 from potluck.aggregation.reducers import Sum
+from potluck.data.rows import Flags
 from potluck.tasks.cells import Floats
 from potluck.tasks.contract import Tally
-
-Flags = NDArray[np.bool_]
 
 _REACH = 6.0
 """Histograms span this much of asinh(log-odds) either way, which is log-odds of about 200."""

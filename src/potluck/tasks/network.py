@@ -11,8 +11,9 @@ from torch import Tensor, nn
 
 from potluck.core.errors import InputError
 from potluck.data.rows import Rows
-from potluck.models.blueprint import NETWORK_FILE, NETWORKS, Blueprint, draw
+from potluck.models.blueprint import NETWORK_FILE, Blueprint, draw
 from potluck.models.heads import Headed
+from potluck.models.networks import NETWORKS
 from potluck.models.probe import count_features, probe
 from potluck.models.settings import ModelSettings
 from potluck.tasks.contract import MODEL_FILE, Objective

@@ -7,10 +7,9 @@ import numpy as np
 
 from potluck.aggregation.reducers import Sum
 from potluck.core.steps import Federation, Reply, step
-from potluck.data.rows import Indices, Rows
+from potluck.data.rows import Flags, Indices, Rows
 from potluck.tasks import cells, labels, scaling
 from potluck.tasks.contract import Agreement, DataSite
-from potluck.tasks.metrics import Flags
 from potluck.tasks.supervised import SupervisedTask
 from potluck.tasks.targets import AS_CLASSES
 
@@ -19,17 +18,19 @@ QUANTILES = 10
 
 
 class Regression(SupervisedTask):
+    """Predict one quantity or several from a table's columns, an image or a text."""
+
     kind: str = "regression"
 
     def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
         # A squared error's gradient has no bound.
         return {"local": {"clip": 1.0}} | super().defaults(model)
 
-    def labelled(self, rows: Rows) -> Flags:
+    def usable(self, rows: Rows) -> Flags:
         _, values = self._values(rows)
-        return np.asarray(~np.isnan(values).any(axis=0) & super().labelled(rows))
+        return np.asarray(~np.isnan(values).any(axis=0) & super().usable(rows))
 
-    def classes(self, rows: Rows) -> Indices:
+    def classes_of(self, rows: Rows) -> Indices:
         """Quantile bins of the first label."""
         _, (values, *_) = self._values(rows)
         edges = np.nanquantile(values, np.arange(1, QUANTILES) / QUANTILES)

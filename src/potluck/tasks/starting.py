@@ -1,7 +1,6 @@
 """`model.init`: a network starts from the tensors that an earlier run saved."""
 
 import hashlib
-import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,6 +10,7 @@ from safetensors.torch import load
 from torch import nn
 
 from potluck.core.errors import InputError
+from potluck.core.formats import read_stored, refuse_newer_run
 from potluck.core.usercode import is_reference
 from potluck.models.blueprint import NETWORK_FILE
 from potluck.tasks.contract import CARD, MODEL_FILE
@@ -25,13 +25,15 @@ class EarlierModel:
         self._init = init
         path = root / Path(init).expanduser()
         self._folder = path if (path / CARD).exists() else path / "model"
+        self._network = Path(init) / self._folder.relative_to(path) / NETWORK_FILE
+        refuse_newer_run(path)
         if not (self._folder / NETWORK_FILE).exists():
             raise InputError(
                 f"model.init: {path} holds no network for tables or images. Give the folder of a "
                 "finished run. A Hugging Face model's folder goes in model.name."
             )
         try:
-            card = json.loads((self._folder / CARD).read_bytes())
+            card = read_stored(self._folder / CARD)
             self._settings, self._agreed = dict(card["model"]), dict(card["agreed"])
             self._inputs = agreed_inputs(self._agreed["inputs"])
             stored = (self._folder / MODEL_FILE).read_bytes()
@@ -45,7 +47,7 @@ class EarlierModel:
         if "name" not in given:
             defaults |= {k: v for k, v in self._settings.items() if k in ("name", "hidden", "args")}
             if is_reference(name := defaults["name"]):
-                defaults["name"] = f"{self._folder / NETWORK_FILE}:{name.rpartition(':')[2]}"
+                defaults["name"] = f"{self._network.as_posix()}:{name.rpartition(':')[2]}"
         headless = "target" not in self._agreed or "head" in self._settings
         if predicts and (headless or given.get("freeze")):
             defaults["head"] = []

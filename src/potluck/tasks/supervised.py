@@ -11,14 +11,13 @@ from potluck.aggregation.reducers import Gather, Sum
 from potluck.core.errors import InputError
 from potluck.core.settings import OneOrMore
 from potluck.core.steps import Federation, Reply, step
-from potluck.data.rows import Rows, fold
+from potluck.data.rows import Flags, Rows, fold
 from potluck.data.texts import filled
 from potluck.models.pretrained import ENCODER
 from potluck.models.settings import ModelSettings
 from potluck.tasks import features, pictures
 from potluck.tasks.contract import Agreement, DataSite, Objective, Task
 from potluck.tasks.inputs import agreed_inputs
-from potluck.tasks.metrics import Flags
 from potluck.tasks.objective import SupervisedObjective
 from potluck.tasks.targets import agreed_target
 from potluck.tasks.text.labelling import LabellingObjective
@@ -85,8 +84,8 @@ class SupervisedTask(Task):
     def needs(self) -> str:
         return "a text with a label" if self.text else "a label"
 
-    def labelled(self, rows: Rows) -> Flags:
-        return filled(rows, *self.text) if self.text else super().labelled(rows)
+    def usable(self, rows: Rows) -> Flags:
+        return filled(rows, *self.text) if self.text else super().usable(rows)
 
     def agree(self, fed: Federation) -> Agreement:
         target = {"target": self.agree_on_target(fed)}

@@ -27,7 +27,7 @@ def infer_types(
     `usual_mark` is the decimal mark that goes without saying in this kind of file, if one does.
     """
     columns = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
-    keep = {fold(name) for name in settings.text}
+    keep = {fold(name) for name in settings.verbatim}
     names = [
         n for n, column in columns.items() if column.type == pa.string() and fold(n) not in keep
     ]
@@ -91,7 +91,7 @@ class _Column:
             comma, point = (self._first(pc.invert(fit)) for fit in self._fits.values())
             raise InputError(
                 f"Column {self.name!r} mixes decimal marks: {point} and {comma}. "
-                "Use one mark in the file, or list the column in data.text."
+                "Use one mark in the file, or list the column in data.verbatim."
             )
         return True
 
@@ -133,7 +133,7 @@ class _Column:
             raise InputError(
                 f"Column {self.name!r} holds numbers, but also {self._first(pc.invert(number))}. "
                 "Correct or delete that, add it to data.missing if it marks a missing cell, "
-                "or list the column in data.text (in task.categorical, if it holds categories)."
+                "or list the column in data.verbatim (in task.categorical, if it holds categories)."
             )
 
     def _match(self, pattern: str) -> pa.ChunkedArray:
@@ -152,7 +152,7 @@ def _file_mark(columns: Iterable[_Column], stated: str | None, usual: str | None
         raise InputError(
             f"Column {shown[','].name!r} has {shown[','].first_comma()}, but column "
             f'{shown["."].name!r} has decimal points. Set data.decimal = "," if that is a '
-            "number, or list the column in data.text."
+            "number, or list the column in data.verbatim."
         )
     return next(iter(shown)) if len(shown) == 1 else stated
 

@@ -9,22 +9,28 @@ from potluck.core.settings import Count, OneOrMore, Settings
 
 class ReadSettings(Settings):
     columns: OneOrMore[str] | None = Field(default=None, min_length=1)
-    """The names of the columns, for a file with no header."""
+    """The names of the columns, for a text file or sheet with no header.
+
+    A file whose header has the same names, in any order, is read by its header.
+    """
     opener: str | None = None
     """Your own function that reads a path, as "file.py:function"."""
     delimiter: str | None = None
-    """The character between the cells of a text file. Default: detected."""
+    """The character between cells, which is otherwise detected. It lets any suffix be text."""
     quoting: bool | None = None
-    """Whether double quotes enclose cells (true) or are ordinary text. Default: detected."""
+    """Whether double quotes enclose cells (true) or are ordinary text. The default is to detect."""
     header_row: Count | None = None
-    """The row that holds the column names, counting from 1. Default: detected."""
+    """The row that holds the column names, counting from 1, which is otherwise detected.
+
+    With `columns`, the row whose names they replace.
+    """
     decimal: Literal[".", ","] | None = None
     """The decimal mark, for a file whose own numbers do not show it."""
     encoding: str | None = None
-    """The encoding of text that is not Unicode. Default: Windows-1252."""
+    """The encoding of text that is not Unicode, such as "cp1251". The default is Windows-1252."""
     missing: OneOrMore[str | int | float] = Field(default_factory=list)
-    """More values that mark a missing cell, in any column."""
-    text: OneOrMore[str] = Field(default_factory=list)
+    """More values that mark a missing cell, in any column, as ["unknown", -999]."""
+    verbatim: OneOrMore[str] = Field(default_factory=list)
     """Columns that stay as written even when they look like numbers."""
 
     @field_validator("delimiter")

@@ -31,7 +31,7 @@ def tidy(rows: Rows, settings: ReadSettings) -> Rows:
     if not len(rows) or not rows.table.num_columns:
         raise InputError(f"{rows.origin} has no rows of data.")
     names = tidy_names(rows.table.column_names, rows.origin)
-    as_text = {fold(name) for name in settings.text}
+    as_text = {fold(name) for name in settings.verbatim}
     missing = spelling.markers(settings.missing)
     columns = []
     for name, stored in zip(names, rows.table.columns, strict=True):

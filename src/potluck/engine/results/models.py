@@ -113,7 +113,7 @@ class TrainedModel:
     def read(self, source: str, changes: Mapping[str, Any]) -> Rows:
         """Read a file as the training data was read, apart from `changes` to those settings."""
         reading = dict(self.card["reading"])
-        reading["text"] = [*reading["text"], *self.objective.verbatim_columns()]
+        reading["verbatim"] = [*reading["verbatim"], *self.objective.verbatim_columns()]
         if "opener" in reading:
             reading["opener"] = str(self.folder.resolve() / reading["opener"])
         headers = [reading.pop("columns", None)]

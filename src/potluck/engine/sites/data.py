@@ -1,6 +1,6 @@
 """A site's data: its splits as rows or as examples, and their counts."""
 
-from collections.abc import Mapping, MutableMapping
+from collections.abc import Collection, Mapping, MutableMapping
 from dataclasses import dataclass, replace
 from typing import Literal, NotRequired, Protocol, TypedDict
 
@@ -69,13 +69,16 @@ class SiteData:
         )
 
 
-def compare_common_test(sites: MutableMapping[str, SiteData], objective: Objective) -> None:
-    """A simulation's common rows are no site's, so all sites' training examples stand by them."""
+def compare_common_test(
+    sites: MutableMapping[str, SiteData], objective: Objective, unseen: Collection[str]
+) -> None:
+    """A simulation's common rows are no site's, so the training sites' examples stand by them."""
     common = sites[COMMON_TEST]
     splits = {}
     for split, examples in common.examples.items():
-        everyone = (data.examples["train"] for data in sites.values() if "train" in data.splits)
-        splits[split] = objective.hold_out(examples, everyone)
+        seen = (sites[name] for name in sites if name not in unseen)
+        training = (data.examples["train"] for data in seen if "train" in data.splits)
+        splits[split] = objective.hold_out(examples, training)
     sites[COMMON_TEST] = replace(common, splits=splits)
 
 

@@ -17,7 +17,7 @@ from potluck.core.steps import Reply
 from potluck.engine.calls import Answers, Call, Errand, reducers_of
 from potluck.engine.devices import Compute
 from potluck.engine.evaluation.measuring import Evaluation
-from potluck.engine.evaluation.unseen import Newcomers
+from potluck.engine.evaluation.unseen import Newcomers, unseen_names
 from potluck.engine.privacy.records import make_trainer
 from potluck.engine.protections import protections_of
 from potluck.engine.recipes.recipe import Recipe
@@ -93,7 +93,7 @@ class Host:
         else:
             self.sites = {name: data.encoded(objective) for name, data in self.sites.items()}
         if COMMON_TEST in self.sites:
-            compare_common_test(self.sites, objective)  # type: ignore[arg-type]
+            compare_common_test(self.sites, objective, unseen_names(self.recipe))  # type: ignore[arg-type]
 
     def _choose_layout(self, compute: Compute) -> None:
         examples = max(next(iter(self.sites.values())).examples.values(), key=len)

@@ -19,12 +19,13 @@ log = logging.getLogger(__name__)
 
 
 def read_source(source: str, data: DataSettings, verbatim: list[str]) -> Rows:
-    return read_rows(source, data.root, data.model_copy(update={"text": [*data.text, *verbatim]}))
+    settings = data.model_copy(update={"verbatim": [*data.verbatim, *verbatim]})
+    return read_rows(source, data.root, settings)
 
 
 def drop_unlabelled(rows: Rows, task: Task, data: DataSettings) -> tuple[Rows, Rows]:
     """The rows that have labels and no unreadable image, and the others."""
-    labelled = task.labelled(rows) if len(rows) else np.zeros(0, bool)
+    labelled = task.usable(rows) if len(rows) else np.zeros(0, bool)
     if not labelled.any():
         problem = f"no row with {task.needs()}" if len(rows) else "no rows"
         raise InputError(f"{rows.origin} has {problem}. Fill it, or take it out of the recipe.")
@@ -45,8 +46,8 @@ def drop_unlabelled(rows: Rows, task: Task, data: DataSettings) -> tuple[Rows, R
 
 
 def _report_dropped(problem: str, fix: str, data: DataSettings) -> None:
-    if data.unlabelled == "error":
-        raise InputError(f'{problem} {fix}, or set data.unlabelled = "drop".')
+    if data.unusable == "error":
+        raise InputError(f'{problem} {fix}, or set data.unusable = "drop".')
     log.warning("%s They are dropped.", problem)
 
 

@@ -1,1 +1,18 @@
 """The built-in networks. Each file imports only torch, because a copy is saved with the model."""
+
+from torch import nn
+
+from potluck.models.networks.cnn import CNN
+from potluck.models.networks.lenet import LeNet
+from potluck.models.networks.linear import Linear
+from potluck.models.networks.mlp import MLP
+from potluck.models.networks.resnet import ResNet18, ResNet50
+
+NETWORKS: dict[str, type[nn.Module]] = {
+    "linear": Linear,
+    "mlp": MLP,
+    "lenet": LeNet,
+    "cnn": CNN,
+    "resnet18": ResNet18,
+    "resnet50": ResNet50,
+}

@@ -61,7 +61,9 @@ def describe_dataset(
 def data_settings(registered: Registered, recipe: Recipe) -> DataSettings:
     """The recipe's, with the owner's way of reading."""
     own = validate_settings(ReadSettings, registered.reading, "data")
-    both = {key: [*getattr(own, key), *getattr(recipe.data, key)] for key in ("missing", "text")}
+    both = {
+        key: [*getattr(own, key), *getattr(recipe.data, key)] for key in ("missing", "verbatim")
+    }
     return recipe.data.model_copy(update=dict(own) | both)
 
 

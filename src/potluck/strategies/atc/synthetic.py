@@ -35,7 +35,7 @@ def passages(settings: ContrastSettings, root: Path) -> list[str]:
     given = settings.public or []
     if isinstance(given, str):
         try:
-            rows = read_rows(given, root, ReadSettings(text=[settings.column]))
+            rows = read_rows(given, root, ReadSettings(verbatim=[settings.column]))
             given = texts(rows, settings.column)
         except InputError as error:
             raise InputError(f"strategy.contrast.public: {error}") from error

@@ -33,7 +33,10 @@ class Augmentation(Settings):
     jitter: Chance = 0.8
     """The chance of other brightness, contrast, saturation and hue."""
     strength: Annotated[Positive, Field(le=1.25)] = 1.0
-    """At 1, the first three change by up to 80%, and hue by up to a fifth of a turn."""
+    """At 1, the first three change by up to 80%, and hue by up to a fifth of a turn.
+
+    MoCo v1's default is 0.5.
+    """
     grey: Chance = 0.2
     """The chance that a view has no colour."""
     blur: Chance = 0.0

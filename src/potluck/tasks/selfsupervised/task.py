@@ -37,6 +37,8 @@ _KINDS: dict[str, type[Method]] = {
 
 
 class SelfSupervised(Task):
+    """Learn features of images without labels, by making two views of each image agree."""
+
     kind: str = "self-supervised"
     method: Literal["byol", "simsiam", "simclr", "moco-v1", "moco-v2"] = "byol"
     """How two views of an image are brought to agree."""
@@ -47,15 +49,19 @@ class SelfSupervised(Task):
     image_size: pictures.Size | None = None
     """The side, or [height, width], that images are resized to. The default is their median."""
     augment: Augmentation = Field(default_factory=Augmentation)
-    """How views differ."""
+    """The random changes that make two views of an image differ."""
     projector: Annotated[OneOrMore[Count], Field(min_length=1)] | None = None
-    """The widths of the layers that follow the encoder in training."""
+    """The widths of the layers that follow the encoder in training.
+
+    The default is [4096, 2048] after a ResNet, and otherwise [512, 128]. MoCo v1 has [128], and v2
+    puts a layer as wide as the features before that.
+    """
     momentum: Share | None = None
-    """BYOL and MoCo: the share of itself that the target keeps at each step."""
+    """BYOL and MoCo: the share of itself that the target keeps at each step, by default 0.99."""
     temperature: Positive | None = None
-    """SimCLR and MoCo: what cosines are divided by."""
+    """SimCLR and MoCo: what cosines are divided by. The default is 0.07, and 0.2 for MoCo v2."""
     queue: Count | None = None
-    """MoCo: how many earlier keys a site keeps."""
+    """MoCo: how many earlier keys a site keeps. The default is 4,096."""
     neighbours: Count = 200
     """How many labelled images vote on a held-out image's class."""
     bank: Count = 10_000
@@ -106,10 +112,10 @@ class SelfSupervised(Task):
             return None
         return column if rows.has(column) else None
 
-    def classes(self, rows: Rows) -> Indices:
+    def classes_of(self, rows: Rows) -> Indices:
         """Images without a label are a class of their own."""
         if not (column := self.label_column(rows)):
-            return super().classes(rows)
+            return super().classes_of(rows)
         names = cells.names(rows, column)
         keys = sorted(set(map(cells.key, names.spellings)), key=cells.natural_order)
         return names.places({key: place for place, key in enumerate(keys)})

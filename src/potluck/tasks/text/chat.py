@@ -15,8 +15,8 @@ from torch import Tensor
 from potluck.core.errors import InputError
 from potluck.core.steps import Federation, Reply, step
 from potluck.data.conversations import Conversations, Lists, Message, Posts, Turns, ending_with
-from potluck.data.rows import Indices, Rows, fold
-from potluck.data.trees import Flags, Forest
+from potluck.data.rows import Flags, Indices, Rows, fold
+from potluck.data.trees import Forest
 from potluck.models.pretrained import CHAT_MODEL
 from potluck.models.settings import ModelSettings
 from potluck.tasks.contract import Agreement, Batch, DataSite, Objective
@@ -59,6 +59,10 @@ class ConversationTask(DecoderTask):
     def named_columns(self) -> list[str]:
         return list(filter(None, [self.system, *(self.prompt or []), self.id, self.parent]))
 
+    def held_out_columns(self) -> list[str]:
+        optional = (self.system, self.id, self.parent)
+        return [column for column in self.named_columns() if column not in optional]
+
     def forest(self, rows: Rows) -> Forest:
         """Rows without the parent column, as in a separate validation file, stand alone."""
         if self.id and self.parent and rows.has(self.parent):
@@ -68,7 +72,7 @@ class ConversationTask(DecoderTask):
     def needs(self) -> str:
         return "an answer to learn"
 
-    def labelled(self, rows: Rows) -> Flags:
+    def usable(self, rows: Rows) -> Flags:
         conversations = self.read(rows)
         forest = conversations.forest
         if forest.orphans and max(forest.parents) < 0:
@@ -94,6 +98,11 @@ class ConversationTask(DecoderTask):
 
 
 class Chat(ConversationTask):
+    """Teach a language model to give the answers in conversations.
+
+    A row holds a `prompt` and its `answer`, a list of `messages`, or one message with its `role`.
+    """
+
     kind: str = "chat"
     answer: str | None = None
     """The answer's column. Of a list in a cell, the first is trained and all are references."""
@@ -122,6 +131,10 @@ class Chat(ConversationTask):
     def named_columns(self) -> list[str]:
         own = [self.answer, self.messages, self.role, self.text]
         return [*super().named_columns(), *filter(None, own)]
+
+    def held_out_columns(self) -> list[str]:
+        links = [str(self.id), str(self.parent)] if self.role else []
+        return [*super().held_out_columns(), *links]
 
     def read(self, rows: Rows) -> Conversations:
         if self.messages:

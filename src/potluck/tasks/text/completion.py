@@ -13,9 +13,8 @@ from torch import Tensor
 
 from potluck.core.errors import InputError
 from potluck.data.conversations import Message
-from potluck.data.rows import Indices, Rows
+from potluck.data.rows import Flags, Indices, Rows
 from potluck.data.texts import filled, texts
-from potluck.data.trees import Flags
 from potluck.models.settings import ModelSettings
 from potluck.tasks.contract import Agreement, Objective
 from potluck.tasks.text.decoding import DecoderObjective
@@ -24,6 +23,8 @@ from potluck.tasks.text.settings import DecoderTask, text_defaults
 
 
 class Completion(DecoderTask):
+    """Teach a language model to continue plain text."""
+
     kind: str = "completion"
     text: str = "text"
     """The column of text. A long text becomes several samples, so none of it is lost."""
@@ -43,7 +44,7 @@ class Completion(DecoderTask):
     def needs(self) -> str:
         return "any text"
 
-    def labelled(self, rows: Rows) -> Flags:
+    def usable(self, rows: Rows) -> Flags:
         return filled(rows, self.text)
 
     def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:

@@ -18,9 +18,8 @@ from torch.nn import functional
 
 from potluck.core.errors import InputError
 from potluck.data.readers.squad import place
-from potluck.data.rows import Indices, Rows
+from potluck.data.rows import Flags, Indices, Rows
 from potluck.data.texts import alternatives, filled, texts
-from potluck.data.trees import Flags
 from potluck.models.padding import encoder_inputs, in_groups
 from potluck.models.pretrained import ENCODER, Pretrained
 from potluck.models.settings import ModelSettings
@@ -45,6 +44,8 @@ class Answer(NamedTuple):
 
 
 class ExtractiveQA(TextTask):
+    """Teach a text encoder to find the answer to a question in a context."""
+
     kind: str = "extractive-qa"
     question: str = "question"
     """The question's column."""
@@ -62,7 +63,7 @@ class ExtractiveQA(TextTask):
     def needs(self) -> str:
         return "a question with an answer"
 
-    def labelled(self, rows: Rows) -> Flags:
+    def usable(self, rows: Rows) -> Flags:
         answers = self.answers(rows)
         if absent := [at for at, found in enumerate(answers) if found.accepted and found.start < 0]:
             log.warning("The answer is not in the context in %s.", rows.locate(np.array(absent)))

@@ -78,7 +78,7 @@ class Judge:
         """Those of the MT-Bench file, if there is one."""
         if self._settings.questions is None:
             return []
-        rows = read_rows(self._settings.questions, self._root, ReadSettings(text=["category"]))
+        rows = read_rows(self._settings.questions, self._root, ReadSettings(verbatim=["category"]))
         turns = rows.column("turns").to_pylist()
         known = rows.column("reference").to_pylist() if rows.has("reference") else [[]] * len(rows)
         if not all(map(_first, turns)):

@@ -13,8 +13,7 @@ from torch.nn import functional
 
 from potluck.core.settings import Positive
 from potluck.data.conversations import Conversations, Lists, Turns
-from potluck.data.rows import Indices, Rows
-from potluck.data.trees import Flags
+from potluck.data.rows import Flags, Indices, Rows
 from potluck.models import adapters, packing
 from potluck.models.settings import ModelSettings
 from potluck.tasks.contract import Agreement, Batch, Objective, Tally
@@ -23,6 +22,8 @@ from potluck.tasks.text.examples import MARKS, TOKENS, Sample, select
 
 
 class Preference(ConversationTask):
+    """Teach a language model to prefer one answer to another, by DPO."""
+
     kind: str = "preference"
     chosen: str = "chosen"
     """The column of the better answer; without `prompt`, of the messages that end in it."""
@@ -60,8 +61,8 @@ class Preference(ConversationTask):
     def needs(self) -> str:
         return "a pair of answers"
 
-    def labelled(self, rows: Rows) -> Flags:
-        usable, worse = super().labelled(rows), self.side(rows, self.rejected)
+    def usable(self, rows: Rows) -> Flags:
+        usable, worse = super().usable(rows), self.side(rows, self.rejected)
         leaves = usable & ~worse.forest.above(usable) & worse.answers()
         return leaves | worse.forest.above(leaves)
 

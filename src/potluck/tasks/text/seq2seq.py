@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 
 from potluck.data.conversations import Message
-from potluck.data.rows import Rows
+from potluck.data.rows import Flags, Rows
 from potluck.data.texts import alternatives, filled, texts
-from potluck.data.trees import Flags
 from potluck.models import pairing
 from potluck.models.padding import pad, padded_inputs, similar_lengths
 from potluck.models.pretrained import SEQ2SEQ_MODEL, Pretrained
@@ -27,6 +26,8 @@ IGNORED = -100
 
 
 class Seq2Seq(WritingTask):
+    """Teach an encoder-decoder to write an output for each input, such as a summary."""
+
     kind: str = "seq2seq"
     prompt: Columns
     """The input's column, or several, which are joined by a blank line."""
@@ -46,7 +47,7 @@ class Seq2Seq(WritingTask):
     def needs(self) -> str:
         return "a prompt with an answer"
 
-    def labelled(self, rows: Rows) -> Flags:
+    def usable(self, rows: Rows) -> Flags:
         return filled(rows, *self.prompt) & filled(rows, self.answer)
 
     def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
