@@ -118,6 +118,7 @@ def test_booleans_and_columns_with_no_values(read):
 
 
 def test_text_and_missing_settings(column):
+    assert column("1.5", "\N{EN DASH}", "2", "\N{EM DASH}") == [1.5, None, 2, None]
     assert column("1.10", "2", "NA", verbatim=" X") == ["1.10", "2", "NA"]
     assert column("5", "-999.0", "Unknown", "7", missing=[-999, "unknown"]) == [5, None, None, 7]
     assert column("red", "?", missing="?") == ["red", None]

@@ -178,3 +178,8 @@ def test_a_matrix_of_labels_has_a_target_in_each_column():
     assert Regression(label="y").usable(site([[1, 2], None, [1, None]])).tolist() == [1, 0, 0]
     with pytest.raises(InputError, match="one length"):
         Regression(label="y").usable(site([[1, 2], [3]]))
+
+
+def test_an_editors_quotes_and_unseen_padding_make_no_new_class():
+    typed = ["Crohn's", "Crohn\u2019s", "Crohn's\0", "type-2", "type\u20132", "\u200btype-2"]
+    assert TASK.classes_of(site(typed)).tolist() == [0, 0, 0, 1, 1, 1]

@@ -1,5 +1,7 @@
 """Which tokens a sample has, and which of them are trained."""
 
+import shutil
+
 import pytest
 from tasks.harness import rows
 from text.tiny import make_tokenizer, prepared, shown
@@ -60,6 +62,28 @@ def test_an_unusable_template_points_to_markers(template, message):
     tokenizer.chat_template = template
     with pytest.raises(InputError, match=f"{message}.*task.markers"):
         Dialogue(tokenizer, None)
+
+
+def test_a_template_that_moves_a_message_is_refused_lest_it_be_trained_as_an_answer():
+    tokenizer = make_tokenizer("llama")
+    tokenizer.chat_template = (
+        "{% for m in messages if m.role != 'system' %}"
+        "{% if loop.revindex == 2 and messages[0].role == 'system' %}{{ messages[0].content }}"
+        "{% endif %}{{ m.content }}</s>{% endfor %}"
+    )
+    turn = [Message("user", "q"), Message("assistant", "a")]
+    with pytest.raises(InputError, match="moves"):
+        Dialogue(tokenizer, None).encode([[Message("system", "s"), *turn, *turn]], "answers", 99)
+
+
+def test_a_token_that_the_model_lacks_matters_only_if_it_is_used(tiny, tmp_path):
+    shutil.copytree(tiny("llama"), tmp_path, dirs_exist_ok=True)
+    tokenizer = make_tokenizer("llama")
+    tokenizer.add_tokens(["<picture>"], special_tokens=True)
+    tokenizer.save_pretrained(tmp_path)
+    assert len(prepared(CHAT, str(tmp_path), TWO_TURNS)[1]) == 2
+    with pytest.raises(InputError, match=r"a\.csv need the token '<picture>'"):
+        prepared(CHAT, str(tmp_path), rows(q=["see <picture>"], a=["yes"]))
 
 
 def test_truncation_drops_old_turns_then_a_prompts_start_and_an_answers_end(tiny):
@@ -125,6 +149,17 @@ def test_preference_continues_from_the_chosen_answers(tiny):
     (sample,) = examples.samples.to_pylist()
     rejected = trainer.objective.tokenizer.decode(sample["rejected_ids"]).replace("\n", "")
     assert rejected == "<s>user:hi</s><s>assistant:ho</s><s>user:why</s><s>assistant:no</s>"
+
+
+def test_both_answers_of_a_long_pair_follow_the_same_prompt(tiny):
+    task = {"kind": "preference", "prompt": "q", "max_length": 32}
+    found = rows(q=["abcdefghijklmnopqrstuvwxyz"], chosen=["y"], rejected=["NO" * 9])
+    trainer, examples = prepared(task, tiny("llama"), found)
+    (sample,) = examples.samples.to_pylist()
+    rejected = trainer.objective.tokenizer.decode(sample["rejected_ids"])
+    assert shown(trainer, examples) == ["<s>user:tuvwxyz</s>\n<s>assistant:[y</s>]"]
+    assert rejected == "<s>user:tuvwxyz</s>\n<s>assistant:NONONO"
+    assert sample["rejected_trained"] == [False] * sample["answer_at"] + [True] * 6
 
 
 def test_training_on_validation_joins_files_whose_ids_collide(tiny):

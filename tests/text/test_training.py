@@ -79,6 +79,18 @@ def test_accumulation_pieces_and_checkpointing_change_nothing(tiny, monkeypatch)
     torch.testing.assert_close(one_step(tiny), whole)
 
 
+def test_evaluation_goes_through_the_model_in_pieces_too(tiny, monkeypatch):
+    monkeypatch.setattr(decoding, "CPU_PIECE_TOKENS", 100)
+    monkeypatch.setattr(decoding, "CPU_PIECE_VALUES", 0)
+    trainer, examples = prepared(CHAT, tiny("llama"), TALK)
+    model, batch, seen = trainer.replica.model, everything(examples), []
+    whole = trainer.objective.loss(model, batch).item()
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, x: seen.append(x[0].numel()))
+    tally = trainer.objective.tally(model, [batch], None)
+    assert max(seen) == examples.lengths().max()
+    assert trainer.objective.metrics(tally)["loss"] == pytest.approx(whole)
+
+
 def test_bf16_holds_the_base_in_bf16_and_adapters_in_fp32(tiny):
     model = {"name": tiny("llama"), "lora": {}}
     losses = []
@@ -179,6 +191,32 @@ def test_pickled_weights_are_never_read(tiny, tmp_path):
     torch.save(model.state_dict(), tmp_path / "pytorch_model.bin")
     with pytest.raises(InputError, match="safetensors"):
         prepared(CHAT, str(tmp_path), TALK)
+
+
+@pytest.mark.parametrize(
+    ("task", "kind"),
+    [
+        (CHAT, "llama"),
+        (CHAT, "gpt2"),  # whose dropout keeps each pair's attention
+        (CHAT | {"kind": "seq2seq"}, "t5"),
+        ({"kind": "preference", "prompt": "q", "chosen": "a", "rejected": "b"}, "llama"),
+    ],
+)
+def test_the_memory_estimate_is_near_what_the_backward_pass_keeps(tiny, task, kind):
+    found = rows(q=["q" * 30] * 2, a=["a" * 60] * 2, b=["b" * 60] * 2)
+    trainer, examples = prepared(task, tiny(kind), found)
+    model, kept = trainer.replica.model.train(), {}
+
+    def keep(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        trainer.objective.loss(model, examples.batch(torch.arange(1)))
+    for parameter in model.parameters():
+        kept.pop(parameter.data_ptr(), None)
+    one, two = (trainer.objective.check_memory(model, examples, size) for size in (1, 2))
+    assert 1 < (two - one) / sum(kept.values()) < 2.5
 
 
 @pytest.mark.parametrize(("present", "advice"), [(1e4, "smaller model"), (2e6, "local.batch_size")])

@@ -14,11 +14,16 @@ from potluck.core.errors import InputError, abbreviate, suggest
 Indices = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 
+_AS_TYPED = str.maketrans(
+    "\u2018\u2019\u201c\u201d\u2010\u2013\u2014", "''\"\"---", "\0\u00ad\u200b\ufeff"
+)
+"""Undoes an editor's curly quotes and dashes, and drops padding that nobody can see."""
+
 
 @lru_cache(maxsize=2**16)
 def fold(name: str) -> str:
     """The form in which headers, labels and categories are compared: case and spacing aside."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return " ".join(unicodedata.normalize("NFKC", name).translate(_AS_TYPED).casefold().split())
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -16,7 +16,30 @@ BYTES_PER_TRAINED_VALUE = 20
 """Besides the value itself: its gradient, Adam's two moments, and the weights in and out."""
 ACTIVATIONS_PER_LAYER = 20
 """Values kept for the backward pass, for each token and unit of width."""
+ACTIVATIONS_PER_PAIR = 3
+"""And for each head and pair of tokens, where attention is not fused."""
 BYTES_PER_LOGIT = 10
+SLACK = 1.5
+"""What a batch was seen to take of a process's memory, over what its tensors need at least."""
+LIBRARY_BYTES = 0.6e9
+"""Python, PyTorch and transformers."""
+
+_ATTENTION_DROPOUTS = (
+    "attention_dropout",
+    "attention_probs_dropout_prob",
+    "attn_pdrop",
+    "dropout_rate",
+)
+
+
+class Load(NamedTuple):
+    """What goes through the model at once."""
+
+    tokens: float
+    reach: float
+    """The length of a usual token's row."""
+    predicted: float
+    """The positions that get a logit for each word of the vocabulary."""
 
 
 def capacity(device: torch.device) -> float:
@@ -42,19 +65,13 @@ def check_weights(outline: nn.Module, settings: ModelSettings) -> None:
         )
 
 
-def check_training(model: Any, settings: ModelSettings, tokens: float, logits: float) -> float:
-    """Roughly the bytes that a step takes, given a batch's tokens and predicted positions."""
-    config, parameters = model.config.get_text_config(), list(model.parameters())
+def check_training(model: Any, settings: ModelSettings, load: Load) -> float:
+    """Roughly the bytes that a process takes to train. Only a clear excess is refused."""
     weights = sum(
-        p.nbytes + p.requires_grad * p.numel() * BYTES_PER_TRAINED_VALUE for p in parameters
+        p.nbytes + p.requires_grad * p.numel() * BYTES_PER_TRAINED_VALUE for p in model.parameters()
     )
-    layers = getattr(config, "num_hidden_layers", 1)
-    kept = layers * ACTIVATIONS_PER_LAYER
-    if settings.gradient_checkpointing:
-        kept = layers + ACTIVATIONS_PER_LAYER
-    embedding = model.get_input_embeddings().weight
-    batch = tokens * kept * embedding[0].nbytes + logits * len(embedding) * BYTES_PER_LOGIT
-    present = capacity(embedding.device)
+    batch = _batch_bytes(model, settings, load)
+    present = capacity(model.device)
     if weights + batch > present:
         fixes = {
             "lower local.batch_size, and raise local.accumulate to match": weights < present,
@@ -64,8 +81,22 @@ def check_training(model: Any, settings: ModelSettings, tokens: float, logits: f
             "choose a smaller model": True,
         }
         raise InputError(
-            f"Training would take about {(weights + batch) / 1e9:.3g} GB ({batch / 1e9:.3g} of "
+            f"Training would take at least {(weights + batch) / 1e9:.3g} GB ({batch / 1e9:.3g} of "
             f"them for a batch), and this machine has {present / 1e9:.3g} GB. To fit: "
             f"{'; or '.join(fix for fix, helps in fixes.items() if helps)}."
         )
-    return float(weights + batch)
+    return float(LIBRARY_BYTES + weights + SLACK * batch)
+
+
+def _batch_bytes(model: Any, settings: ModelSettings, load: Load) -> float:
+    config, embedding = model.config.get_text_config(), model.get_input_embeddings().weight
+    layer = ACTIVATIONS_PER_LAYER * embedding[0].nbytes
+    drops = any(getattr(config, key, 0) for key in _ATTENTION_DROPOUTS)
+    if config._attn_implementation == "eager" or (drops and model.device.type == "cpu"):
+        heads = getattr(config, "num_attention_heads", 0)
+        layer += ACTIVATIONS_PER_PAIR * heads * load.reach * embedding.itemsize
+    layers = getattr(config, "num_hidden_layers", 1)
+    kept = layer * layers
+    if settings.gradient_checkpointing:  # each layer's input, and one layer in full
+        kept = layers * embedding[0].nbytes + layer
+    return float(load.tokens * kept + load.predicted * len(embedding) * BYTES_PER_LOGIT)

@@ -98,6 +98,14 @@ class Pretrained:
         stated = self.tokenizer.model_max_length  # RoBERTa keeps two positions for itself
         return int(stated if positions - 2 <= stated < positions else positions)
 
+    def check_token(self, token: int, origin: str) -> None:
+        if token >= getattr(self.config.get_text_config(), "vocab_size", _NO_LIMIT):
+            raise InputError(
+                f"The samples of {origin} need the token "
+                f"{self.tokenizer.convert_ids_to_tokens(token)!r}, which {self.settings.name} has "
+                "in its tokenizer but not in its weights. Remove it, or choose another model."
+            )
+
     def build(self) -> Any:
         settings = self.settings
         # A frozen base stays in its file's type until it is known what it will compute in.
@@ -220,10 +228,11 @@ class Pretrained:
                 raise InputError(f"model.args.{key} should be a number, true or false.")
 
     def _check_vocabulary(self, model: Any) -> None:
-        if (known := len(model.get_input_embeddings().weight)) < len(self.tokenizer):
+        """Added tokens are left to `check_token`: Gemma 3 has one that its text models lack."""
+        if (known := len(model.get_input_embeddings().weight)) < self.tokenizer.vocab_size:
             raise InputError(
-                f"The tokenizer of {self.settings.name} has {len(self.tokenizer):,} tokens, but "
-                f"the model only {known:,}. Choose another model, or correct model.args."
+                f"The tokenizer of {self.settings.name} has {self.tokenizer.vocab_size:,} tokens, "
+                f"but the model only {known:,}. Choose another model, or correct model.args."
             )
 
     def _check_fresh(self, model: Any, fresh: list[str]) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 MISSING = (
     *("?", "-", "--", ".", "na", "n/a", "n.a.", "<na>", "nan", "null", r"\n"),
+    *("\N{EN DASH}", "\N{EM DASH}"),
     *("#n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"),
 )
 """What stands for a missing cell among numbers, in lower case."""

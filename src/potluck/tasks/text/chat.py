@@ -171,6 +171,7 @@ class ConversationObjective(DecoderObjective):
             for row, talk, encoded in zip(rows, talks, encodings, strict=True):
                 yield vars(encoded) | {
                     "weight": encoded.trained.sum(),
+                    "before": talk[:-1],
                     "question": ending_with("user", talk)[-1].content,
                     "references": [talk[-1].content, *found.other_answers(row)],
                 }
@@ -203,7 +204,8 @@ class ConversationObjective(DecoderObjective):
         return (
             "Lay a conversation out with `tokenizer.apply_chat_template(messages, "
             'add_generation_prompt=True, return_tensors="pt")`, and call '
-            f"`model.generate(**inputs, eos_token_id={self.stop_tokens()})`."
+            f"`model.generate(**inputs, eos_token_id={self.stop_tokens()}, "
+            f"max_new_tokens={self._max_new_tokens})`."
         )
 
 

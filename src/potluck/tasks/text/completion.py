@@ -94,7 +94,10 @@ class CompletionObjective(DecoderObjective):
         return [torch.tensor(ids[-self.longest_prompt :] or [self._end]) for ids in tokens]
 
     def instructions(self) -> str:
-        return 'Continue a text with `model.generate(**tokenizer(text, return_tensors="pt"))`.'
+        return (
+            'Continue a text with `model.generate(**tokenizer(text, return_tensors="pt"), '
+            f"max_new_tokens={self._max_new_tokens})`."
+        )
 
     def _tokens(self, chunk: list[str]) -> list[list[int]]:
         """With the token that opens a text, if the model has one, but not the one that ends it."""

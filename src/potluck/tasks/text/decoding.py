@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from potluck.data.rows import Indices
 from potluck.models import packing
 from potluck.models.pretrained import Pretrained
 from potluck.models.settings import ModelSettings
 from potluck.tasks.contract import Batch, Examples
-from potluck.tasks.text.examples import Sample, select
+from potluck.tasks.text.examples import Sample, TextExamples, select
 from potluck.tasks.text.settings import DecoderTask, Trim
 from potluck.tasks.text.writing import WritingObjective
 
@@ -40,18 +41,21 @@ class DecoderObjective(WritingObjective):
             packing.try_packing(model)
 
     def pieces(self, batch: Batch) -> list[Batch]:
-        return self._bins(_trimmed(batch, self._trim) if self._trim else batch)
+        return self.bins(_trimmed(batch, self._trim) if self._trim else batch)
 
     def share(self, examples: Examples, indices: Tensor, rows: slice) -> list[Batch]:
         if not self._trim:
             return super().share(examples, indices, rows)
         whole = _trimmed(examples.batch(indices), self._trim)  # so that all ranks cut alike
-        return self._bins(select(whole, list(range(len(indices))[rows])))
+        return self.bins(select(whole, list(range(len(indices))[rows])))
 
-    def _bins(self, batch: Batch) -> list[Batch]:
+    def bins(self, batch: Batch) -> list[Batch]:
         rows = enumerate(zip(batch.inputs["ids"], batch.inputs["weight"], strict=True))
         lengths = {row: len(ids) for row, (ids, weight) in rows if weight}
         return [select(batch, part) for part in packing.bins(lengths, self._piece_tokens)]
+
+    def sizes(self, examples: TextExamples) -> tuple[Indices, Indices]:
+        return examples.lengths(), examples.counts("weight")
 
     def tokens_at_once(self, batch_tokens: float, longest: int) -> float:
         return min(batch_tokens, max(self._piece_tokens, longest))

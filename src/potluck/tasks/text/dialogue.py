@@ -16,9 +16,10 @@ from potluck.data.rows import Indices
 
 TrainOn = Literal["answers", "last-answer", "everything"]
 
-# Two Unicode noncharacters enclose each message while the template runs, to show where it went.
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
-_BRACKETS = re.compile(f"[{_OPEN}{_CLOSE}]")
+# Unicode noncharacters enclose each message while the template runs, to show where it went.
+_OPEN = {"system": "\ufdd0", "user": "\ufdd1", "assistant": "\ufdd2"}
+_CLOSE = "\ufdd3"
+_BRACKETS = re.compile("[\ufdd0-\ufdd3]")
 _USE_MARKERS = "Set task.markers = {} to use plain markers instead."
 
 
@@ -109,7 +110,7 @@ class Dialogue:
     def _lay_out(self, messages: list[Message]) -> tuple[str, list[tuple[int, int]]]:
         """The conversation as text, and where each message is in it."""
         bracketed = [
-            {"role": role, "content": _OPEN + _BRACKETS.sub("", content) + _CLOSE}
+            {"role": role, "content": _OPEN[role] + _BRACKETS.sub("", content) + _CLOSE}
             for role, content in messages
         ]
         try:
@@ -121,9 +122,9 @@ class Dialogue:
                 f"The model's chat template refuses the roles {roles}. {_USE_MARKERS}",
             ) from error
         found = list(_BRACKETS.finditer(text))
-        if "".join(mark[0] for mark in found) != (_OPEN + _CLOSE) * len(messages):
+        if "".join(mark[0] for mark in found) != "".join(_OPEN[m.role] + _CLOSE for m in messages):
             raise InputError(
-                f"The model's chat template leaves out or rewrites a message. {_USE_MARKERS}"
+                f"The model's chat template leaves out, moves or rewrites a message. {_USE_MARKERS}"
             )
         edges = [mark.start() - before for before, mark in enumerate(found)]
         return _BRACKETS.sub("", text), list(zip(edges[::2], edges[1::2], strict=True))

@@ -50,6 +50,13 @@ class TextExamples:
     def lengths(self) -> Indices:
         return np.asarray(pc.list_value_length(self.samples["ids"]), np.int64)
 
+    def counts(self, field: str) -> Indices:
+        return np.asarray(self.samples[field], np.int64)
+
+    def highest_token(self) -> int:
+        fields = {"ids", "labels", "rejected_ids"}.intersection(self.samples.schema.names)
+        return int(max(pc.max(self.samples[field].flatten()).as_py() for field in fields))
+
     def total(self, field: str) -> int:
         return int(pc.sum(self.samples[field]).as_py() or 0)
 

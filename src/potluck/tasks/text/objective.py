@@ -16,7 +16,7 @@ import torch
 
 from potluck.core.errors import InputError
 from potluck.data.fingerprints import fingerprint
-from potluck.data.rows import Rows, fold
+from potluck.data.rows import Indices, Rows, fold
 from potluck.data.tokencache import cached
 from potluck.models import adapters, memory
 from potluck.models.pretrained import Pretrained
@@ -94,11 +94,15 @@ class TextObjective(Objective):
         adapters.cast_base(model, half)
 
     def check_memory(self, model: Any, examples: Any, batch_size: int) -> float:
-        rows, lengths = min(batch_size, len(examples)), examples.lengths()
-        heavy = min(rows * lengths.max(), rows * lengths.mean() + 2 * rows**0.5 * lengths.std())
-        heavy = self.tokens_at_once(heavy, lengths.max())
-        predicted = examples.total("weight") / lengths.sum() * self.pretrained.head.endswith("LM")
-        return memory.check_training(model, self.pretrained.settings, heavy, heavy * predicted)
+        rows, (tokens, predicted) = min(batch_size, len(examples)), self.sizes(examples)
+        at_once = self.tokens_at_once(_heavy_batch(tokens, rows), tokens.max())
+        reach = min(np.average(tokens, weights=tokens), self.max_length)
+        load = memory.Load(at_once, reach, min(_heavy_batch(predicted, rows), at_once))
+        return memory.check_training(model, self.pretrained.settings, load)
+
+    def sizes(self, examples: TextExamples) -> tuple[Indices, Indices]:
+        """Each sample's tokens, and how many of them are predicted from the whole vocabulary."""
+        return examples.lengths(), np.zeros(len(examples), np.int64)
 
     def tokens_at_once(self, batch_tokens: float, longest: int) -> float:
         """How many of a training batch's tokens go through the model together."""
@@ -114,6 +118,7 @@ class TextObjective(Objective):
                 f"No token of {rows.origin} would be trained. Check the columns that [task] "
                 "names, or raise task.max_length."
             )
+        self.pretrained.check_token(examples.highest_token(), rows.origin)
         return examples
 
     def unlabelled_batches(
@@ -190,3 +195,8 @@ class TextObjective(Objective):
             loading=loading,
             instructions=self.instructions(),
         )
+
+
+def _heavy_batch(sizes: Indices, rows: int) -> float:
+    """The sum of so many sizes, two standard deviations above its mean."""
+    return float(min(rows * sizes.max(), rows * sizes.mean() + 2 * rows**0.5 * sizes.std()))

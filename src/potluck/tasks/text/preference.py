@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
 import torch
 from pydantic import model_validator
@@ -18,7 +19,7 @@ from potluck.models import adapters, packing
 from potluck.models.settings import ModelSettings
 from potluck.tasks.contract import Agreement, Batch, Objective, Tally
 from potluck.tasks.text.chat import ConversationObjective, ConversationTask
-from potluck.tasks.text.examples import MARKS, TOKENS, Sample, select
+from potluck.tasks.text.examples import MARKS, TOKENS, Sample, TextExamples, select
 
 
 class Preference(ConversationTask):
@@ -83,6 +84,8 @@ class PreferenceObjective(ConversationObjective):
         ends = sides[0].ends(leaves_only=True)
         encoded = (self.encode_at(side, ends, "last-answer") for side in sides)
         for chosen, rejected in zip(*encoded, strict=True):
+            if self._task.prompt or chosen["before"] == rejected["before"]:
+                chosen, rejected = _with_one_prompt(chosen, rejected)
             yield chosen | {
                 "rejected_ids": rejected["ids"],
                 "rejected_trained": rejected["trained"],
@@ -98,10 +101,14 @@ class PreferenceObjective(ConversationObjective):
         if not adapters.has_adapter(model):
             self._start = copy.deepcopy(model).requires_grad_(False)
 
-    def pieces(self, batch: Batch) -> list[Batch]:
+    def bins(self, batch: Batch) -> list[Batch]:
         pairs = zip(batch.inputs["ids"], batch.inputs["rejected_ids"], strict=True)
         lengths = {row: len(chosen) + len(rejected) for row, (chosen, rejected) in enumerate(pairs)}
         return [select(batch, rows) for rows in packing.bins(lengths, self._piece_tokens)]
+
+    def sizes(self, examples: TextExamples) -> tuple[Indices, Indices]:
+        """`tokens_at_once` doubles the first, for the rejected side."""
+        return examples.lengths(), 2 * (examples.lengths() - examples.counts("answer_at"))
 
     def tokens_at_once(self, batch_tokens: float, longest: int) -> float:
         return super().tokens_at_once(2 * batch_tokens, 2 * longest)
@@ -138,3 +145,17 @@ class PreferenceObjective(ConversationObjective):
             losses = packing.row_losses(model.eval(), ids, trained)
         model.train(training)
         return losses
+
+
+def _with_one_prompt(*pair: Sample) -> Iterable[Sample]:
+    """A long answer leaves less room for its prompt, so the other's prompt is cut to the same."""
+    shorter = min(pair, key=lambda side: side["answer_at"])
+    at = shorter["answer_at"]
+
+    def joined(side: Sample, field: str) -> Any:
+        return np.concatenate([shorter[field][:at], side[field][side["answer_at"] :]])
+
+    return (
+        side | {"ids": joined(side, "ids"), "trained": joined(side, "trained"), "answer_at": at}
+        for side in pair
+    )

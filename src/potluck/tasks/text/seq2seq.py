@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 
 from potluck.data.conversations import Message
-from potluck.data.rows import Flags, Rows
+from potluck.data.rows import Flags, Indices, Rows
 from potluck.data.texts import alternatives, filled, texts
 from potluck.models import pairing
 from potluck.models.padding import pad, padded_inputs, similar_lengths
 from potluck.models.pretrained import SEQ2SEQ_MODEL, Pretrained
 from potluck.models.settings import ModelSettings
 from potluck.tasks.contract import Agreement, Batch, Objective
-from potluck.tasks.text.examples import TOKENS, Sample, chunks
+from potluck.tasks.text.examples import TOKENS, Sample, TextExamples, chunks
 from potluck.tasks.text.settings import Columns, WritingTask, text_defaults
 from potluck.tasks.text.writing import ANSWER_FIELDS, WritingObjective
 
@@ -93,6 +93,10 @@ class Seq2SeqObjective(WritingObjective):
             losses.append(mean.float() * sum(map(len, wanted)))
         return torch.stack(losses).sum() / batch.weight
 
+    def sizes(self, examples: TextExamples) -> tuple[Indices, Indices]:
+        written = examples.counts("weight")
+        return examples.lengths() + written, written
+
     def marked(self, sample: Sample) -> tuple[list[int], list[bool]]:
         ids, labels = sample["ids"], sample["labels"]
         return ids + labels, [False] * len(ids) + [True] * len(labels)
@@ -106,7 +110,10 @@ class Seq2SeqObjective(WritingObjective):
 
     def instructions(self) -> str:
         text = f"{self._task.prefix!r} + text" if self._task.prefix else "text"
-        return f'Write an answer with `model.generate(**tokenizer({text}, return_tensors="pt"))`.'
+        return (
+            f'Write an answer with `model.generate(**tokenizer({text}, return_tensors="pt"), '
+            f"max_new_tokens={self._max_new_tokens})`."
+        )
 
     def stop_tokens(self) -> list[int]:
         return [pairing.end_token(self.tokenizer)]

@@ -52,6 +52,10 @@ class WritingObjective(TextObjective):
             self._judge.questions  # noqa: B018 - so that a wrong file shows before training
         return super().encode(rows)
 
+    def bins(self, batch: Batch) -> list[Batch]:
+        """A batch in parts that each go through the model in little memory."""
+        return [batch]
+
     def tally_loss(self, model: Any, batch: Batch) -> Tally:
         loss = self.loss(model, batch).item() * batch.weight
         return {"loss": loss, "weight": batch.weight, "token_loss": loss, "tokens": batch.weight}
@@ -62,7 +66,7 @@ class WritingObjective(TextObjective):
         questions: list[Question] = []
         answers: list[str] = []
         for batch in batches:
-            tallies.append(self.tally_loss(model, batch))
+            tallies += (self.tally_loss(model, part) for part in self.bins(batch))
             if "references" in batch.inputs and (self._generate or judged or observe):
                 written = self.write(model, self.held_out_prompts(batch))
                 references = batch.inputs["references"]
