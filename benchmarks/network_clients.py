@@ -18,7 +18,7 @@ class LightSite(threading.Thread):
         with closing(home.connect()) as connection:
             rights = Permissions(train=["*"], download=["*"], metrics=["*"])
             dataset = Dataset(name="data", parts={"train": {"x": "number"}}, permissions=rights)
-            connection.tell("PUT", "/datasets", dataset)
+            connection.tell("POST", "/datasets", dataset)
             self.headers = {"Authorization": f"Bearer {connection.session()}"}
         context = ssl.create_default_context(cafile=authority)
         self.http = http.client.HTTPSConnection("127.0.0.1", port, context=context)

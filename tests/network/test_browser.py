@@ -98,7 +98,7 @@ def test_behind_a_proxy_the_wrong_role_is_refused_and_revoking_ends_a_live_page(
 def test_other_peoples_words_stay_text_on_every_page(fed, window):
     owner = fed.owner(HOSTILE, standing=False, rows=patients("west"))
     dataset = Dataset(name=HOSTILE, description=HOSTILE, parts={"test": {HOSTILE: HOSTILE}})
-    owner.home.connect().tell("PUT", "/datasets", dataset)
+    owner.home.connect().tell("POST", "/datasets", dataset)
     run = fed.submit()
     page = window.sign_in(link(fed))
     for path in (f"/runs/{run}", "/approvals", "/sites", "/datasets", "/audit"):

@@ -8,7 +8,6 @@ from support.proxies import Proxy
 
 from potluck.core.errors import PotluckError
 from potluck.network.coordinator.certificates import Authority
-from potluck.network.coordinator.routes import members
 from potluck.network.identity import Invitation
 
 
@@ -100,14 +99,6 @@ def test_an_unknown_name_a_closed_port_and_a_wrong_name_are_told_apart(fed, monk
     monkeypatch.setattr(socket, "getaddrinfo", resolver)
     assert "DNS cannot find the host typo.invalid" in failure(fed, "https://typo.invalid")
     assert "for another host" in failure(fed, f"https://alias.invalid:{fed.service.port}")
-
-
-def test_another_release_is_named_and_leaves_the_invitation_unused(fed, monkeypatch):
-    invitation, ours = Invitation.parse(fed.invite("west")), members.VERSION
-    monkeypatch.setattr(members, "VERSION", "99.0.0")
-    assert "the coordinator runs Potluck 99.0.0" in failure(fed, invitation=invitation)
-    monkeypatch.setattr(members, "VERSION", ".".join([*ours.split(".")[:2], "99"]))
-    fed.home("west").join(invitation, None)
 
 
 def test_an_impostor_never_gets_the_invitations_secret(fed, federate, monkeypatch):

@@ -206,7 +206,7 @@ def test_a_store_that_cannot_be_used_is_refused_untouched(tmp_path):
     with pytest.raises(InputError, match=r"ca\.key is missing"):
         Store(path, create=True)
     store.database.rows("PRAGMA user_version = 99")
-    with pytest.raises(InputError, match=r"schema version 99, .* Upgrade Potluck"):
+    with pytest.raises(InputError, match=r"in format 99, .* Upgrade Potluck"):
         Store(path)
 
 

@@ -61,19 +61,19 @@ def test_an_epoch_ends_at_its_target_and_waits_only_for_sites_with_work(fed):
     run = submit(fed, quorum=2, samples=300)
     jobs = first_jobs(*sites)
     assert "time to the next outer step: unknown" in describe(fed.status(run)).plain
-    assert ask(fed, north, jobs[0], samples=200)["order"] == "go on"
-    assert ask(fed, south, jobs[1], samples=99, samples_per_second=0.0)["order"] == "go on"
+    assert ask(fed, north, jobs[0], samples=200)["action"] == "go on"
+    assert ask(fed, south, jobs[1], samples=99, samples_per_second=0.0)["action"] == "go on"
     shown = describe(fed.status(run)).plain
     assert "epoch 0: 299 of 300 samples, 1.0 a second; peers: 2" in shown
     assert "inner step 50, 200 samples, 1.0 a second, loss 0.5" in shown
-    assert ask(fed, south, jobs[1], samples=100)["order"] == "finish"
-    assert ask(fed, north, jobs[0])["order"] == "finish"
+    assert ask(fed, south, jobs[1], samples=100)["action"] == "finish"
+    assert ask(fed, north, jobs[0])["action"] == "finish"
 
     for site, job in ((north, jobs[0]), (south, jobs[1])):
         site.send(job, site.answer(job)).raise_for_status()
     until(
         lambda: (
-            ask(fed, west, jobs[2], samples=60)["order"] == "drop"
+            ask(fed, west, jobs[2], samples=60)["action"] == "drop"
             if fed.status(run).rounds_done
             else None
         )
@@ -91,7 +91,7 @@ def test_a_site_that_falls_silent_stops_counting(fed, monkeypatch):
     assert fed.status(run).progress.samples == 250  # its link is slow, but it is there
     monkeypatch.setattr(epochs, "SILENT_SECONDS", 0.1)
     time.sleep(0.1)
-    assert ask(fed, south, jobs[1], samples=100)["order"] == "go on"
+    assert ask(fed, south, jobs[1], samples=100)["action"] == "go on"
     assert fed.status(run).progress.samples <= 100
 
 
@@ -162,7 +162,7 @@ def test_an_epoch_ends_at_its_deadline(fed):
     north = HandSite(fed, "north")
     submit(fed, seconds=0.01)
     job = north.work_until()
-    until(lambda: ask(fed, north, job)["order"] == "finish")
+    until(lambda: ask(fed, north, job)["action"] == "finish")
 
 
 def test_work_that_is_interrupted_goes_on_from_its_checkpoint_to_the_same_bits(fed, monkeypatch):

@@ -33,8 +33,8 @@ EXPECTED = {
     "DELETE /members/{name}":             (401, 403, 403, 403, 200, 403, 403),
     "GET /audit":                         (401, 403, 403, 403, 200, 403, 403),
     "GET /datasets":                      (401, 403, 200, 200, 200, 200, 200),
-    "PUT /datasets":                      (401, 403, 403, 200, 403, 403, 200),
-    "DELETE /datasets":                   (401, 403, 403, 200, 403, 403, 200),
+    "POST /datasets":                     (401, 403, 403, 200, 403, 403, 200),
+    "DELETE /datasets/{name}":            (401, 403, 403, 200, 403, 403, 200),
     "POST /runs":                         (401, 403, 403, 403, 403, 200, 403),
     "GET /runs":                          (401, 403, 200, 200, 200, 200, 200),
     "GET /runs/{run}":                    (401, 403, 404, 404, 200, 200, 200),
@@ -79,7 +79,7 @@ def test_every_route_against_every_caller(fed):
     bodies = {
         "POST /members": {"key": "k" * 43},
         "POST /invitations": {"name": "guest"},
-        "PUT /datasets": {"name": "more", "parts": {"train": {}}},
+        "POST /datasets": {"name": "guest", "parts": {"train": {}}},
         "POST /runs": waiting.model_dump(),
         "PUT /runs/{run}/verdict": {"state": "pending"},
         "POST /heartbeat": {"activity": "idle"},
@@ -95,7 +95,7 @@ def test_every_route_against_every_caller(fed):
             job=job.id,
             digest=bundle.digest if "code" in path else job.arguments[0].digest,
         )
-        sent = {"params": label(b"") | {"name": "more"}, "json": bodies.get(route)}
+        sent = {"params": label(b""), "json": bodies.get(route)}
         answers[route] = tuple(
             c.request(method, path, **sent).status_code for c in clients.values()
         )
@@ -169,7 +169,7 @@ def test_only_a_fresh_proof_of_a_members_own_key_signs_in(fed, monkeypatch):
 def test_identity_comes_from_the_credential_and_not_from_a_field(fed):
     fed.owner("north")
     fed.join("south")
-    http(fed, "south").put("/datasets", json={"name": "x", "site": "north", "parts": {"test": {}}})
+    http(fed, "south").post("/datasets", json={"name": "x", "site": "north", "parts": {"test": {}}})
     assert {(o.name, o.site) for o in fed.sam.offers()} == {("clinic", "north"), ("x", "south")}
     for signed in (order(fed, signer="eve"), order(fed, coordinator="another")):
         for name in ("sam", "eve"):
@@ -180,7 +180,7 @@ def test_a_body_is_parsed_only_for_those_who_may_send_it(fed):
     fed.join("north")
     broken = {"content": b"{broken", "headers": {"Content-Type": "application/json"}}
     statuses = [
-        http(fed, n).put("/datasets", **broken).status_code for n in (None, fed.sam.name, "north")
+        http(fed, n).post("/datasets", **broken).status_code for n in (None, fed.sam.name, "north")
     ]
     assert statuses == [401, 403, 422]
 
@@ -242,7 +242,7 @@ def test_one_member_cannot_fill_the_store_with_runs_or_datasets(fed, monkeypatch
         fed.submit()
     fed.sam.cancel(first)
     fed.submit()
-    more = http(fed, "north").put("/datasets", json={"name": "x", "parts": {"test": {}}})
+    more = http(fed, "north").post("/datasets", json={"name": "x", "parts": {"test": {}}})
     assert "at most 1 datasets" in more.text
 
 

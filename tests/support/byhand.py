@@ -9,7 +9,7 @@ import httpx
 from potluck.core import messages
 from potluck.network.identity import decode
 from potluck.network.orders import SignedOrder
-from potluck.network.protocol import API, Job
+from potluck.network.protocol import API, RELEASE, Job
 from potluck.network.recipes import pack_recipe
 from potluck.network.site.participation import Participation
 from potluck.network.site.policy import read_policy
@@ -34,6 +34,7 @@ def order(fed, signer=SUBMITTER, edit=None, bundle=None, **changes):
     for name, change in (edit or {}).items():
         tables[name] = tables.get(name, {}) | change if isinstance(change, dict) else change
     fields = {
+        "release": RELEASE,
         "coordinator": fed.store.address.identity,
         "submitter": SUBMITTER,
         "created": "today",

@@ -10,7 +10,7 @@ from potluck.network.coordinator.members import OPERATOR
 from potluck.network.coordinator.store import DATABASE, Store, store_path
 from potluck.network.home import Home
 from potluck.network.orders import SignedOrder
-from potluck.network.protocol import AuditEntry, Invite, validate
+from potluck.network.protocol import AuditEntry, Invite, Invited, validate
 
 
 class AtTheStore:
@@ -42,7 +42,7 @@ class FromAfar:
         self._connection = self._runs.connection
 
     def invite(self, invite: Invite) -> str:
-        return self._connection.ask("POST", "/invitations", str, invite)
+        return self._connection.ask("POST", "/invitations", Invited, invite).invitation
 
     def revoke(self, name: str) -> None:
         self._connection.tell("DELETE", f"/members/{quote(validate(Invite, name=name).name)}")

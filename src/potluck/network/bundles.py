@@ -17,12 +17,14 @@ from potluck.network.protocol import Wire
 
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_-]{0,63}\.py$")]
 Source = Annotated[str, Field(max_length=4 * 2**20)]
-Pin = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}==[A-Za-z0-9.!]{1,50}$")]
+Requirement = Annotated[
+    str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}==[A-Za-z0-9.!]{1,50}$")
+]
 
 
 class Bundle(Wire):
     files: Annotated[dict[FileName, Source], Field(min_length=1, max_length=100)]
-    requirements: Annotated[list[Pin], Field(max_length=200)]
+    requirements: Annotated[list[Requirement], Field(max_length=200)]
 
     @classmethod
     def collect(cls, paths: list[Path]) -> Self:
@@ -46,7 +48,9 @@ class Bundle(Wire):
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(json.dumps(self.model_dump(), sort_keys=True).encode()).hexdigest()
+        """Owners' approvals are stored under it, so what it covers never changes."""
+        covered = {"files": self.files, "requirements": self.requirements}
+        return hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()
 
     def lacking(self) -> list[str]:
         """The requirements that this machine does not meet. Nothing is ever installed."""

@@ -19,7 +19,7 @@ from potluck.network.basemodels import point_at_base
 from potluck.network.connection import Unreachable
 from potluck.network.home import Home
 from potluck.network.orders import Order, SignedOrder
-from potluck.network.protocol import ENDED, Blob, Offer, RunStatus, validate
+from potluck.network.protocol import ENDED, RELEASE, Blob, Offer, RunStatus, validate
 
 if TYPE_CHECKING:
     from potluck.engine.recipes.recipe import Recipe
@@ -61,6 +61,7 @@ class Runs:
         tables, bundle = pack_recipe(recipe)
         order = validate(
             Order,
+            release=RELEASE,
             coordinator=self.connection.address.identity,
             submitter=self.name,
             created=datetime.now(UTC).isoformat(timespec="seconds"),

@@ -21,12 +21,12 @@ from potluck.network.identity import Address, Key, decode
 from potluck.network.protocol import (
     API,
     POLL_SECONDS,
-    VERSION,
+    PROTOCOL,
+    RELEASE,
     Enrolment,
     Hello,
     Member,
     Session,
-    series,
 )
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class Connection:
                 base_url=address.url + API,
                 verify=_trust(address, company_ca),
                 timeout=httpx.Timeout(POLL_SECONDS + 100, connect=10),
-                headers={"User-Agent": f"potluck/{VERSION}", "Accept-Encoding": "identity"},
+                headers={"User-Agent": f"potluck/{RELEASE}", "Accept-Encoding": "identity"},
             )
         except (ValueError, ImportError, httpx.InvalidURL):  # whose text may hold a password
             raise InputError(
@@ -100,7 +100,8 @@ class Connection:
         return answer
 
     def tell(self, method: str, path: str, body: BaseModel | None = None) -> None:
-        self.ask(method, path, type(None), body)
+        """Send a request that needs no answer. A later release may give one."""
+        self.ask(method, path, object, body)
 
     @contextmanager
     def stream(
@@ -145,10 +146,10 @@ class Connection:
                 f"The server at {self.address.url} is not the coordinator that invited you. "
                 "If that one was set up anew, ask for a new invitation."
             )
-        if series(hello.version) != series(VERSION):
+        if PROTOCOL not in hello.protocols:
             raise InputError(
-                f"Version mismatch: the coordinator runs Potluck {hello.version}, and this is "
-                f"{VERSION}. Install the same version at both."
+                f"The coordinator runs Potluck {hello.release}, which does not speak protocol "
+                f"{PROTOCOL}, as this Potluck {RELEASE} does. Upgrade the older of the two."
             )
         return hello
 

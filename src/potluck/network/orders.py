@@ -9,12 +9,17 @@ from pydantic import Field, ValidationError
 from potluck.core.errors import InputError
 from potluck.network.bundles import Bundle
 from potluck.network.identity import is_signed
-from potluck.network.protocol import EVERYONE, Digest, Grantee, Name, Short, Wire
+from potluck.network.protocol import EVERYONE, RELEASE, Digest, Grantee, Name, Short, Wire
 
 MAX_SITES = 10_000
 
 
-class Order(Wire):
+class Order(Wire, extra="forbid"):
+    """Nobody acts on an order of which they know only a part, so a later key is sent only when
+    it is used. The same holds for the keys of its recipe."""
+
+    release: Short
+    """Of the submitter's Potluck."""
     coordinator: Short
     """Its identity, so that no other can use the order."""
     submitter: Name
@@ -67,6 +72,11 @@ class SignedOrder(Wire):
             order = Order.model_validate_json(self.text)
         except ValidationError as error:
             problem = error.errors()[0]
+            if problem["type"] == "extra_forbidden":
+                raise InputError(
+                    f"The run sets {problem['loc'][0]!r:.80}, which Potluck {RELEASE} does not "
+                    "know. Upgrade Potluck."
+                ) from None
             raise InputError(
                 f"The run is malformed at {problem['loc']}: {problem['msg']}"
             ) from None

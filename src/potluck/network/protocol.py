@@ -1,4 +1,8 @@
-"""What members and the coordinator say to each other, apart from tensors."""
+"""What members and the coordinator say to each other, apart from tensors.
+
+Within one protocol, a release may add routes, and keys that have a default and that it is safe to
+ignore. Any other change, a new value of a `Literal` too, needs a new protocol beside this one.
+"""
 
 from importlib.metadata import version
 from typing import Annotated, Any, Literal, TypeVar, get_args
@@ -8,8 +12,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from potluck.core.errors import InputError
 from potluck.core.progress import GlobalProgress, Goal, PeerProgress
 
-API = "/v1"
-VERSION = version("potluck")
+PROTOCOL = 1
+API = f"/v{PROTOCOL}"
+RELEASE = version("potluck")
+"""Only ever told to people. What works together is decided by the protocol."""
 
 HEARTBEAT_SECONDS = 5
 OFFLINE_SECONDS = 15
@@ -30,11 +36,6 @@ def check_name(name: str) -> str:
     return name
 
 
-def series(release: str) -> list[str]:
-    """Releases work together if they differ only in the third number."""
-    return release.split(".")[:2]
-
-
 Name = Annotated[str, AfterValidator(check_name)]
 Grantee = Literal["*"] | Name
 Digest = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
@@ -44,6 +45,7 @@ Short = Annotated[str, Field(max_length=1000)]
 Role = Literal["administrator", "owner", "submitter"]
 Right = Literal["train", "download", "metrics", "logs"]
 Part = Literal["train", "validation", "test"]
+VerdictState = Literal["pending", "approved", "declined"]
 RunState = Literal["waiting", "queued", "running", "paused", "done", "failed", "cancelled"]
 
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -76,7 +78,9 @@ def validate(kind: type[W], **fields: Any) -> W:
 
 
 class Hello(Wire):
-    version: Short
+    release: Short
+    protocols: list[int]
+    """Those that the coordinator speaks. Whatever they are, it answers this one request."""
     proof: Short
     """The caller's nonce, signed with the key of the coordinator's own CA."""
     challenge: Short
@@ -110,6 +114,10 @@ class Invite(Wire):
     hours: Annotated[float, Field(gt=0, le=24 * 366)] = 72
 
 
+class Invited(Wire):
+    invitation: str
+
+
 class Permissions(Wire):
     """Who, besides a dataset's owner, has each right."""
 
@@ -118,7 +126,7 @@ class Permissions(Wire):
     metrics: list[Grantee] = Field(default_factory=list)
     logs: list[Grantee] = Field(default_factory=list)
 
-    def grant(self, right: Right, member: str) -> bool:
+    def grants(self, right: Right, member: str) -> bool:
         return not {member, EVERYONE}.isdisjoint(getattr(self, right))
 
 
@@ -138,19 +146,23 @@ class Offer(Dataset):
     site: Name
 
     def grants(self, right: Right, member: str) -> bool:
-        return member == self.site or self.permissions.grant(right, member)
+        return member == self.site or self.permissions.grants(right, member)
 
 
 class Verdict(Wire):
     """A site's stand on a run."""
 
-    state: Literal["pending", "approved", "declined"] = "pending"
+    state: VerdictState = "pending"
     reason: Short = ""
 
 
 class Blob(Wire):
     digest: Digest
     size: Annotated[int, Field(ge=0)]
+
+
+class JobGoal(Goal, extra="ignore"):
+    """A site that does not know all of it is still told when to finish."""
 
 
 class Job(Wire):
@@ -167,7 +179,7 @@ class Job(Wire):
     """The sites' agreement, once there is one."""
     arguments: list[Blob]
     """Those for every site, and then any for this one."""
-    until: Goal | None = None
+    until: JobGoal | None = None
     enclosed: dict[Digest, Annotated[str, Field(pattern="^([0-9a-f]{2})*$")]] = {}
     """Those arguments that are too small to be worth a download, in hexadecimal."""
 
@@ -188,7 +200,7 @@ class Question(Wire):
 
 
 class Advice(Wire):
-    order: Literal["go on", "finish", "drop"]
+    action: Literal["go on", "finish", "drop"]
     time: Annotated[float, Field(ge=0, le=1e12)]
     """By the coordinator's clock."""
     again: Annotated[float, Field(ge=0.01, le=60)] = ASK_SECONDS
@@ -231,9 +243,11 @@ class Received(Wire):
 
 class SiteStatus(Wire):
     name: Name
+    verdict: VerdictState
     late: bool
     """Whether the run is waiting for this site, or going on without it."""
     doing: str
+    """In words for people, which may change."""
     rounds_missed: int = 0
     log: str = ""
     progress: PeerProgress | None = None
@@ -245,7 +259,7 @@ class RunStatus(Wire):
     detail: str
     submitter: Name
     dataset: Short
-    """Its name, or those of several."""
+    """For people: its name, or those of several."""
     created: str
     rounds: int
     rounds_done: int

@@ -23,7 +23,7 @@ from potluck.models.networks import NETWORKS
 from potluck.network.bundles import Bundle
 from potluck.network.grouping import require_datasets_of
 from potluck.network.orders import SignedOrder
-from potluck.network.protocol import Dataset
+from potluck.network.protocol import RELEASE, Dataset
 
 # How a file is laid out is its owner's to say: `header_row` could make a row of data the header.
 TRAVELLING_DATA_KEYS = frozenset(
@@ -181,7 +181,7 @@ class ReceivedRecipe:
             stand_ins["task"] = {"kind": "classification"}
         if self.own_strategy:
             stand_ins["strategy"] = {}
-        self.preview = parse_recipe(tables | stand_ins, Path(os.devnull))
+        self.preview = _preview(tables | stand_ins, signed.order.release)
         """The recipe, with built-in stand-ins for a task or strategy that is the user's own."""
         _refuse_folders(self.preview)
         require_datasets_of(self.preview, signed.order)
@@ -222,6 +222,17 @@ class ReceivedRecipe:
                 (root / name).unlink(missing_ok=True)
                 (root / name).symlink_to(target, target.is_dir())
         return recipe
+
+
+def _preview(tables: Mapping[str, Any], release: str) -> Recipe:
+    try:
+        return parse_recipe(tables, Path(os.devnull))
+    except InputError as error:
+        if release == RELEASE:
+            raise
+        raise InputError(
+            f"The run is from Potluck {release:.40}, and {RELEASE} cannot read it. {error}"
+        ) from None
 
 
 def parse_models(assignments: list[str]) -> dict[str, Path | None]:

@@ -116,9 +116,7 @@ def _follow(runs: Runs, run: str, stage: "_Stage", rounds: int, progress: Progre
             if status.rounds_done > shown:
                 shown = status.rounds_done
                 advance(cast(Record, {"round": shown, "loss": status.loss}))
-            declined = [
-                f"{s.name} {s.doing}" for s in status.sites if s.doing.startswith("declined")
-            ]
+            declined = [f"{s.name} {s.doing}" for s in status.sites if s.verdict == "declined"]
             if declined or status.state == "failed":
                 logs = "".join(site.log for site in status.sites)
                 raise RunError(f"{logs}{' '.join([status.detail, *declined]).strip()}")

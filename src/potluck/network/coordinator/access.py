@@ -1,5 +1,6 @@
 """What one member may know of one run."""
 
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from potluck.network.coordinator.runs import StoredRun
@@ -41,3 +42,7 @@ class Access:
     def withholding(self, right: Right) -> list[str]:
         """A right to what all sites made together needs the consent of each."""
         return [site for site in self.contributors if not self.has(right, site)]
+
+
+def visible(store: Store, member: Member, runs: Iterable[StoredRun]) -> Iterator[Access]:
+    return (access for run in runs if (access := Access(store, run, member)).sees)

@@ -36,13 +36,11 @@ MIGRATIONS = [
             BEGIN SELECT RAISE(ABORT, 'the audit log is append-only'); END""",
         """CREATE TRIGGER audit_is_not_cut BEFORE DELETE ON audit
             BEGIN SELECT RAISE(ABORT, 'the audit log is append-only'); END""",
-    ),
-    (
         """CREATE TABLE passes (
             hash TEXT PRIMARY KEY, kind TEXT NOT NULL, key TEXT NOT NULL, expires REAL NOT NULL)""",
     ),
 ]
-"""The statements that lead to each schema version from the one before."""
+"""The statements that lead to each format of the store from the one before."""
 
 
 class Database:
@@ -84,7 +82,7 @@ class Database:
             version = self.rows("PRAGMA user_version")[0][0]
             if version > len(MIGRATIONS):
                 raise InputError(
-                    f"{path} has schema version {version}, and this Potluck reads "
+                    f"{path} is in format {version}, and this Potluck reads format "
                     f"{len(MIGRATIONS)}. Upgrade Potluck."
                 )
             for reached, statements in enumerate(MIGRATIONS[version:], version + 1):

@@ -72,7 +72,7 @@ class Epoch:
             if self.is_over() and site in self._live():
                 self._told.add(site)
             return Advice(
-                order="finish" if self._is_over else "go on",
+                action="finish" if self._is_over else "go on",
                 time=time.time(),
                 again=REPORT_SECONDS if self._is_over else min(pause, REPORT_SECONDS),
                 refusal=self.refusals.get(site, ""),

@@ -41,10 +41,6 @@ def visible_files(access: Access, folder: Path) -> dict[str, Path]:
     }
 
 
-def is_model(name: str) -> bool:
-    return name not in REWRITTEN
-
-
 def rewrite(access: Access, name: str, path: Path) -> bytes:
     return REWRITTEN[name](access, path.read_text(encoding="utf-8")).encode()
 

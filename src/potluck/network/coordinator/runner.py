@@ -45,6 +45,7 @@ log = logging.getLogger(__name__)
 CANNOT_WRITE = "The coordinator cannot write to its store. Is its disk full?"
 PAUSE_SECONDS = 3
 LATECOMER_RETRY_SECONDS = 60
+_PLAN_KEYS = ("counts", "agreed", "unseen", "fingerprints")
 
 
 class _NoRoom(Exception):
@@ -145,9 +146,9 @@ class Runner(threading.Thread):
     def _plan(self, recipe: Recipe) -> Plan:
         """The sites agree once. Those that come later take the agreement as it is."""
         if (self._folder / "plan.json").exists():
-            stored = read_stored(self._folder / "plan.json")
+            stored = read_stored(self._folder / "plan.json", *_PLAN_KEYS)
             self.backend.fingerprints |= stored["fingerprints"]
-            return Plan(recipe, stored["counts"], stored["agreed"], stored.get("unseen", ()))
+            return Plan(recipe, stored["counts"], stored["agreed"], stored["unseen"])
         self.backend.adopt(None)
         settings = self._roster.settings
         asked = self._store.runs.stands(self._id)

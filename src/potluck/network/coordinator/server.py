@@ -27,7 +27,7 @@ from potluck.network.coordinator.runner import CANNOT_WRITE
 from potluck.network.coordinator.scheduler import Scheduler
 from potluck.network.coordinator.store import Store
 from potluck.network.identity import check_url
-from potluck.network.protocol import API, POLL_SECONDS, VERSION
+from potluck.network.protocol import API, POLL_SECONDS, PROTOCOL
 from potluck.network.recipes import Allowed
 
 log = logging.getLogger(__name__)
@@ -155,7 +155,7 @@ def _configure(scheduler: Scheduler, serving: Serving) -> uvicorn.Config:
 def make_app(scheduler: Scheduler) -> FastAPI:
     app = FastAPI(
         title="Potluck coordinator",
-        version=VERSION,
+        version=str(PROTOCOL),
         openapi_url=f"{API}/openapi.json",
         docs_url=None,  # those pages load scripts from elsewhere
         redoc_url=None,

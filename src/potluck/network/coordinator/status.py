@@ -40,6 +40,7 @@ def run_status(scheduler: Scheduler, access: Access) -> RunStatus:
         sites.append(
             SiteStatus(
                 name=site,
+                verdict=stand.verdict.state,
                 late=late,
                 doing=doing,
                 rounds_missed=runner.backend.missed[site] if runner else 0,

@@ -1,9 +1,11 @@
 """Keep the coordinator's picture of a site in step with the site's own policy."""
 
+from urllib.parse import quote
+
 from potluck.network.connection import Connection
 from potluck.network.home import Home
 from potluck.network.identity import fingerprint
-from potluck.network.protocol import UNFINISHED, Assignment, Dataset, Verdict, Work
+from potluck.network.protocol import UNFINISHED, Assignment, Dataset, Offer, Verdict, Work
 from potluck.network.site.ledger import record_sent
 from potluck.network.site.policy import Pin, Policy, changing_policy, read_policy
 from potluck.network.site.requests import Request
@@ -28,13 +30,17 @@ class Desk:
         for name, registered in policy.datasets.items():
             if self._published.get(name) != registered.public:
                 record_sent(self.home, "dataset", **registered.public.model_dump())
-                self.connection.tell("PUT", "/datasets", registered.public)
+                self.connection.tell("POST", "/datasets", registered.public)
                 self._published[name] = registered.public
 
     def withdraw(self, dataset: str) -> bool:
-        record_sent(self.home, "withdrawal", name=dataset)
+        """Say whether the coordinator had such a dataset."""
+        offers = self.connection.ask("GET", "/datasets", list[Offer])
         self._published.pop(dataset, None)
-        return self.connection.ask("DELETE", "/datasets", bool, params={"name": dataset})
+        if is_offered := any((o.site, o.name) == (self.home.name, dataset) for o in offers):
+            record_sent(self.home, "withdrawal", name=dataset)
+            self.connection.tell("DELETE", f"/datasets/{quote(dataset)}")
+        return is_offered
 
     def forget(self) -> None:
         """Have the datasets published again, as a coordinator may come back from a backup."""

@@ -51,14 +51,14 @@ class Reporter(Overseer):
             self._news.set()
 
     def check(self) -> None:
-        if self._advice and self._advice.order == "drop":
+        if self._advice and self._advice.action == "drop":
             raise Dropped(f"Its work on round {self._job.round} is no longer wanted.")
 
     def is_enough(self, work: Work, goal: Goal) -> bool:
         before, self._work = self._work, work
         if before is None:
             self._news.set()
-        told = self._advice is not None and self._advice.order == "finish"
+        told = self._advice is not None and self._advice.action == "finish"
         return told or work.samples >= (goal.samples or math.inf)
 
     def wants_checkpoint(self, goal: Goal) -> bool:

@@ -90,7 +90,7 @@ class Request:
         permissions = policy.datasets[self.dataset].public.permissions
         is_own = order.submitter == self.home.name
         for right, is_used, deed in needs:
-            if is_used and not (is_own or permissions.grant(right, order.submitter)):
+            if is_used and not (is_own or permissions.grants(right, order.submitter)):
                 raise InputError(
                     f"The run {deed}, and {order.submitter} lacks this site's {right} permission. "
                     "See `potluck site allow`."
@@ -109,7 +109,7 @@ class Request:
         expected: str | None
         if order.submitter == site:
             expected = fingerprint(self.home.key.public)
-        elif registered.public.permissions.grant("train", order.submitter):
+        elif registered.public.permissions.grants("train", order.submitter):
             expected = pin.fingerprint if (pin := policy.pins.get(order.submitter)) else None
         else:
             raise InputError(f"{order.submitter} may not train on {self.dataset!r}.")

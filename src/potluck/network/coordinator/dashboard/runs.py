@@ -1,13 +1,13 @@
 """The runs that a member can see, what they wait for, and cancelling and resuming them."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
 from potluck.network.coordinator import results
-from potluck.network.coordinator.access import Access
+from potluck.network.coordinator.access import visible
 from potluck.network.coordinator.dashboard import downloads, progress
 from potluck.network.coordinator.dashboard.approvals import waits
 from potluck.network.coordinator.dashboard.door import PageRoute
@@ -17,28 +17,24 @@ from potluck.network.coordinator.dashboard.rules import like
 from potluck.network.coordinator.gate import Asker
 from potluck.network.coordinator.routes import runs as api
 from potluck.network.coordinator.routes.context import Server, VisibleRun
-from potluck.network.coordinator.runs import StoredRun
 from potluck.network.coordinator.status import run_status
-from potluck.network.protocol import ENDED, Member
+from potluck.network.protocol import ENDED
 from potluck.tracking.pages.blocks import Code, Section
 
 router = APIRouter(route_class=PageRoute)
 
 
-def visible(server: Server, viewer: Member, runs: Iterable[StoredRun]) -> Iterator[Access]:
-    return (access for run in runs if (access := Access(server.store, run, viewer)).sees)
-
-
 @router.get("/", openapi_extra=like(api.list_runs))
 def list_runs(request: Request, server: Server, asker: Asker, paging: Paged) -> Response:
     runs = sorted(server.store.runs.all(), key=lambda run: (run.state in ENDED, -run.submitted))
-    statuses = [run_status(server, access) for access in paging.cut(visible(server, asker, runs))]
+    listed = paging.cut(visible(server.store, asker, runs))
+    statuses = [run_status(server, access) for access in listed]
     return page(request, "runs.html", "Runs", runs=statuses, paging=paging)
 
 
 @router.get("/approvals", openapi_extra=like(api.list_runs))
 def list_approvals(request: Request, server: Server, asker: Asker, paging: Paged) -> Response:
-    accesses = visible(server, asker, server.store.runs.unfinished())
+    accesses = visible(server.store, asker, server.store.runs.unfinished())
     waiting = ((run_status(server, a), found) for a in accesses if (found := waits(server, a)))
     return page(request, "approvals.html", "Approvals", runs=paging.cut(waiting), paging=paging)
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from fastapi import APIRouter, Request, Response
 
 from potluck.core.errors import abbreviate
+from potluck.network.coordinator.access import visible
 from potluck.network.coordinator.dashboard.door import PageRoute
 from potluck.network.coordinator.dashboard.paging import Paged
 from potluck.network.coordinator.dashboard.rendering import page
 from potluck.network.coordinator.dashboard.rules import like
-from potluck.network.coordinator.dashboard.runs import visible
 from potluck.network.coordinator.gate import Asker
 from potluck.network.coordinator.routes import members, runs
 from potluck.network.coordinator.routes.context import Server
@@ -46,7 +46,7 @@ def list_sites(request: Request, server: Server, asker: Asker, paging: Paged) ->
 def _health(server: Server, viewer: Member) -> Iterator[Health]:
     """A site's health is told to those whom the status of a run, or of one that they are
     allowed to submit, would tell."""
-    accesses = visible(server, viewer, server.store.runs.unfinished())
+    accesses = visible(server.store, viewer, server.store.runs.unfinished())
     asked = Counter(site for access in accesses for site in access.stands)
     known, datasets = {viewer.name, *asked}, defaultdict(list)
     for offer in runs.list_datasets(server):

@@ -7,12 +7,14 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from potluck.network.coordinator.gate import Asker, GatedRoute, admits
 from potluck.network.coordinator.routes.context import Server
 from potluck.network.protocol import (
+    PROTOCOL,
+    RELEASE,
     ROLES,
-    VERSION,
     AuditEntry,
     Enrolment,
     Hello,
     Invite,
+    Invited,
     Link,
     Member,
     Name,
@@ -26,9 +28,9 @@ router = APIRouter(route_class=GatedRoute, tags=["members"])
 async def hello(
     request: Request, server: Server, nonce: Annotated[str, Query(max_length=100)] = ""
 ) -> Hello:
-    """The coordinator's version, and proof of who it is."""
+    """Which protocols the coordinator speaks, and proof of who it is."""
     proof, challenge = server.store.authority.prove(nonce), request.app.state.gate.challenge()
-    return Hello(version=VERSION, proof=proof, challenge=challenge)
+    return Hello(release=RELEASE, protocols=[PROTOCOL], proof=proof, challenge=challenge)
 
 
 @router.post("/members", openapi_extra=admits("invited", body_bytes=4096))
@@ -55,8 +57,8 @@ def list_members(server: Server) -> list[Member]:
 
 
 @router.post("/invitations", openapi_extra=admits("administrator"))
-def invite(server: Server, asker: Asker, invite: Invite) -> str:
-    return server.store.invite(invite, asker.name)
+def invite(server: Server, asker: Asker, invite: Invite) -> Invited:
+    return Invited(invitation=server.store.invite(invite, asker.name))
 
 
 @router.delete("/members/{name}", openapi_extra=admits("administrator"))

@@ -8,7 +8,7 @@ from fastapi import APIRouter, HTTPException, Response
 from potluck.core.errors import InputError
 from potluck.network import transfer
 from potluck.network.coordinator import results
-from potluck.network.coordinator.access import Access
+from potluck.network.coordinator.access import Access, visible
 from potluck.network.coordinator.gate import Asker, GatedRoute, admits
 from potluck.network.coordinator.routes.context import Download, Server, VisibleRun, find_run
 from potluck.network.coordinator.status import run_status
@@ -21,6 +21,7 @@ from potluck.network.protocol import (
     Dataset,
     Digest,
     Member,
+    Name,
     Offer,
     RunState,
     RunStatus,
@@ -41,7 +42,7 @@ def list_datasets(server: Server) -> list[Offer]:
     return server.store.datasets.available()
 
 
-@router.put("/datasets", openapi_extra=admits("owner", body_bytes=4 * 2**20))
+@router.post("/datasets", openapi_extra=admits("owner", body_bytes=4 * 2**20))
 def publish_dataset(server: Server, asker: Asker, dataset: Dataset) -> None:
     """Describe one of the caller's own datasets, or change who may use it."""
     store = server.store
@@ -51,20 +52,19 @@ def publish_dataset(server: Server, asker: Asker, dataset: Dataset) -> None:
     store.datasets.publish(offer)
     for run in store.runs.unfinished():
         order = run.order
-        suits = order.dataset_at(asker.name) == offer.name and offer.grants(
-            "train", order.submitter
-        )
-        if suits and order.asks(asker.name) and asker.name not in store.runs.stands(run.id):
+        is_wanted = order.asks(asker.name) and order.dataset_at(asker.name) == offer.name
+        is_new = asker.name not in store.runs.stands(run.id)
+        if is_wanted and is_new and offer.grants("train", order.submitter):
             store.runs.ask_late(run.id, [asker.name], asker.name)
     server.nudge()
 
 
-@router.delete("/datasets", openapi_extra=admits("owner"))
-def withdraw_dataset(server: Server, asker: Asker, name: str) -> bool:
-    """Take back one of the caller's own datasets, and every right to it. False if it has none."""
-    found = server.store.datasets.withdraw(asker.name, name)
+@router.delete("/datasets/{name}", openapi_extra=admits("owner"))
+def withdraw_dataset(server: Server, asker: Asker, name: Name) -> None:
+    """Take back one of the caller's own datasets, and every right to it."""
+    if not server.store.datasets.withdraw(asker.name, name):
+        raise HTTPException(404, f"{asker.name} has no dataset {name!r:.80}.")
     server.nudge()
-    return found
 
 
 @router.post("/runs", openapi_extra=admits(*ROLES, body_bytes=8 * 2**20))
@@ -94,8 +94,8 @@ def submit(server: Server, asker: Asker, signed: SignedOrder) -> RunStatus:
 
 @router.get("/runs", openapi_extra=admits(*ROLES))
 def list_runs(server: Server, asker: Asker) -> list[RunStatus]:
-    accesses = (Access(server.store, run, asker) for run in server.store.runs.all())
-    return [run_status(server, access) for access in accesses if access.sees]
+    store = server.store
+    return [run_status(server, access) for access in visible(store, asker, store.runs.all())]
 
 
 @router.get("/runs/{run}", openapi_extra=admits(*ROLES))
@@ -144,7 +144,7 @@ def list_files(server: Server, access: VisibleRun) -> dict[str, Blob]:
     """Those files of an ended run's folder that the caller has a right to."""
     listing = {}
     for name, path in pullable_files(server, access).items():
-        if results.is_model(name):
+        if name not in results.REWRITTEN:
             listing[name] = transfer.describe(path)
         else:
             content = results.rewrite(access, name, path)
@@ -158,7 +158,7 @@ def download(server: Server, access: VisibleRun, name: str) -> Response:
     if path is None:
         raise HTTPException(404, f"The run has no such file that {access.member.name} may have.")
     record_download(server, access, name)
-    if results.is_model(name):
+    if name not in results.REWRITTEN:
         return Download(path, media_type="application/octet-stream")
     return Response(results.rewrite(access, name, path), media_type="application/octet-stream")
 

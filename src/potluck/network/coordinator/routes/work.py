@@ -80,11 +80,11 @@ def progress(server: Server, asker: Asker, job: Digest, question: Question) -> A
     server.exchange.saw(asker.name)
     slot = server.exchange.slot(asker.name, job)
     if not server.store.runs.approves(asker.name, slot.job.run if slot else question.run):
-        return Advice(order="drop", time=time.time())
+        return Advice(action="drop", time=time.time())
     if slot and slot.epoch:
         return slot.epoch.hear(asker, job, question.report)
     is_wanted = slot is not None or _may_be_offered_again(server, question)
-    return Advice(order="go on" if is_wanted else "drop", time=time.time())
+    return Advice(action="go on" if is_wanted else "drop", time=time.time())
 
 
 def _may_be_offered_again(server: Server, question: Question) -> bool:
