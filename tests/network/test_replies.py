@@ -8,7 +8,7 @@ import pytest
 import torch
 from support.byhand import HandSite, label
 from support.federation import until
-from support.runs import model_bytes, records
+from support.runs import model_bytes, records, summary
 
 from potluck.core import messages
 from potluck.core.weights import Weights
@@ -111,6 +111,34 @@ def test_absurd_counts_of_rows_are_refused(fed):
     for rows in (10**10, -1, 1.5, "many", None):
         counts = good["fields"]["counts"] | {"train_rows": rows}
         assert "train_rows" in north.send(job, altered(good, fields={"counts": counts})).text
+
+
+def agree_by_hand(sites, step, **fields):
+    """The sites answer truly up to a step, and send these fields for it."""
+    for site in sites:
+        site.owner.desk.sync()
+    while True:
+        jobs = [until(site.job) for site in sites]
+        for site, job in zip(sites, jobs, strict=True):
+            changes = fields if job.step == step else {}
+            site.send(job, altered(site.answer(job), fields=changes)).raise_for_status()
+        if jobs[0].step == step:
+            return
+
+
+@pytest.mark.parametrize("names", [["north"], ["north", "west"]])
+def test_senseless_replies_before_training_leave_out_their_sites_alone(fed, names):
+    senseless = [HandSite(fed, name) for name in names]
+    fed.site("south")
+    run = fed.submit(rounds=1, federation={"quorum": 1})
+    agree_by_hand(senseless, "task.survey", header=5)
+    fed.wait(run)
+    assert list(summary(fed.pull(run))["sites"]) == ["south"]
+
+    run = fed.submit()
+    agree_by_hand(senseless, "task.survey", header=5)
+    detail = fed.wait(run, "failed").detail
+    assert ("'north' failed" in detail, "makes no sense" in detail) == (True, True)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,8 @@ import json
 import shutil
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 from potluck.aggregation.compression import sent_in_full
@@ -58,6 +59,8 @@ class Remote:
         """Why each site that missed its last call did."""
         self.trials: dict[str, Trial] = {}
         """By step."""
+        self.heard: dict[str, list[tuple[str, Inspected]]] = {}
+        """Until there is an agreement: each site's steps and replies."""
         self._last_missed: dict[str, int] = {}
         self._roster = roster
         self.journal = Journal(folder.parent / "journal")
@@ -73,7 +76,8 @@ class Remote:
 
     def adopt(self, agreed: Agreement | None) -> None:
         self._agreed = None if agreed is None else _publish(agreed, self._folder / "agreed")
-        self._agreed_apart = {}
+        self._agreed_apart, self.heard = {}, {}
+        disk.remove(self._folder / "heard")
 
     def adopt_apart(self, sites: list[str], agreed: Agreement) -> None:
         """Tell some sites only a part of what was agreed."""
@@ -95,18 +99,25 @@ class Remote:
             sites = [site for block in blocks for site in block]
             self.slots = {site: self._slot(call, reducers, shared, errand(site)) for site in sites}
             replies = self._collect(call)
-
-            def read(site: str) -> Answers:
-                return Answers(
-                    {site: replies[site].note}, messages.load(replies[site].path)["fields"]
-                )
-
+            if self._agreed is None:
+                replies = {site: self._hear(site, call, reply) for site, reply in replies.items()}
             for block in blocks:
                 if answered := [site for site in block if site in replies]:
-                    yield fold_block(reducers, answered, read)
+                    yield fold_block(reducers, answered, lambda site: replies[site].read(site))
         finally:
             self.slots = {}
             shutil.rmtree(self._calls, ignore_errors=True)  # a late upload may still be writing
+
+    def leave_out(self, sites: Collection[str], excuse: str) -> None:
+        self.sites = [site for site in self.sites if site not in sites]
+        self.excuses |= dict.fromkeys(sites, excuse)
+
+    def _hear(self, site: str, call: Call, reply: Inspected) -> Inspected:
+        """Keep a reply beyond its call."""
+        (folder := self._folder / "heard").mkdir(exist_ok=True)
+        kept = replace(reply, path=reply.path.replace(folder / reply.path.name))
+        self.heard.setdefault(site, []).append((call.step, kept))
+        return kept
 
     def _slot(
         self, call: Call, reducers: Mapping[str, Reducer], shared: tuple[Blob, Path], errand: Errand
@@ -152,14 +163,7 @@ class Remote:
 
     def _collect(self, call: Call) -> dict[str, Inspected]:
         roster, started = self._roster, time.monotonic()
-        needed = roster.settings.needed(len(self.slots))
-        # Under a quorum, a run does not wait for ever to measure a model or to count a latecomer.
-        if roster.settings.quorum and self._agreed and not call.step.startswith("strategy."):
-            needed = 0
-        if roster.settings.quorum and self._agreed and call.needed is not None:
-            needed = call.needed
-        if not self._agreed and self.journal.agreeing_sites():
-            needed = len(self.slots)  # sums without one of them would give its statistics away
+        needed = self._needed(call)
         with roster.waiting(), roster.exchange.offering(self.slots), roster.exchange.changed:
             while (replies := self._enough(call, needed, time.monotonic() - started)) is None:
                 roster.exchange.changed.wait(LOOK_SECONDS)
@@ -174,6 +178,18 @@ class Remote:
             self.sites = [site for site in self.sites if site in replies or site not in self.slots]
             raise Regroup  # all that is agreed must rest on one set of sites
         return replies
+
+    def _needed(self, call: Call) -> int:
+        """The fewest replies to go on with."""
+        settings, asked = self._roster.settings, len(self.slots)
+        if self._agreed is None:
+            # Once a secure sum has been made, one without a site would give its statistics away.
+            return asked if self.journal.agreeing_sites() else settings.needed(asked)
+        if settings.quorum and call.needed is not None:
+            return call.needed
+        if settings.quorum and not call.step.startswith("strategy."):
+            return 0  # a run does not wait for ever to measure a model or to count a latecomer
+        return settings.needed(asked)
 
     def _enough(self, call: Call, needed: int, seconds: float) -> dict[str, Inspected] | None:
         """The replies to go on with, or None to wait."""

@@ -16,7 +16,7 @@ from potluck.core import messages
 from potluck.core.messages import Message
 from potluck.core.steps import Reducer
 from potluck.core.weights import Weights
-from potluck.engine.calls import Note
+from potluck.engine.calls import Answers, Note
 from potluck.engine.privacy.ledger import StoredSpend
 from potluck.engine.rounds.plan import Plan
 from potluck.network.protocol import Digest, Short, Wire
@@ -85,6 +85,9 @@ class Inspected:
     fingerprint: str
     forms: dict[Place, object]
     """What stands at each place of the fields that are summed."""
+
+    def read(self, site: str) -> Answers:
+        return Answers({site: self.note}, messages.load(self.path)["fields"])
 
 
 @dataclass(frozen=True)

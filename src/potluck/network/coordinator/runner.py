@@ -10,10 +10,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import partial
 
 from potluck.core import disk
 from potluck.core.errors import InputError, PotluckError, RunError
 from potluck.core.formats import FORMAT, read_stored
+from potluck.engine.calls import Backend
 from potluck.engine.evaluation.unseen import unseen_names
 from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.results.checkpoints import Record
@@ -27,6 +29,7 @@ from potluck.engine.rounds.planning import make_plan
 from potluck.engine.sites.data import Census
 from potluck.network.coordinator.access import Access
 from potluck.network.coordinator.backend import Regroup, Remote
+from potluck.network.coordinator.blame import to_blame
 from potluck.network.coordinator.exchange import Exchange
 from potluck.network.coordinator.inspection import measuring_trial
 from potluck.network.coordinator.members import COORDINATOR
@@ -43,8 +46,10 @@ from potluck.tracking.outlets import Outlets
 log = logging.getLogger(__name__)
 
 CANNOT_WRITE = "The coordinator cannot write to its store. Is its disk full?"
+SENSELESS = "Its reply was refused: what it says of its data makes no sense."
 PAUSE_SECONDS = 3
 LATECOMER_RETRY_SECONDS = 60
+_ENDINGS = {"done": "Run {run} is done.", "failed": "Run {run} has failed. {why}"}
 _PLAN_KEYS = ("counts", "agreed", "unseen", "fingerprints")
 
 
@@ -81,7 +86,7 @@ class Runner(threading.Thread):
                 if ending and self._store.runs.move(
                     self._id, ending[0], COORDINATOR, ("running",), ending[1]
                 ):
-                    log.info("Run %s has ended as %s. %s", self._id, *ending)
+                    log.info("%s", _ENDINGS[ending[0]].format(run=self._id, why=ending[1]))
                 break
             except (_NoRoom, sqlite3.OperationalError) as error:
                 if not self.paused:
@@ -149,16 +154,34 @@ class Runner(threading.Thread):
             stored = read_stored(self._folder / "plan.json", *_PLAN_KEYS)
             self.backend.fingerprints |= stored["fingerprints"]
             return Plan(recipe, stored["counts"], stored["agreed"], stored["unseen"])
-        self.backend.adopt(None)
         settings = self._roster.settings
         asked = self._store.runs.stands(self._id)
         self.backend.sites = list(self._roster.approving if settings.quorum else asked)
         self.backend.sites = self.backend.journal.agreeing_sites() or self.backend.sites
         if len(self.backend.sites) < (settings.quorum or 0):
             raise RunError("Sites withdrew as it began, and too few are left for its quorum.")
+        return self._keep(self._agree(recipe, partial(make_plan, recipe, awaited=asked)))
+
+    def _agree(self, recipe: Recipe, agree: Callable[[Backend], Plan]) -> Plan:
+        """Anew each time that a site is left out."""
         while True:
-            with suppress(Regroup):
-                return self._keep(make_plan(recipe, self.backend, awaited=asked))
+            self.backend.adopt(None)
+            try:
+                return agree(self.backend)
+            except Regroup:
+                continue
+            except (PotluckError, OSError, sqlite3.Error):
+                raise
+            except Exception as error:
+                # Masked replies cannot be told apart.
+                blamed = [] if recipe.aggregation.secure else to_blame(agree, self.backend.heard)
+                if not blamed:
+                    raise
+                log.warning("Run %s cannot use what %s sent: %r", self._id, blamed, error)
+            needed = self._roster.settings.needed(len(self.backend.sites))
+            self.backend.leave_out(blamed, SENSELESS)
+            if len(self.backend.sites) < needed:
+                raise RunError(f"Site {blamed[0]!r} failed in round 0. {SENSELESS}")
 
     def _admit(self, plan: Plan) -> Plan:
         counts, latecomers = {}, self._latecomers()
