@@ -134,6 +134,9 @@ def test_a_fault_in_a_users_code_fails_its_run_and_nothing_else(fed, caplog, fau
         detail = fed.wait(run, "failed").detail
         assert place in detail
         assert "private" not in detail
+        pulled = fed.pull(run)
+        assert summary(pulled)["error"] == detail
+        assert str(fed.store.path) not in (pulled / "report.html").read_text()
     assert "in update" in caplog.text
     fed.wait(fed.submit(rounds=1))
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import logging
 import re
 import sqlite3
@@ -13,6 +14,7 @@ import httpx
 import pytest
 from support.browsing import Visitor, link, words
 from support.byhand import HandSite
+from support.runs import summary
 
 from potluck.network.coordinator import pace, passes
 from potluck.network.coordinator.dashboard import downloads, figures
@@ -211,11 +213,33 @@ def test_a_private_runs_page_does_not_show_the_epsilon_of_its_start_as_spent(fed
     assert re.search(r"ε spent (4\.9|5 )", sam.read(f"/runs/{run}"))
 
 
+def test_a_secure_runs_pages_show_sums_and_withhold_them_with_one_sites_metrics(fed):
+    fed.site("north")
+    south = fed.site("south")
+    fed.wait(run := fed.submit(rounds=1, aggregation={"secure": True}))
+    sam, path = Visitor(fed, "sam"), f"/runs/{run}"
+    for shown in (sam.read(path), words(sam.post(f"{path}/report"))):
+        assert "saw only sums" in shown and "These are accuracy" in shown
+    south.allow("sam", None, ("train", "download"), True, None)
+    for shown in (sam.read(path), words(sam.post(f"{path}/report"))):
+        assert "south did not share" in shown and "accuracy" not in shown
+
+
+def test_what_a_summary_says_of_pooled_metrics_is_withheld_whatever_its_key(fed):
+    fed.site("north", rights=("train", "download"))
+    fed.wait(run := fed.submit(rounds=1))
+    path = fed.store.run_folder(run) / "out" / "summary.json"
+    more = {"warnings": ["The spread is only 0.0042."], "added_later": 0.0042}
+    path.write_text(json.dumps(json.loads(path.read_text()) | more))
+    assert "0.0042." in Visitor(fed, "north").read(f"/runs/{run}")
+    assert "0.0042." not in Visitor(fed, "sam").read(f"/runs/{run}")
+    assert not more.keys() & summary(fed.pull(run)).keys()
+
+
 def test_a_thousand_sites_are_counted_and_can_be_found(fed):
     store, names = fed.store, [f"site-{n:04}" for n in range(1000)]
     fed.owner("north", standing=False)
     like_north = store.datasets.available()[0].model_dump()
-    store.database.rows("PRAGMA synchronous = OFF")
     for name in names:
         store.database.rows("INSERT INTO members VALUES (?, 'owner', ?, 0)", name, name)
         store.datasets.publish(Offer(**like_north | {"site": name}))

@@ -10,6 +10,12 @@ from potluck.core.errors import abbreviate
 from potluck.network.coordinator.access import Access
 
 _MODELS = ("model", "best", "hub")
+_WITHOUT_METRICS = {
+    *("format", "run", "status", "error", "rounds_done", "seed", "versions", "code"),
+    *("sites", "fingerprints", "split", "site_means", "personal", "trained_on_validation"),
+    *("privacy", "sent", "round_seconds", "bytes_up", "bytes_down"),
+}
+"""The keys of a summary that tell nothing of pooled metrics. Any other is withheld with those."""
 
 
 def refusal(access: Access) -> str | None:
@@ -54,10 +60,12 @@ def withholding_model(access: Access) -> list[str]:
 
 def _summary(access: Access, text: str) -> str:
     summary: dict[str, Any] = json.loads(text) | {"status": access.run.state}
+    summary.pop("error", None)  # an exception's own words, which may tell of this machine
+    if access.run.state == "failed":
+        summary["error"] = access.run.detail
     if withheld := access.withholding("metrics"):
+        summary = {key: value for key, value in summary.items() if key in _WITHOUT_METRICS}
         summary |= {"metrics": {}, "reports": {}, "best": None, "metrics_withheld_by": withheld}
-        for pooled in ("global", "groups", "unseen"):
-            summary.pop(pooled, None)
         summary["sites"] = {k: v for k, v in summary["sites"].items() if k not in withheld}
         for site in withheld:
             summary.get("privacy", {}).get("sites", {}).pop(site, None)

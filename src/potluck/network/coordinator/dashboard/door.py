@@ -55,6 +55,9 @@ class PageRoute(APIRoute):
                 response = _problem(request, 409, str(error))
             except sqlite3.OperationalError:
                 response = _problem(request, 507, CANNOT_WRITE)
+            except OSError as error:
+                problem = f"The coordinator cannot read its store: {error.strerror}."
+                response = _problem(request, 500, problem)
             response.headers.update(HEADERS)
             return response
 
