@@ -150,7 +150,9 @@ def test_progress_is_rebuilt_from_what_peers_log_to_wandb(federate, monkeypatch,
     def runs(project, filters):
         assert (project, filters["config.run"], filters["state"]) == (PROJECT, run, "running")
         garbled = listed(logged[0], [{"epoch": 99, "samples": "many"}])
-        return [*map(listed, logged), listed(logged[0]), garbled, SimpleNamespace()]
+        ahead = listed(logged[0], [logged[0].rows[-1] | {"epoch": 99, "client_mode": False}])
+        ahead.config = {"peer": "nobody"}
+        return [*map(listed, logged), listed(logged[0]), garbled, ahead, SimpleNamespace()]
 
     last = max(row["time"] for found in logged for row in found.rows)
     monkeypatch.setattr(wandbpeers, "time", SimpleNamespace(time=lambda: last))

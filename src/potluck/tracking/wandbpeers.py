@@ -7,9 +7,10 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from statistics import median_low, mode
 from typing import Any
 
-from potluck.core.progress import GlobalProgress, PeerProgress, global_progress
+from potluck.core.progress import EXPIRY_SECONDS, GlobalProgress, PeerProgress, global_progress
 from potluck.tracking.wandbruns import import_wandb, open_run
 
 log = logging.getLogger(__name__)
@@ -69,9 +70,23 @@ def read_progress(project: str, run: str) -> GlobalProgress | None:
             found += _records(peer)
         except Exception as error:
             log.warning("A run of %s cannot be read, and is left out: %s", project, error)
-    target = max(found, key=lambda entry: entry[0].time)[1] if found else None
-    records = [record for record, _ in found]
-    return global_progress(records, time.time(), target=target if type(target) is int else None)
+    return _add_up(found, time.time())
+
+
+def _add_up(found: list[tuple[PeerProgress, object]], now: float) -> GlobalProgress | None:
+    """Nothing in a project is signed, so the epoch and the target are what most peers say."""
+    fresh = [entry for entry in found if abs(now - entry[0].time) <= EXPIRY_SECONDS]
+    newest = {entry[0].peer: entry for entry in sorted(fresh, key=lambda entry: entry[0].time)}
+    if not newest:
+        return None
+    records = [record for record, _ in newest.values()]
+    epoch = median_low(record.epoch for record in records)
+    target = mode(
+        said if type(said) is int and 0 < said <= 10**15 else None
+        for record, said in newest.values()
+        if record.epoch == epoch
+    )
+    return global_progress(records, now, epoch=epoch, target=target)
 
 
 def _records(peer: Any) -> Iterator[tuple[PeerProgress, object]]:
