@@ -1,6 +1,7 @@
 """Scheduling, attendance, and the store."""
 
 import errno
+import os
 import signal
 import sqlite3
 import sys
@@ -10,7 +11,7 @@ import psutil
 import pytest
 from support.byhand import HandSite, order
 from support.clinics import patients, write_csv
-from support.deployment import Deployment
+from support.deployment import Forked
 from support.federation import PATIENCE_SECONDS, until
 from support.runs import model_bytes, records, summary
 
@@ -127,7 +128,7 @@ def test_a_full_disk_under_an_upload_or_at_a_site_is_waited_out(fed, monkeypatch
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prlimit")
 def test_a_full_disk_pauses_a_run_which_then_goes_on(tmp_path, clinics):
-    with Deployment(tmp_path) as deployment:
+    with Forked(tmp_path) as deployment:
         client = deployment.submitter()
         deployment.add_site("north", write_csv(tmp_path / "north.csv", patients("north")))
         settings = {"data": {"dataset": "data"}, "model": {"hidden": [600, 600]}}
@@ -152,7 +153,7 @@ def test_a_full_disk_pauses_a_run_which_then_goes_on(tmp_path, clinics):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs signals")
 def test_an_interrupt_ends_the_coordinator_quietly_while_a_site_waits(tmp_path):
-    with Deployment(tmp_path) as deployment, ThreadPoolExecutor() as pool:
+    with Forked(tmp_path) as deployment, ThreadPoolExecutor() as pool:
         connection = deployment.enrol("north").connect()
 
         def wait_for_work():
@@ -162,7 +163,7 @@ def test_an_interrupt_ends_the_coordinator_quietly_while_a_site_waits(tmp_path):
 
         waiting = pool.submit(wait_for_work)
         deployment.submitter()
-        deployment.processes["coordinator"].send_signal(signal.SIGINT)
+        os.kill(deployment.processes["coordinator"].pid, signal.SIGINT)
         assert isinstance(waiting.exception(), RunError)
         deployment.processes["coordinator"].wait(PATIENCE_SECONDS)
     said = (tmp_path / "coordinator.log").read_text()

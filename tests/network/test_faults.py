@@ -6,7 +6,7 @@ import time
 
 import pytest
 from support.clinics import SIZES
-from support.deployment import Cable, Deployment, wait_until
+from support.deployment import Cable, Forked, wait_until
 from support.runs import model_bytes, records, summary
 
 import potluck
@@ -18,7 +18,7 @@ KILLS = int(os.environ.get("POTLUCK_KILLS", 4))
 
 @pytest.fixture
 def federation(clinics, tmp_path):
-    with Cable() as cable, Deployment(tmp_path, cable.url) as deployment:
+    with Cable() as cable, Forked(tmp_path, cable.url) as deployment:
         cable.target = deployment.port
         for site in SIZES:
             deployment.add_site(site, clinics.with_name(f"{site}.csv"))

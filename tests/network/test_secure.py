@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 import torch
 from support.clinics import SIZES, patients
-from support.deployment import Deployment
+from support.deployment import Forked
 from support.federation import until
 from support.runs import model_bytes, records, summary, tensors
 
@@ -206,7 +206,7 @@ def test_a_site_masks_only_with_keys_that_its_owner_accepts(fed, cli):
 def test_real_processes_give_the_bits_of_the_simulation(clinics, tmp_path):
     settings = {"rounds": 2, "evaluate": {"rounds": [2]}, "strategy": {"name": "scaffold"}}
     files = {site: clinics.with_name(f"{site}.csv") for site in ("north", "west")}
-    with Deployment(tmp_path) as deployment:
+    with Forked(tmp_path) as deployment:
         for site, file in files.items():
             deployment.add_site(site, file)
         client = deployment.submitter()

@@ -1,13 +1,17 @@
 """A coordinator and sites as real processes, which can be killed and started again."""
 
 import contextlib
+import multiprocessing
+import os
 import socket
 import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import potluck
+from potluck.cli.main import main
 from potluck.network.coordinator.members import OPERATOR
 from potluck.network.coordinator.store import Store
 from potluck.network.home import Home
@@ -16,6 +20,12 @@ from potluck.network.protocol import RIGHTS, Invite
 from potluck.network.site.owner import Owner, read_datasets
 
 PATIENCE_SECONDS = 600
+_PRELOADED = [
+    "potluck.cli.main",
+    "potluck.network.coordinator.server",
+    "potluck.network.site.process",
+    "torch._dynamo",  # which an optimiser's first step imports
+]
 
 
 def wait_until(condition, pause=0.005):
@@ -93,6 +103,31 @@ class Deployment(contextlib.AbstractContextManager):
     def _launch(self, name, *arguments, launcher=(sys.executable,)):
         self._commands[name] = [*launcher, "-m", "potluck", *map(str, arguments)]
         self.start(name)
+
+
+class Forked(Deployment):
+    """Its processes are forks of one that has imported PyTorch, which spares each some seconds."""
+
+    def start(self, name):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
+        (log := self.folder / f"{name}.log").touch()
+        arguments = self._commands[name][2:], log, dict(os.environ)
+        process = context.Process(target=_command, args=arguments, daemon=True)
+        process.start()
+        self.processes[name] = SimpleNamespace(
+            pid=process.pid, kill=process.kill, wait=process.join, poll=lambda: process.exitcode
+        )
+
+
+def _command(arguments, log, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    with log.open("ab") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    sys.argv = arguments
+    main()
 
 
 class Cable(contextlib.AbstractContextManager):

@@ -24,10 +24,11 @@ USUAL = ("train", "download", "metrics")
 
 def until(condition):
     """What a function returns, once that is true."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    began = time.monotonic()
     while not (found := condition()):
-        assert time.monotonic() < deadline, "It never happened."
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < PATIENCE_SECONDS, "It never happened."
+        time.sleep(min(0.01 + waited / 20, 0.5))
     return found
 
 
@@ -116,6 +117,8 @@ class Federation:
 
     def wait(self, run, state="done"):
         """The run's status once it is in that state. It must not end in another."""
+        if state in ENDED:  # the store is cheaper to ask
+            until(lambda: self.store.runs.get(run).ended)
         until(lambda: self.status(run).state in (state, *ENDED))
         status = self.status(run)
         assert status.state == state, status
@@ -129,6 +132,7 @@ class Federation:
     def serve(self, **serving):
         self.service = Service(self.folder / "store", Serving(**serving))
         self.store = self.service.store
+        self.store.database.rows("PRAGMA synchronous = OFF")
         self._thread = threading.Thread(target=self.service.run, daemon=True)
         self._thread.start()
         until(self.service.scheduler.is_alive)

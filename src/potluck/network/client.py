@@ -1,6 +1,5 @@
 """Submit runs to a real federation, follow them, and fetch their results."""
 
-import json
 import logging
 import os
 import re
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote
 
 from potluck.core.errors import InputError, RunError, abbreviate, suggest
+from potluck.core.formats import read_stored
 from potluck.network import transfer
 from potluck.network.basemodels import point_at_base
 from potluck.network.connection import Unreachable
@@ -187,7 +187,7 @@ def _write_report(out: Path) -> None:
 
 
 def _tell_what_is_withheld(run: Path) -> None:
-    summary = json.loads((run / "summary.json").read_bytes())
+    summary = read_stored(run / "summary.json")
     for what in ("model", "metrics"):
         if members := summary.get(f"{what}_withheld_by"):
             log.warning("The run's %s: withheld by %s.", what, abbreviate(members))

@@ -88,13 +88,13 @@ def _doing(
     if verdict.state == "pending":
         return True, f"has not approved. {verdict.reason}".strip()
     if slot is None:
-        missed = runner.backend.excuses.get(site) if runner else None
-        return bool(missed), f"missed its last call: {missed}" if missed else "approved"
+        if runner and (missed := runner.backend.excuses.get(site)):
+            return True, f"missed its last call: {missed}"
+        return False, "waits for its next job" if runner else "approved"
     if slot.failure or slot.refusal:
         return True, f"failed. {slot.failure}" if slot.failure else f"{slot.refusal}"
     if slot.epoch and site in slot.epoch.refusals:
         return True, slot.epoch.refusals[site]
     activity = exchange.activity(site)  # as of its last heartbeat, which may be before this job
-    return True, f"working on round {slot.job.round}" + f": {activity}" * (
-        activity not in ("", "idle")
-    )
+    how = "" if activity in ("", "idle") else f": {activity}"
+    return True, f"working on round {slot.job.round}{how}"

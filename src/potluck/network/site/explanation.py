@@ -51,9 +51,9 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
             f"Other sites, which get the model in every round: {abbreviate(others) or 'none'}"
             + (", and any that join later." if order.open else "."),
             *passed_on(recipe, request.home.name),
-            f"You let these download the finished model: {_names(permissions.download)}.",
-            f"You let these see your metrics: {_names(permissions.metrics)}.",
-            f"You let these read your error logs, which can hold data: {_names(permissions.logs)}.",
+            f"May download the finished model: {_names(permissions.download)}.",
+            f"May see your metrics: {_names(permissions.metrics)}.",
+            f"May read your error logs, which can hold data: {_names(permissions.logs)}.",
         ],
     }
     if privacy := recipe.privacy:

@@ -36,7 +36,7 @@ from potluck.network.site.outbox import Kept, Outbox
 from potluck.network.site.participation import Participation
 from potluck.network.site.policy import Policy, read_policy
 from potluck.network.site.reporter import CHECKPOINT, Reporter
-from potluck.network.site.requests import Request, run_folder
+from potluck.network.site.requests import AWAITS_OWNER, Request, run_folder
 
 log = logging.getLogger(__name__)
 
@@ -120,8 +120,11 @@ class SiteProcess:
 
     def _review(self, assignments: list[Assignment]) -> None:
         for run, verdict in self._desk.review(assignments).items():
-            hint = " See `potluck site pending`." * (verdict.state == "pending")
-            self._say(run, f"Run {run} is {verdict.state}. {verdict.reason}{hint}")
+            if verdict.state == "pending":
+                why = "" if verdict.reason == AWAITS_OWNER else f"{verdict.reason} "
+                self._say(run, f"Run {run} waits for you. {why}See `potluck site pending`.")
+            else:
+                self._say(run, f"Run {run} is {verdict.state}. {verdict.reason}")
         for assignment in assignments:
             run, folder = assignment.run, run_folder(self._home, assignment.run)
             if assignment.state == "failed":  # it may be resumed, perhaps after a repair here

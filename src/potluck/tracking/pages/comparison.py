@@ -33,20 +33,28 @@ class Comparison:
         self._differing = [k for k in keys if len({str(v.get(k)) for v in self._values}) > 1]
         self._settings = dict(zip(self._names(), alike.values(), strict=True))
 
+    def figures(self) -> list[dict[str, Any]]:
+        """For each setting, its runs' names, and each metric's mean and standard deviation."""
+        return [
+            {
+                "name": name,
+                "runs": [run.name for run in runs],
+                "metrics": _over_seeds([run.summary["metrics"] for run in runs]),
+                "baselines": {kind: _over_seeds(own) for kind, own in _baselines(runs).items()},
+            }
+            for name, runs in self._settings.items()
+        ]
+
     def table(self) -> Table:
         scored = [run.summary["metrics"] for run in self._finished if run.summary["metrics"]]
         metrics = list(dict.fromkeys([*map(leading, scored), *(m for own in scored for m in own)]))
         rows = []
         for name, runs in self._settings.items():
             found = {name: [run.summary["metrics"] for run in runs]}
-            for kind in ("alone", "pooled"):
-                baselines = [run.summary.get("baselines", {}).get(kind) for run in runs]
-                found[f"{name}, {kind}"] = [scores for scores in baselines if scores]
-            rows += [
-                [label, str(len(scores)), *(_spread(metric, scores) for metric in metrics)]
-                for label, scores in found.items()
-                if scores
-            ]
+            found |= {f"{name}, {kind}": scores for kind, scores in _baselines(runs).items()}
+            for label, scores in found.items():
+                figures = _over_seeds(scores)
+                rows.append([label, str(len(scores)), *(_cell(m, figures) for m in metrics)])
         splits = " or ".join(sorted({run.summary.get("split") or "no" for run in self._finished}))
         title = f"Mean ± standard deviation over seeds, on {splits or 'no'} rows"
         return Table(title, ["setting", "runs", *metrics], rows)
@@ -139,13 +147,31 @@ def _setting(key: str, value: object) -> str:
     return str(value) if key == "strategy.name" else f"{key} = {value}"
 
 
-def _spread(metric: str, scores: Sequence[Mapping[str, float]]) -> str:
-    values = [own[metric] for own in scores if metric in own]
-    if len(values) < 2:
-        return number(metric, values[0] if values else None)
-    deviation = stdev(values)
+def _baselines(runs: Sequence[Results]) -> dict[str, list[Mapping[str, float]]]:
+    """By kind, of those runs that have them."""
+    each = [run.summary.get("baselines", {}) for run in runs]
+    found = {kind: [own[kind] for own in each if own.get(kind)] for kind in ("alone", "pooled")}
+    return {kind: scores for kind, scores in found.items() if scores}
+
+
+def _over_seeds(scores: Sequence[Mapping[str, float]]) -> dict[str, dict[str, float | None]]:
+    values = defaultdict(list)
+    for own in scores:
+        for metric, value in own.items():
+            values[metric].append(value)
+    return {
+        metric: {"mean": fmean(found), "std": stdev(found) if len(found) > 1 else None}
+        for metric, found in values.items()
+    }
+
+
+def _cell(metric: str, figures: Mapping[str, Mapping[str, float | None]]) -> str:
+    found = figures.get(metric, {})
+    mean, deviation = number(metric, found.get("mean")), found.get("std")
+    if deviation is None:
+        return mean
     size = f"{100 * deviation:.1f}" if metric.endswith("accuracy") else f"{deviation:.2g}"
-    return f"{number(metric, fmean(values))} ± {size}"
+    return f"{mean} ± {size}"
 
 
 def _mean_curve(runs: Sequence[Results], split: str, metric: str) -> Points:
