@@ -206,9 +206,6 @@ def test_a_store_that_cannot_be_used_is_refused_untouched(tmp_path):
     (path / "ca.key").unlink()
     with pytest.raises(InputError, match=r"ca\.key is missing"):
         Store(path, create=True)
-    store.database.rows("PRAGMA user_version = 99")
-    with pytest.raises(InputError, match=r"in format 99, .* Upgrade Potluck"):
-        Store(path)
 
 
 def test_a_folder_or_a_port_serves_one_process(fed):

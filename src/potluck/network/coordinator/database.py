@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from potluck.core.errors import InputError
+from potluck.core.formats import check_format
 
 MIGRATIONS = [
     (
@@ -50,9 +51,10 @@ class Database:
         try:
             self._db = sqlite3.connect(path, 30, isolation_level=None, check_same_thread=False)
             self._db.row_factory = sqlite3.Row
+            check_format(self._format(), path)  # before anything is changed
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = FULL")
-            self._migrate(path)
+            self._migrate()
         except sqlite3.DatabaseError as error:
             raise InputError(f"Cannot open {path}: {error}.") from error
 
@@ -77,15 +79,13 @@ class Database:
     def close(self) -> None:
         self._db.close()
 
-    def _migrate(self, path: Path) -> None:
+    def _format(self) -> int:
+        return int(self.rows("PRAGMA user_version")[0][0])
+
+    def _migrate(self) -> None:
         with self.transaction():
-            version = self.rows("PRAGMA user_version")[0][0]
-            if version > len(MIGRATIONS):
-                raise InputError(
-                    f"{path} is in format {version}, and this Potluck reads format "
-                    f"{len(MIGRATIONS)}. Upgrade Potluck."
-                )
-            for reached, statements in enumerate(MIGRATIONS[version:], version + 1):
+            found = self._format()
+            for reached, statements in enumerate(MIGRATIONS[found:], found + 1):
                 for statement in statements:
                     self._db.execute(statement)
                 self._db.execute(f"PRAGMA user_version = {reached}")
