@@ -3,7 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from potluck.tracking.models import MODELS, cells, leading, models_of, number, parts_of, verdict
+from potluck.tracking.scores import (
+    MODELS,
+    cells,
+    conclusion,
+    count,
+    leading,
+    leading_rows,
+    models_of,
+    parts_of,
+    unseen_sites,
+)
 from potluck.tracking.terminal import say, show_table
 
 MOST_SITES_SHOWN = 20
@@ -21,15 +31,10 @@ def show_outcome(summary: Mapping[str, Any]) -> None:
         _show_scores(part)
         if name and "baselines" in summary:
             say("")
-    _show_unseen({name: s["metrics"] for name, s in summary["sites"].items() if s.get("unseen")})
+    _show_unseen(leading_rows(unseen_sites(summary)))
 
 
-def _show_unseen(sites: Mapping[str, Mapping[str, float]]) -> None:
-    rows = [
-        [name, metric := leading(metrics), number(metric, metrics[metric])]
-        for name, metrics in sites.items()
-        if metrics
-    ]
+def _show_unseen(rows: list[list[str]]) -> None:
     if (hidden := len(rows) - MOST_SITES_SHOWN) > 0:
         rows = [*rows[:MOST_SITES_SHOWN], [f"and {hidden} more in summary.json"]]
     if rows:
@@ -43,7 +48,7 @@ def _show_scores(summary: Mapping[str, Any]) -> None:
     if summary["split"] == "validation":
         rows += flattered
     show_table(
-        f"After {summary['rounds_done']} rounds, on {rows}",
+        f"After {count(summary['rounds_done'], 'round')}, on {rows}",
         ["", *models],
         [
             [name + "*" * (name in summary["site_means"]), *cells(models, name)]
@@ -74,4 +79,4 @@ def _show_scores(summary: Mapping[str, Any]) -> None:
             ],
         )
     if "baselines" in summary:
-        say("\n".join(verdict(summary)))
+        say("\n".join(conclusion(summary)))

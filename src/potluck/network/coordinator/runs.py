@@ -1,4 +1,4 @@
-"""The store's datasets and runs, and each site's stand on each run."""
+"""The store's runs, and each site's stand on each run."""
 
 import time
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from potluck.core.errors import InputError
 from potluck.network.coordinator.audit import Audit
 from potluck.network.coordinator.database import Database
 from potluck.network.orders import Order, SignedOrder
-from potluck.network.protocol import ENDED, Assignment, Offer, RunState, Verdict
+from potluck.network.protocol import ENDED, Assignment, RunState, Verdict
 
 
 @dataclass(frozen=True)
@@ -40,49 +40,6 @@ class Stand:
     took_part: bool
     """Whether anything of the site's may be in the run's results."""
     log: str
-
-
-class Datasets:
-    def __init__(self, database: Database, audit: Audit) -> None:
-        self._database = database
-        self._audit = audit
-
-    def available(self) -> list[Offer]:
-        query = """SELECT offer FROM datasets JOIN members ON members.name = site
-            WHERE NOT revoked ORDER BY datasets.name, site"""
-        return [Offer.model_validate_json(row[0]) for row in self._database.rows(query)]
-
-    def asked_for(self, order: Order) -> dict[str, Offer]:
-        """By site, revoked ones included: their last word still binds what was trained on them."""
-        query = "SELECT site, offer FROM datasets WHERE name = ?"
-        return {
-            site: Offer.model_validate_json(offer)
-            for name in order.datasets
-            for site, offer in self._database.rows(query, name)
-            if order.dataset_at(site) == name
-        }
-
-    def names_at(self, site: str) -> set[str]:
-        return {
-            row[0] for row in self._database.rows("SELECT name FROM datasets WHERE site = ?", site)
-        }
-
-    def publish(self, offer: Offer) -> None:
-        values = offer.site, offer.name, offer.model_dump_json()
-        query = "SELECT 1 FROM datasets WHERE site = ? AND name = ? AND offer = ?"
-        with self._database.transaction():
-            if not self._database.row(query, *values):
-                self._database.rows("INSERT OR REPLACE INTO datasets VALUES (?, ?, ?)", *values)
-                rights = offer.permissions.model_dump()
-                self._audit.record(offer.site, "publish dataset", dataset=offer.name, **rights)
-
-    def withdraw(self, site: str, name: str) -> bool:
-        """Say whether there was such a dataset."""
-        query = "DELETE FROM datasets WHERE site = ? AND name = ? RETURNING 1"
-        with self._database.transaction():
-            if found := bool(self._database.rows(query, site, name)):
-                self._audit.record(site, "withdraw dataset", dataset=name)
-        return found
 
 
 class StoredRuns:

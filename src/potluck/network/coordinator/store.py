@@ -7,9 +7,10 @@ from potluck.core.errors import InputError
 from potluck.network.coordinator.audit import Audit
 from potluck.network.coordinator.certificates import Authority
 from potluck.network.coordinator.database import Database
+from potluck.network.coordinator.datasets import Datasets
 from potluck.network.coordinator.members import Members
 from potluck.network.coordinator.passes import Passes
-from potluck.network.coordinator.runs import Datasets, StoredRuns
+from potluck.network.coordinator.runs import StoredRuns
 from potluck.network.identity import Address, Invitation, make_private
 from potluck.network.protocol import Invite, Link
 

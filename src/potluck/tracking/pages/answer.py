@@ -3,23 +3,32 @@
 from collections.abc import Iterator
 
 from potluck.engine.evaluation.measuring import LOWER_IS_BETTER
-from potluck.tracking.models import (
+from potluck.tracking.pages import charts
+from potluck.tracking.pages.blocks import (
+    MOST_SITES_LISTED,
+    Block,
+    Table,
+    Text,
+    Tile,
+    Tiles,
+    site_table,
+)
+from potluck.tracking.pages.results import Results
+from potluck.tracking.scores import (
     MODELS,
     Scored,
     cells,
+    conclusion,
+    count,
     leading,
+    leading_rows,
     models_of,
     number,
     parts_of,
     site_gains,
-    verdict,
+    unseen_sites,
 )
-from potluck.tracking.pages import charts
-from potluck.tracking.pages.blocks import Block, Table, Text, Tile, Tiles
-from potluck.tracking.pages.results import Results
 
-MOST_SITES_LISTED = 25
-MOST_SITES_FOLDED = 2000
 _MEANINGS = {
     "alone": "the average site, with only its own rows",
     "global": "the shared model, before sites make it their own",
@@ -32,10 +41,6 @@ _ENDINGS = {
     "stopped": "The run was stopped after {}.",
     "running": "The run has done {} so far.",
 }
-
-
-def count(n: int, thing: str) -> str:
-    return f"{n:,} {thing}{'s' * (n != 1)}"
 
 
 def answer(results: Results) -> Iterator[Block]:
@@ -58,21 +63,14 @@ def answer(results: Results) -> Iterator[Block]:
         yield from _each_site(part)
     if not parts:
         yield from _without_metrics(results)
-    unseen = {name: site for name, site in summary["sites"].items() if site.get("unseen")}
-    rows = [
-        [name, metric := leading(site["metrics"]), number(metric, site["metrics"][metric])]
-        for name, site in unseen.items()
-        if site["metrics"]
-    ]
-    if rows:
-        title = "Unseen sites, which took part in no round"
-        yield Table(title, ["site", "metric", "value"], rows[:MOST_SITES_FOLDED], len(rows) > 25)
+    if rows := leading_rows(unseen_sites(summary)):
+        yield site_table("Unseen sites, which took part in no round", ["metric", "value"], rows)
 
 
 def _headline(part: Scored) -> Iterator[Block]:
     models, metric = models_of(part), leading(part["metrics"])
     if "baselines" in part:
-        yield Text(" ".join(verdict(part)), "lead")
+        yield Text(" ".join(conclusion(part)), "lead")
     yield Tiles(
         [
             Tile(name, number(metric, own.get(metric)), _MEANINGS[name], name == "federated")
@@ -100,15 +98,15 @@ def _each_site(part: Scored) -> Iterator[Block]:
     sites = {name: site for name, site in part["sites"].items() if metric in site["metrics"]}
     if len(sites) < 2:
         return
-    gains, many = site_gains(part, metric), len(sites) > MOST_SITES_LISTED
-    if many:
+    gains = site_gains(part, metric)
+    if len(sites) > MOST_SITES_LISTED:
         values = [site["metrics"][metric] for site in sites.values()]
         yield charts.histogram(f"Sites by their {metric}", values, metric)
         if gains:
             yield charts.histogram(
                 "Sites by gain over alone", [*gains.values()], f"gain in {metric}"
             )
-    found = {name: models_of(site) for name, site in list(sites.items())[:MOST_SITES_FOLDED]}
+    found = {name: models_of(site) for name, site in sites.items()}
     shown: dict[str, Scored] = {m: {} for m in MODELS if any(m in own for own in found.values())}
     rows = [
         [
@@ -120,8 +118,7 @@ def _each_site(part: Scored) -> Iterator[Block]:
         for name, models in found.items()
     ]
     title = f"Each site's {metric} on its own held-out rows"
-    title += f" (the first {len(rows):,})" * (len(rows) < len(sites))
-    yield Table(title, ["site", "rows", *shown, *["against alone"] * bool(gains)], rows, many)
+    yield site_table(title, ["rows", *shown, *["against alone"] * bool(gains)], rows)
 
 
 def _change(metric: str, gain: float | None) -> str:
@@ -140,11 +137,7 @@ def _without_metrics(results: Results) -> Iterator[Block]:
             yield Tiles(tiles)
             yield Text(f"As last measured, after round {round}, on the {split} rows.", "note")
             return
-    own = {name: site["metrics"] for name, site in results.summary["sites"].items()}
-    rows = [
-        [site, m := leading(found), number(m, found[m])] for site, found in own.items() if found
-    ]
-    if rows:
-        yield Table("Sites that share their metrics", ["site", "metric", "value"], rows[:2000])
+    if rows := leading_rows(results.summary["sites"]):
+        yield site_table("Sites that share their metrics", ["metric", "value"], rows)
     elif not results.summary.get("metrics_withheld_by"):
         yield Text("The model has not been measured on held-out rows.")

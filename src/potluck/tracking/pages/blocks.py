@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 from markupsafe import Markup
 
+MOST_SITES_LISTED = 25
+MOST_SITES_FOLDED = 2000
+
 
 class Block:
     @property
@@ -71,6 +74,16 @@ class Section:
     id: str
     title: str
     blocks: Sequence[Block] = field(default_factory=list)
+
+
+def site_table(
+    title: str, columns: Sequence[str], rows: Sequence[Sequence[str]], holds_words: bool = False
+) -> Table:
+    """Each row starts with a site's name. Many are folded away, and very many cut short."""
+    if len(rows) > MOST_SITES_FOLDED:
+        title, rows = f"{title} (the first {MOST_SITES_FOLDED:,})", rows[:MOST_SITES_FOLDED]
+    is_long = len(rows) > MOST_SITES_LISTED
+    return Table(title, ["site", *columns], rows, is_long, holds_words=holds_words)
 
 
 def heat_map(

@@ -7,14 +7,13 @@ from pathlib import Path
 from statistics import fmean, stdev
 from typing import Any
 
-from potluck.tracking.models import leading, number
 from potluck.tracking.pages import charts
-from potluck.tracking.pages.answer import count
 from potluck.tracking.pages.blocks import Block, Section, Table, Text
 from potluck.tracking.pages.curves import leading_curves
 from potluck.tracking.pages.rendering import standalone
 from potluck.tracking.pages.report import without_paths
 from potluck.tracking.pages.results import Points, Results
+from potluck.tracking.scores import count, leading, number
 
 _IMMATERIAL = {"seed", "device", "threads", "cohort_path", "data.root", "tracking"}
 _IMMATERIAL |= {f"hub.{key}" for key in ("repo", "run", "every", "peers")}

@@ -7,9 +7,18 @@ import numpy as np
 from rich.filesize import decimal
 
 from potluck.tracking.pages import charts
-from potluck.tracking.pages.answer import MOST_SITES_LISTED, count
-from potluck.tracking.pages.blocks import Block, Bullets, Table, Text, Tile, Tiles, heat_map
+from potluck.tracking.pages.blocks import (
+    MOST_SITES_LISTED,
+    Block,
+    Bullets,
+    Table,
+    Text,
+    Tile,
+    Tiles,
+    heat_map,
+)
 from potluck.tracking.pages.results import Results
+from potluck.tracking.scores import count
 
 MOST_ROUNDS_LISTED = 30
 MOST_PIXELS = 1000

@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from potluck.tracking.models import leading
 from potluck.tracking.pages import charts
 from potluck.tracking.pages.blocks import Block, Chart
 from potluck.tracking.pages.results import Points, Results
+from potluck.tracking.scores import leading
 
 _QUANTILES = {"median site": 0.5, "a tenth are above": 0.9, "a tenth are below": 0.1}
 

@@ -7,8 +7,14 @@ import numpy as np
 
 from potluck.core.errors import abbreviate
 from potluck.tracking.pages import charts
-from potluck.tracking.pages.answer import MOST_SITES_FOLDED, MOST_SITES_LISTED
-from potluck.tracking.pages.blocks import Block, Table, Text, heat_map
+from potluck.tracking.pages.blocks import (
+    MOST_SITES_LISTED,
+    Block,
+    Table,
+    Text,
+    heat_map,
+    site_table,
+)
 from potluck.tracking.pages.curves import by_site
 from potluck.tracking.pages.results import Results
 
@@ -47,8 +53,7 @@ def neighbours(results: Results) -> Iterator[Block]:
             yield heat_map(title, list(chosen), shares, ".0%")
         else:
             rows = [[s, ", ".join(p for p, _ in own.most_common(3))] for s, own in chosen.items()]
-            header = ["site", "most often with"]
-            yield Table("Neighbours", header, rows[:MOST_SITES_FOLDED], True, holds_words=True)
+            yield site_table("Neighbours", ["most often with"], rows, holds_words=True)
     if rounds := results.findings.get("clusters"):
         rows = [[str(n), abbreviate(sites)] for n, sites in enumerate(rounds[-1]["clusters"], 1)]
         yield Table("Clusters at the end of Assign", ["cluster", "sites"], rows, holds_words=True)
@@ -56,9 +61,9 @@ def neighbours(results: Results) -> Iterator[Block]:
 
 def contributions(results: Results) -> Iterator[Block]:
     if shares := results.findings.get("contributions"):
-        ranked = sorted(shares.items(), key=lambda item: -item[1])[:MOST_SITES_FOLDED]
+        ranked = sorted(shares.items(), key=lambda item: -item[1])
         rows = [[site, f"{share:.1%}"] for site, share in ranked]
-        yield Table("Each site's share", ["site", "share"], rows, len(rows) > MOST_SITES_LISTED)
+        yield site_table("Each site's share", ["share"], rows)
     if chart := by_site(results, "Contribution scores", "train", "contribution"):
         yield chart
     rows = [
@@ -67,8 +72,8 @@ def contributions(results: Results) -> Iterator[Block]:
         for reason, rounds in reasons.items()
     ]
     if rows:
-        title, header = "Sites whose updates stood out", ["site", "how", "in rounds"]
-        yield Table(title, header, rows[:MOST_SITES_FOLDED], len(rows) > 25, holds_words=True)
+        title = "Sites whose updates stood out"
+        yield site_table(title, ["how", "in rounds"], rows, holds_words=True)
 
 
 def _spans(rounds: list[int]) -> str:

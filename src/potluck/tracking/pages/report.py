@@ -14,6 +14,7 @@ from potluck.tracking.pages import answer, conduct, curves, findings
 from potluck.tracking.pages.blocks import Block, Code, Section
 from potluck.tracking.pages.rendering import standalone
 from potluck.tracking.pages.results import Results, readable
+from potluck.tracking.scores import count
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +42,8 @@ def describe(results: Results) -> str:
     recipe, summary = results.recipe, results.summary
     tasks = [group["task"] for group in recipe.get("groups", {}).values()] or [recipe["task"]]
     sizes = (
-        answer.count(len(summary["sites"]), "site"),
-        answer.count(summary["rounds_done"], "round"),
+        count(len(summary["sites"]), "site"),
+        count(summary["rounds_done"], "round"),
     )
     kinds = ", ".join(dict.fromkeys(task["kind"] for task in tasks))
     setting = "real federation" if "run" in summary else "simulation"

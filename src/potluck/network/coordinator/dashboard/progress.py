@@ -7,8 +7,8 @@ from potluck.core.progress import GlobalProgress
 from potluck.network.coordinator.dashboard.rendering import span
 from potluck.network.protocol import RunStatus, SiteStatus
 from potluck.tracking.pages import charts
-from potluck.tracking.pages.answer import MOST_SITES_LISTED, count
-from potluck.tracking.pages.blocks import Block, Code, Table, Tile, Tiles
+from potluck.tracking.pages.blocks import MOST_SITES_LISTED, Block, Code, Table, Tile, Tiles
+from potluck.tracking.scores import count
 
 
 def standing(status: RunStatus) -> Tiles:

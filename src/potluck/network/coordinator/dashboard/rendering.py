@@ -13,7 +13,7 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader
 from potluck.network.coordinator.dashboard.rules import like
 from potluck.network.coordinator.routes import members, runs
 from potluck.tracking.pages import rendering
-from potluck.tracking.pages.answer import count
+from potluck.tracking.scores import count
 
 _TABS: list[tuple[str, str, Callable[..., object]]] = [
     ("/", "Runs", runs.list_runs),

@@ -17,8 +17,7 @@ from potluck.network.coordinator.routes import members, runs
 from potluck.network.coordinator.routes.context import Server
 from potluck.network.protocol import Member
 from potluck.tracking.pages import charts
-from potluck.tracking.pages.answer import MOST_SITES_LISTED
-from potluck.tracking.pages.blocks import Block, Tile, Tiles
+from potluck.tracking.pages.blocks import MOST_SITES_LISTED, Block, Tile, Tiles
 
 _STATES = ("offline", "online", "hidden", "revoked")
 """In the order of the list."""

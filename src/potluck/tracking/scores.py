@@ -23,12 +23,29 @@ def leading(metrics: Mapping[str, float]) -> str:
     return next(name for name in (*_LEADING, *metrics) if name in metrics)
 
 
+def count(n: int, thing: str) -> str:
+    return f"{n:,} {thing}{'s' * (n != 1)}"
+
+
 def number(metric: str, value: float | None) -> str:
     if value is None:
         return "-"
     if metric.endswith("accuracy"):
         return f"{value:.1%}"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:#.4g}"
+
+
+def leading_rows(sites: Mapping[str, Scored]) -> list[list[str]]:
+    """Each measured site's name, its leading metric, and the value of that."""
+    return [
+        [name, metric := leading(site["metrics"]), number(metric, site["metrics"][metric])]
+        for name, site in sites.items()
+        if site["metrics"]
+    ]
+
+
+def unseen_sites(summary: Scored) -> dict[str, Scored]:
+    return {name: site for name, site in summary["sites"].items() if site.get("unseen")}
 
 
 def cells(models: Models, metric: str) -> list[str]:
@@ -54,7 +71,7 @@ def parts_of(summary: Scored) -> dict[str, Scored]:
     return {name: part for name, part in parts.items() if part["metrics"]}
 
 
-def verdict(part: Scored) -> list[str]:
+def conclusion(part: Scored) -> list[str]:
     """Whether federating helped, for a part with baselines."""
     models, metric = models_of(part), leading(part["metrics"])
     alone, *_, federated, pooled = cells(models, metric)

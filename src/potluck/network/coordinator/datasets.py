@@ -1,0 +1,49 @@
+"""What the store knows of sites' datasets: their descriptions, and who has which right."""
+
+from potluck.network.coordinator.audit import Audit
+from potluck.network.coordinator.database import Database
+from potluck.network.orders import Order
+from potluck.network.protocol import Offer
+
+
+class Datasets:
+    def __init__(self, database: Database, audit: Audit) -> None:
+        self._database = database
+        self._audit = audit
+
+    def available(self) -> list[Offer]:
+        query = """SELECT offer FROM datasets JOIN members ON members.name = site
+            WHERE NOT revoked ORDER BY datasets.name, site"""
+        return [Offer.model_validate_json(row[0]) for row in self._database.rows(query)]
+
+    def asked_for(self, order: Order) -> dict[str, Offer]:
+        """By site, revoked ones included: their last word still binds what was trained on them."""
+        query = "SELECT site, offer FROM datasets WHERE name = ?"
+        return {
+            site: Offer.model_validate_json(offer)
+            for name in order.datasets
+            for site, offer in self._database.rows(query, name)
+            if order.dataset_at(site) == name
+        }
+
+    def names_at(self, site: str) -> set[str]:
+        return {
+            row[0] for row in self._database.rows("SELECT name FROM datasets WHERE site = ?", site)
+        }
+
+    def publish(self, offer: Offer) -> None:
+        values = offer.site, offer.name, offer.model_dump_json()
+        query = "SELECT 1 FROM datasets WHERE site = ? AND name = ? AND offer = ?"
+        with self._database.transaction():
+            if not self._database.row(query, *values):
+                self._database.rows("INSERT OR REPLACE INTO datasets VALUES (?, ?, ?)", *values)
+                rights = offer.permissions.model_dump()
+                self._audit.record(offer.site, "publish dataset", dataset=offer.name, **rights)
+
+    def withdraw(self, site: str, name: str) -> bool:
+        """Say whether there was such a dataset."""
+        query = "DELETE FROM datasets WHERE site = ? AND name = ? RETURNING 1"
+        with self._database.transaction():
+            if found := bool(self._database.rows(query, site, name)):
+                self._audit.record(site, "withdraw dataset", dataset=name)
+        return found
