@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from support.federation import Federation
 
@@ -24,6 +26,7 @@ def _isolated(tmp_path_factory):
 def federate(tmp_path, monkeypatch):
     """Start a federation whose coordinator has the given settings."""
     monkeypatch.setattr(exchange, "OFFLINE_SECONDS", 10**6)  # however busy this machine is
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # no power is cut here
     started = []
 
     def start(**serving):
@@ -33,7 +36,7 @@ def federate(tmp_path, monkeypatch):
     yield start
     for federation in started:
         federation.dismiss()
-        federation.stop()
+        federation.service.stop()  # its server's thread ends by itself a moment later
 
 
 @pytest.fixture

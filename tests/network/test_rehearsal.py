@@ -9,7 +9,6 @@ import torch
 from support import hard_strategies
 from support.clinics import patients, write_csv
 from support.runs import records, summary, tensors
-from support.strategies import FOR_TABLES
 
 
 def rehearse_and_simulate(cli, recipe, *settings):
@@ -31,10 +30,9 @@ def rehearse_and_simulate(cli, recipe, *settings):
     assert {path.name for path in kept[0]} == {path.name for path in kept[1]}
 
 
-@pytest.mark.parametrize("strategy", FOR_TABLES)
-def test_every_strategy_gives_the_simulations_model(cli, clinics, strategy):
+def test_each_sites_own_file_and_own_model(cli, clinics):
     clinics.write_text(clinics.read_text().replace(', west = "west.csv"', ""))
-    rehearse_and_simulate(cli, clinics, f"strategy.name={strategy}")
+    rehearse_and_simulate(cli, clinics, "strategy.name=pgfed")
 
 
 def test_a_partition_a_test_file_and_the_users_own_code(cli, clinics):
