@@ -1,1 +1,1 @@
-"""The `potluck` command. Each command imports what it needs when it runs, so help is quick."""
+"""The `potluck` command. `commands` declares it; the modules beside that do the longer jobs."""

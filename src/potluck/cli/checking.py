@@ -1,10 +1,10 @@
 """`potluck check`."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from potluck.cli.output import print_json
 from potluck.core.errors import abbreviate
 from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.rounds.plan import Plan
@@ -38,7 +38,7 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
         }
         if groups:
             report["groups"] = {name: {"text": own.figures} for name, own in groups.items()}
-        print(json.dumps(report | ({"text": review.figures} if review else {}), indent=2))
+        print_json(report | ({"text": review.figures} if review else {}))
         return
     rows = [
         [

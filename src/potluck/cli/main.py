@@ -1,54 +1,108 @@
 """The entry point: the commands, and what errors look like."""
 
+import inspect
 import logging
 import sys
 import traceback
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated
+from itertools import groupby
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
-from potluck.cli import (
-    chatting,
+from potluck.cli import launching
+from potluck.cli.commands import (
+    consenting,
     coordinating,
-    dashboard,
-    demanding,
-    hub,
-    launching,
-    local,
+    membership,
     owning,
-    pinning,
-    reporting,
-    scores,
     submitting,
+    training,
+    using,
 )
 from potluck.core.errors import InputError, RunError
 
-app = typer.Typer(
-    help="Train one model on data that stays with its owners.",
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
+
+class _Headed(TyperGroup):
+    """Lists commands under headings. Typer does that only with Rich, which is slow to import."""
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        commands: Mapping[str, Any] = self.commands
+        width = max(map(len, commands))
+        for heading, names in groupby(commands, lambda name: commands[name].rich_help_panel):
+            with formatter.section(heading):
+                formatter.write_dl(
+                    [(name.ljust(width), _first_line(commands[name].help)) for name in names]
+                )
+
+
+def _first_line(text: str) -> str:
+    return inspect.cleandoc(text).splitlines()[0]
+
+
+def _group(about: str, sections: Mapping[str, Sequence[Callable[..., None]]]) -> typer.Typer:
+    group = typer.Typer(
+        cls=_Headed,
+        help=about,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for heading, commands in sections.items():
+        for command in commands:
+            group.command(rich_help_panel=heading)(command)
+    return group
+
+
+app = _group(
+    "Train one model on data that stays with its owners.",
+    {
+        "Train on one machine": [
+            training.demo,
+            training.examples,
+            training.init,
+            training.check,
+            training.run,
+        ],
+        "Use a run": [
+            using.predict,
+            using.chat,
+            using.export,
+            using.report,
+            using.scores,
+            using.hub,
+        ],
+        "Coordinate a real federation": [
+            coordinating.serve,
+            coordinating.invite,
+            coordinating.revoke,
+            coordinating.approve,
+            coordinating.audit,
+        ],
+        "Be a member": [membership.join, membership.whoami, membership.dashboard],
+        "Ask for a model": [
+            submitting.datasets,
+            submitting.submit,
+            submitting.status,
+            submitting.cancel,
+            submitting.resume,
+            submitting.pull,
+        ],
+    },
 )
-for command in (
-    *(local.demo, local.init, local.check, local.run, local.predict, chatting.chat, local.export),
-    *(coordinating.serve, coordinating.invite, coordinating.revoke),
-    *(coordinating.approve, coordinating.audit, owning.join, owning.whoami),
-    *(submitting.datasets, submitting.submit, submitting.status),
-    *(
-        submitting.cancel,
-        submitting.resume,
-        submitting.pull,
-        hub.hub,
-        reporting.report,
-        scores.scores,
-        dashboard.dashboard,
-    ),
-):
-    app.command()(command)
-for site_command in (demanding.demand, pinning.pin, pinning.unpin, pinning.pins):
-    owning.site.command()(site_command)
-app.add_typer(owning.site, name="site")
+_site = _group(
+    "Look after a site's data, and decide who may use it.",
+    {
+        "Offer data": [owning.add, owning.remove, owning.start],
+        "Set terms": [consenting.allow, consenting.demand],
+        "Decide on runs": [consenting.pending, consenting.approve, consenting.decline],
+        "Check others' keys": [consenting.pins, consenting.pin, consenting.unpin],
+        "See what came of it": [owning.sent, owning.export],
+    },
+)
+app.add_typer(_site, name="site", rich_help_panel="Own data")
 
 
 def _show_version(asked: bool) -> None:

@@ -1,14 +1,14 @@
 """The commands of whoever wants a model from a real federation."""
 
-import json
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from potluck.cli.local import Changes, RecipePath
-from potluck.cli.options import AsJson, HomePath, Run
+from potluck.cli.commands.options import AsJson, Changes, HomePath, RecipePath, RunId
+from potluck.cli.output import print_json
+from potluck.core.errors import abbreviate
 
 if TYPE_CHECKING:
     from potluck.network.client import Runs
@@ -21,14 +21,13 @@ Watch = Annotated[bool, Option("--watch", help="Follow the run until it ends.")]
 
 def datasets(as_json: AsJson = False, home: HomePath = None) -> None:
     """List the federation's datasets, and what you may do with each."""
-    from potluck.core.errors import abbreviate
     from potluck.network.protocol import RIGHTS
     from potluck.tracking.terminal import notify, say
 
     runs = _runs(home)
     offers = runs.offers()
     if as_json:
-        print(json.dumps([offer.model_dump() for offer in offers], indent=2))
+        print_json(offers)
         return
     if not offers:
         notify("No site has registered any data yet.")
@@ -47,26 +46,44 @@ def submit(
     changes: Changes = None,
     share_code: Annotated[
         list[str] | None,
-        Option(metavar="MEMBER", help="Who may read and run your code, besides the sites asked."),
+        Option(
+            metavar="MEMBER",
+            help="Who may read and run your code, besides the sites asked. Repeatable.",
+        ),
     ] = None,
     watch: Watch = False,
+    as_json: AsJson = False,
     home: HomePath = None,
 ) -> None:
-    """Ask the sites to run a recipe, and print the run's id."""
-    from potluck.engine.recipes.reading import load_recipe, parse_assignments
+    """Ask the sites to run a recipe, and print the run's id.
+
+    The result as JSON is the run's status: at once, or with --watch at its end.
+    """
+    from potluck.engine.recipefile import load_recipe, parse_assignments
     from potluck.tracking.terminal import notify
 
     runs = _runs(home)
     run = runs.submit(load_recipe(recipe, parse_assignments(changes or [])), share_code or [])
-    print(run, flush=True)
-    if watch:
-        _watch(runs, run)
+    if as_json:
+        notify(f"The run is {run}.")
     else:
-        notify(f"It starts once the owners approve. Follow it: potluck status {run} --watch")
+        print(run, flush=True)
+    if watch:
+        _watch(runs, run, as_json)
+        return
+    if as_json:
+        print_json(runs.status(run))
+    notify(f"It starts once the owners approve. Follow it: potluck status {run} --watch")
 
 
 def status(
-    run: Annotated[str | None, Argument(metavar="[RUN]", help="[default: all runs]")] = None,
+    run: Annotated[
+        str | None,
+        Argument(
+            metavar="[RUN]",
+            help="A run's id, or its start.  [default: all; with --watch, your latest]",
+        ),
+    ] = None,
     watch: Watch = False,
     as_json: AsJson = False,
     home: HomePath = None,
@@ -81,8 +98,7 @@ def status(
         return
     statuses = [runs.status(runs.find(run))] if run else runs.statuses()
     if as_json:
-        dumped = [status.model_dump() for status in statuses]
-        print(json.dumps(dumped[0] if run else dumped, indent=2))
+        print_json(statuses[0] if run else statuses)
     elif not statuses:
         notify("There is no run that you can see.")
     else:
@@ -90,13 +106,13 @@ def status(
             results.print(describe(status, logs=run is not None), soft_wrap=True)
 
 
-def cancel(run: Run, home: HomePath = None) -> None:
+def cancel(run: RunId, home: HomePath = None) -> None:
     """End a run. The rounds that it finished can still be pulled."""
     runs = _runs(home)
     print(f"Run {runs.cancel(runs.find(run)).id} is cancelled.")
 
 
-def resume(run: Run, home: HomePath = None) -> None:
+def resume(run: RunId, home: HomePath = None) -> None:
     """Take a failed run up again from its last round."""
     runs = _runs(home)
     print(f"Run {runs.resume(runs.find(run)).id} goes on.")
@@ -109,11 +125,11 @@ def pull(
     ] = None,
     base_model: Annotated[
         Path | None,
-        Option(metavar="FOLDER", help="Your copy of a private base model, for its adapter."),
+        Option(metavar="DIR", help="Your copy of a private base model, for its adapter."),
     ] = None,
     home: HomePath = None,
 ) -> None:
-    """Download an ended run's folder, as far as the data's owners allow."""
+    """Download an ended run's folder, as far as the owners allow."""
     from potluck.tracking.terminal import say
 
     runs = _runs(home)
@@ -129,7 +145,7 @@ def _watch(runs: "Runs", run: str, as_json: bool = False) -> None:
 
     last = follow(runs.watch(run))
     if as_json:
-        print(last.model_dump_json(indent=2))
+        print_json(last)
     if last.state == "done":
         notify(f"Download it: potluck pull {run}")
     else:

@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from potluck.cli.options import AsJson, Code, Models, Run, StorePath, Tethered, end_with_input
+from potluck.cli.commands.options import (
+    AsJson,
+    Code,
+    Models,
+    RunId,
+    StorePath,
+    Tethered,
+    end_with_input,
+)
+from potluck.cli.output import print_json
+from potluck.core.errors import InputError
 
 if TYPE_CHECKING:
     from potluck.network.administration import Administration
@@ -22,8 +32,13 @@ def serve(
     url: Annotated[
         str | None, Option(metavar="PUBLIC_URL", help="Where sites reach it. It is remembered.")
     ] = None,
-    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int | None, Option(help="[default: the URL's, the last one, or 8443]")] = None,
+    host: Annotated[str, Option(metavar="ADDRESS", help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[
+        int | None,
+        Option(
+            metavar="N", help="The port to listen on.  [default: the URL's, the last one, or 8443]"
+        ),
+    ] = None,
     cert: Annotated[Path | None, Option(metavar="FILE", help="Your own certificate.")] = None,
     key: Annotated[Path | None, Option(metavar="FILE", help="Its private key.")] = None,
     behind_proxy: Annotated[
@@ -34,17 +49,21 @@ def serve(
         list[str] | None,
         Option(
             metavar="URL|NAME=FILE",
-            help="For runs to use: hf://OWNER/NAME, wandb://ENTITY/PROJECT, or held-out rows.",
+            help="An address or file that runs may use: hf://OWNER/NAME, wandb://ENTITY/PROJECT, "
+            "or held-out rows. Repeatable.",
         ),
     ] = None,
-    max_runs: Annotated[int, Option(min=1, help="Runs at once. Others queue.")] = 4,
+    max_runs: Annotated[int, Option(metavar="N", min=1, help="Runs at once. Others queue.")] = 4,
     keep_days: Annotated[
-        float, Option(min=0, help="Days to keep an ended run's checkpoints.")
+        float, Option(metavar="NUMBER", min=0, help="Days to keep an ended run's checkpoints.")
     ] = 30,
     store: StorePath = None,
     tethered: Tethered = False,
 ) -> None:
-    """Run the coordinator. After a stop of any kind, the same command resumes every run."""
+    """Run the coordinator.
+
+    After a stop of any kind, the same command resumes every run.
+    """
     if tethered:
         end_with_input()
     from potluck.network.coordinator import server
@@ -68,12 +87,17 @@ def serve(
 
 def invite(
     name: Name,
-    role: Annotated[str, Option(help="owner (of data), submitter or administrator.")] = "owner",
-    hours: Annotated[float, Option(help="How long it can be used.")] = 72,
+    role: Annotated[
+        str, Option(metavar="NAME", help="owner (of data), submitter or administrator.")
+    ] = "owner",
+    hours: Annotated[float, Option(metavar="NUMBER", help="How long it can be used.")] = 72,
     store: StorePath = None,
     home: Remotely = None,
 ) -> None:
-    """Print an invitation that one member can use once. Send it privately."""
+    """Print an invitation that one member can use once.
+
+    Send it privately: whoever has it can join under that name.
+    """
     from potluck.network.protocol import Invite, validate
 
     print(_administration(store, home).invite(validate(Invite, name=name, role=role, hours=hours)))
@@ -87,9 +111,14 @@ def revoke(name: Name, store: StorePath = None, home: Remotely = None) -> None:
     say(f"{name} is revoked.")
 
 
-def approve(run: Run, code: Code = None, store: StorePath = None, home: Remotely = None) -> None:
-    """Show a run's own code, or let it run on the coordinator's machine."""
-    from potluck.core.errors import InputError
+def approve(
+    run: RunId,
+    code: Code = None,
+    as_json: AsJson = False,
+    store: StorePath = None,
+    home: Remotely = None,
+) -> None:
+    """Show a run's own code, or let it run at the coordinator."""
     from potluck.tracking.terminal import notify, say
 
     administration = _administration(store, home)
@@ -98,13 +127,19 @@ def approve(run: Run, code: Code = None, store: StorePath = None, home: Remotely
         raise InputError(f"Run {signed.id} carries no code. Only its sites' owners approve it.")
     if code:
         administration.approve_code(signed.id, code)
+    order, files = signed.order, signed.bundle.files
+    if as_json:
+        print_json(
+            {"id": signed.id, "submitter": order.submitter, "code": order.code, "files": files}
+        )
+    elif code:
         say(f"The code of run {signed.id} may run at the coordinator.")
-        return
-    for name, source in signed.bundle.files.items():
-        say(f"# {name}", "bold")
-        say(source)
-    notify(f"From {signed.order.submitter}. It can do anything that the coordinator's account can.")
-    notify(f"To allow that: potluck approve {signed.id} --code {signed.order.code}")
+    else:
+        for name, source in files.items():
+            say(f"# {name}", "bold")
+            say(source)
+        notify(f"From {order.submitter}. It can do anything that the coordinator's account can.")
+        notify(f"To allow that: potluck approve {signed.id} --code {order.code}")
 
 
 def audit(
@@ -121,12 +156,13 @@ def audit(
 
     entries = _administration(store, home).audit()
     if as_json:
-        print(json.dumps([entry.model_dump() for entry in entries], indent=2))
-    for entry in [] if as_json else entries:
-        detail = " ".join(
-            f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in entry.detail.items()
-        )
-        say(f"{entry.number:4} {entry.time} {entry.actor}: {entry.action} {detail}")
+        print_json(entries)
+    else:
+        for entry in entries:
+            detail = " ".join(
+                f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in entry.detail.items()
+            )
+            say(f"{entry.number:4} {entry.time} {entry.actor}: {entry.action} {detail}")
     verify(entries, expect)
     last = f" Note its last hash, for --expect: {entries[-1].hash}" if entries else ""
     notify(f"The chain of {len(entries)} entries is whole.{last}")

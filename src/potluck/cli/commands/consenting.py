@@ -1,0 +1,208 @@
+"""`potluck site`: an owner decides who may use the data, on what terms, and for which runs."""
+
+from typing import Annotated, get_args
+
+from typer import Argument, Option
+
+from potluck.cli.commands.options import AsJson, Code, HomePath, RunId, split_commas
+from potluck.cli.commands.owning import open_owner
+from potluck.cli.output import print_json
+from potluck.core.errors import InputError, suggest
+
+USUAL_RIGHTS = "train,download,metrics"
+
+Dataset = Annotated[
+    str | None, Option("--dataset", metavar="NAME", help="Which dataset, if there are several.")
+]
+Member = Annotated[str, Argument(metavar="MEMBER", help="Another site, or a submitter.")]
+
+
+def allow(
+    member: Annotated[
+        str, Argument(metavar="MEMBER", help="A member's name, or '*' for every member.")
+    ],
+    to: Annotated[
+        str,
+        Option(metavar="RIGHTS", help='Any of train, download, metrics and logs; or "nothing".'),
+    ] = USUAL_RIGHTS,
+    dataset: Dataset = None,
+    standing: Annotated[
+        bool, Option("--standing", help="Approve their runs in advance, unless they bring code.")
+    ] = False,
+    key: Annotated[
+        str | None, Option(metavar="FINGERPRINT", help="Pin their key, as they told it to you.")
+    ] = None,
+    home: HomePath = None,
+) -> None:
+    """Set a member's rights to a dataset, in place of earlier ones."""
+    from potluck.tracking.terminal import say
+
+    rights = [] if to == "nothing" else split_commas(to)
+    registered = open_owner(home).allow(member, dataset, rights, standing, key)
+    for right, names in [*registered.public.permissions, ("standing", registered.standing)]:
+        say(f"{registered.public.name}, {right}: {', '.join(names) or 'nobody else'}")
+
+
+def demand(
+    min_cohort: Annotated[
+        int | None, Option(metavar="N", help="The fewest sites in a round.")
+    ] = None,
+    secure: Annotated[bool, Option("--secure", help="Sums must be secure.")] = False,
+    epsilon: Annotated[
+        float | None, Option(metavar="NUMBER", help="The largest ε of one run.")
+    ] = None,
+    budget: Annotated[
+        float | None, Option(metavar="NUMBER", help="The total ε of all runs.")
+    ] = None,
+    delta: Annotated[
+        float | None, Option(metavar="NUMBER", help="The largest δ.  [default: 1e-5]")
+    ] = None,
+    unit: Annotated[
+        str | None, Option(metavar="record|site", help="What ε protects.  [default: record]")
+    ] = None,
+    min_count: Annotated[
+        int | None,
+        Option(metavar="N", help="The fewest rows behind a category's name or a metric."),
+    ] = None,
+    drop: Annotated[
+        list[str] | None,
+        Option(metavar="DEMAND", help="Stop demanding it, as in min-cohort. Repeatable."),
+    ] = None,
+    dataset: Dataset = None,
+    as_json: AsJson = False,
+    home: HomePath = None,
+) -> None:
+    """Demand protections of every run on a dataset.
+
+    Earlier demands stay. It then shows them all, and the privacy spent so far.
+    """
+    from potluck.engine.privacy.settings import Unit
+    from potluck.network.site.spending import describe_spending, open_ledger
+    from potluck.tracking.terminal import say
+
+    given = {
+        "min_cohort": min_cohort,
+        "secure": secure or None,
+        "epsilon": epsilon,
+        "budget": budget,
+        "delta": delta,
+        "unit": unit,
+        "min_count": min_count,
+    }
+    changes = {key: value for key, value in given.items() if value is not None}
+    keys = {key.replace("_", "-"): key for key in given}
+    for flag in drop or []:
+        if flag not in keys:
+            raise InputError(f"{flag!r} is no demand. {suggest(flag, keys)}")
+        if keys[flag] in changes:
+            raise InputError(f"Give --{flag} or --drop {flag}, not both.")
+    owner = open_owner(home)
+    registered = owner.demand(dataset, changes, [keys[flag] for flag in drop or []])
+    name, demands = registered.public.name, registered.demands
+    if as_json:
+        spent = {unit: open_ledger(owner.home, name, unit).total(name) for unit in get_args(Unit)}
+        print_json({"dataset": name, "demands": demands, "epsilon_spent": spent})
+        return
+    say(f"Demands of runs on {name}", "bold")
+    for line in [*(demands.describe() or ["None."]), *describe_spending(owner.home, name)]:
+        say(f"  {line}")
+
+
+def pending(as_json: AsJson = False, home: HomePath = None) -> None:
+    """Show the runs that wait for you, and what would leave the site."""
+    from potluck.network.site.explanation import explain
+    from potluck.network.site.policy import read_policy
+    from potluck.tracking.terminal import notify, say
+
+    owner = open_owner(home)
+    requests, policy = owner.pending(), read_policy(owner.home)
+    for request in requests:
+        if bundle := request.signed.bundle:
+            bundle.unpack(request.folder / "to-read")
+    if as_json:
+        print_json(
+            [
+                {
+                    "id": request.id,
+                    "submitter": request.signed.order.submitter,
+                    "dataset": request.dataset,
+                    "code": request.signed.order.code,
+                    "obstacle": request.obstacle(policy) or None,
+                    "explanation": explain(request, policy),
+                }
+                for request in requests
+            ]
+        )
+        return
+    for request in requests:
+        say(f"Run {request.id}", "bold underline")
+        for heading, lines in explain(request, policy).items():
+            say(heading, "bold")
+            for line in lines:
+                say(f"  {line}".replace("\n", " "))
+        if obstacle := request.obstacle(policy):
+            say(f"First: {obstacle}", "yellow")
+        code = f" --code {request.signed.bundle.digest}" if request.signed.bundle else ""
+        say(f"potluck site approve {request.id}{code}\npotluck site decline {request.id}\n")
+    if not requests:
+        notify("No run is waiting for you.")
+
+
+def approve(run: RunId, code: Code = None, home: HomePath = None) -> None:
+    """Let a run use your data."""
+    from potluck.tracking.terminal import notify, say
+
+    owner = open_owner(home)
+    say(f"Run {owner.approve(run, code).id} is approved.")
+    if not owner.is_running:
+        notify("The site is not running. Start it: potluck site start")
+
+
+def decline(run: RunId, home: HomePath = None) -> None:
+    """Refuse a run, or withdraw from one that you approved."""
+    from potluck.tracking.terminal import say
+
+    say(f"Run {open_owner(home).decline(run).id} is declined.")
+
+
+def pin(
+    member: Member,
+    fingerprint: Annotated[
+        str, Argument(metavar="FINGERPRINT", help="From their `potluck whoami`, as they told you.")
+    ],
+    home: HomePath = None,
+) -> None:
+    """Accept only this key for a member.
+
+    That holds for the runs that they submit, and for secure sums with them.
+    """
+    from potluck.tracking.terminal import say
+
+    say(f"The key of {member} is pinned: {open_owner(home).pin(member, fingerprint)}")
+
+
+def unpin(member: Member, home: HomePath = None) -> None:
+    """Forget a member's key."""
+    from potluck.tracking.terminal import say
+
+    open_owner(home).unpin(member)
+    say(f"The key of {member} is no longer pinned.")
+
+
+def pins(
+    require: Annotated[
+        bool | None,
+        Option("--require/--no-require", help="Join secure sums only with sites that you pinned."),
+    ] = None,
+    as_json: AsJson = False,
+    home: HomePath = None,
+) -> None:
+    """List the other members' keys, and which of them you have pinned."""
+    from potluck.network.site.pins import describe_pins
+    from potluck.tracking.terminal import say
+
+    owner = open_owner(home)
+    if require is not None:
+        owner.require_pins(require)
+    for line in describe_pins(owner):
+        say(line)

@@ -1,0 +1,75 @@
+"""The arguments that several commands take."""
+
+import os
+import threading
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+RecipePath = Annotated[Path, Argument(metavar="RECIPE", help="A recipe's TOML file.")]
+Changes = Annotated[
+    list[str] | None,
+    Option("--set", metavar="KEY=VALUE", help="Change a setting, as in local.lr=0.1. Repeatable."),
+]
+Reading = Annotated[
+    list[str] | None,
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="How to read the data, as in data.opener=open.py:load. Repeatable.",
+    ),
+]
+Columns = Annotated[
+    str | None,
+    Option("--columns", metavar="A,B,...", help="Column names, for files with no header."),
+]
+Merge = Annotated[
+    bool, Option("--merge", help="Fold a LoRA adapter into its base, to make a whole model.")
+]
+NewFolder = Annotated[Path, Argument(metavar="DIR", help="A new or empty folder.")]
+
+HomePath = Annotated[
+    Path | None,
+    Option(
+        "--home",
+        metavar="DIR",
+        help="Your key and settings.  [default: $POTLUCK_HOME, or ~/.potluck/site]",
+    ),
+]
+StorePath = Annotated[
+    Path | None,
+    Option(
+        "--store",
+        metavar="DIR",
+        help="The coordinator's folder.  [default: $POTLUCK_STORE, or ~/.potluck/coordinator]",
+    ),
+]
+RunId = Annotated[str, Argument(metavar="RUN", help="A run's id, or its start.")]
+Code = Annotated[
+    str | None, Option("--code", metavar="DIGEST", help="Approve the run's own code, once read.")
+]
+Models = Annotated[
+    list[str] | None,
+    Option(
+        "--model",
+        metavar="NAME[=DIR]",
+        help="A base model that runs may use: from a folder, or from the Hub. Repeatable.",
+    ),
+]
+Tethered = Annotated[bool, Option("--until-input-ends", hidden=True)]
+"""For a rehearsal's processes, which must not outlive it."""
+
+
+def split_commas(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",")]
+
+
+def end_with_input() -> None:
+    def wait() -> None:
+        while os.read(0, 1024):
+            pass
+        os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()

@@ -1,0 +1,170 @@
+"""From data to a model, on one machine."""
+
+import gc
+import sys
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from potluck.cli.commands.options import AsJson, Changes, Columns, RecipePath, split_commas
+from potluck.cli.output import print_json
+from potluck.core.errors import InputError
+
+_DEMO = Path(__file__).parents[1] / "demo" / "digits.toml"
+
+
+def demo(
+    out: Annotated[Path | None, Option(metavar="DIR", help="Keep the run in this folder.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a whole federation on built-in data, offline.
+
+    Ten sites hold handwritten digits, unevenly divided. It compares training alone, together, and
+    on all data pooled.
+    """
+    from potluck.tracking.terminal import notify
+
+    notify("Ten sites hold 1,797 handwritten digits between them, each mostly of a few kinds.")
+    with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
+        summary = _simulate(_DEMO, out or Path(scratch), [], baselines=True, report=bool(out))
+    _show(summary, as_json)
+    notify("\nNow with your own files: potluck init a.csv b.csv --label COLUMN")
+
+
+def examples(
+    out: Annotated[Path, Option(metavar="DIR", help="A new or empty folder.")] = Path("examples"),
+) -> None:
+    """Copy the example recipes and scripts into a folder.
+
+    Each says at its top what it shows, where its data comes from, and how to run it.
+    """
+    from potluck.cli.examples import copy_examples
+    from potluck.tracking.terminal import say
+
+    for path, about in copy_examples(out).items():
+        say(f"{path}: {about}")
+
+
+def init(
+    files: Annotated[
+        list[str], Argument(metavar="FILE...", help="One for each site, or one to divide.")
+    ],
+    label: Annotated[
+        str | None, Option(metavar="COLUMN", help="The column to predict.  [default: a guess]")
+    ] = None,
+    columns: Columns = None,
+    out: Annotated[Path, Option(metavar="FILE", help="The recipe to write.")] = Path("recipe.toml"),
+    changes: Changes = None,
+) -> None:
+    """Look at data files, and write a commented recipe for them."""
+    from potluck.cli.drafting import write_recipe
+    from potluck.engine.recipefile import overlay, parse_assignments
+
+    given = parse_assignments(changes or [])
+    if label:
+        given = overlay(given, {"task": {"label": label}})
+    if columns:
+        given = overlay(given, {"data": {"columns": split_commas(columns)}})
+    write_recipe(files, given, out)
+
+
+def check(recipe: RecipePath, changes: Changes = None, as_json: AsJson = False) -> None:
+    """Read all of a recipe's data and report on it, without training."""
+    from potluck.cli.checking import check_recipe
+    from potluck.engine.recipefile import load_recipe, parse_assignments
+
+    check_recipe(load_recipe(recipe, parse_assignments(changes or [])), as_json)
+
+
+def run(
+    recipe: RecipePath,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The run's folder.  [default: runs/RECIPE]")
+    ] = None,
+    changes: Changes = None,
+    workers: Annotated[
+        int | None,
+        Option(metavar="N", help="Processes that train.  [default: one a core, for a big job]"),
+    ] = None,
+    baselines: Annotated[
+        bool, Option("--baselines", help="Also train each site alone, and all data pooled.")
+    ] = False,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help='Train on a Ray cluster: HOST:PORT, or "auto".')
+    ] = None,
+    rehearse: Annotated[
+        bool, Option("--rehearse", help="Use a real coordinator and site processes, on loopback.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Simulate a recipe. The same command again resumes it.
+
+    The result as JSON is what the run's summary.json holds.
+    """
+    from potluck.tracking.terminal import notify
+
+    if not rehearse:
+        out = out or Path("runs", recipe.stem)
+        summary = _simulate(
+            recipe, out, changes or [], workers=workers, baselines=baselines, ray=ray
+        )
+    elif workers is None and ray is None and not baselines:
+        out = out or Path("runs", f"{recipe.stem}-rehearsal")
+        summary = _rehearse(recipe, out, changes or [])
+    else:
+        raise InputError(
+            "--workers, --ray and --baselines are for simulations, not for --rehearse."
+        )
+    _show(summary, as_json)
+    notify(f"The model, its metrics and report.html are in {out}.")
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """PyTorch's import makes many objects that last. Searching them for garbage takes a second."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> Mapping[str, Any]:
+    with _importing():
+        from potluck.engine.recipefile import load_recipe, parse_assignments
+        from potluck.simulation.population import read_population
+        from potluck.simulation.simulate import simulate
+        from potluck.tracking.progress import progress_bar
+
+    recipe = load_recipe(path, parse_assignments(changes))
+    return simulate(recipe, read_population(recipe), out, progress=progress_bar, **options).values
+
+
+def _rehearse(path: Path, out: Path, changes: list[str]) -> Mapping[str, Any]:
+    with _importing():
+        from potluck.engine.recipefile import load_recipe, parse_assignments
+        from potluck.network.rehearsal import rehearse
+        from potluck.simulation.machine import Machines
+        from potluck.simulation.population import read_population
+        from potluck.simulation.simulate import prepare
+        from potluck.tracking.progress import progress_bar
+
+    recipe = load_recipe(path, parse_assignments(changes))
+    population = read_population(recipe)
+    # Wrong input shows here, before any process starts. Equal threads give equal bits.
+    threads = Machines(workers=1).share(*prepare(recipe, population, states=Path())).threads
+    return rehearse(recipe, population.sites, threads, out, progress_bar)
+
+
+def _show(summary: Mapping[str, Any], as_json: bool) -> None:
+    from potluck.tracking.outcome import show_outcome
+
+    (print_json if as_json else show_outcome)(summary)

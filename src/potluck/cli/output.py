@@ -1,0 +1,33 @@
+"""Results for other programs: JSON and CSV."""
+
+import csv
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import TextIO
+
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_NUMBER = re.compile(r"[+-]?\d+(\.\d*)?([eE][+-]?\d+)?")
+
+
+def print_json(value: object) -> None:
+    """In ASCII, which is safe on any terminal. A number that JSON lacks, such as NaN, is null."""
+    from pydantic_core import to_jsonable_python
+
+    plain = to_jsonable_python(value, inf_nan_mode="null", bytes_mode="base64")
+    print(json.dumps(plain, indent=2), flush=True)
+
+
+def write_csv(header: Sequence[str], rows: Iterable[Iterable[object]], file: TextIO) -> None:
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(map(_cell, header))
+    writer.writerows(map(_cell, row) for row in rows)
+
+
+def _cell(value: object) -> object:
+    """Text that a spreadsheet would run as a formula gets an apostrophe, which keeps it text."""
+    if isinstance(value, list):
+        value = "; ".join(map(str, value))
+    if isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value):
+        return f"'{value}"
+    return value
