@@ -61,11 +61,13 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(importlib.import_module(f"potluck.{home}"), name)
-    raise AttributeError(f"module 'potluck' has no attribute {name!r}")
+if not TYPE_CHECKING:  # a type checker would take it to mean that any name exists
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"potluck.{home}"), name)
+        raise AttributeError(f"module 'potluck' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -10,7 +10,7 @@ from support.saboteurs import Saboteurs
 
 import potluck
 from potluck.aggregation.credit import copies
-from potluck.cli.scores import scores
+from potluck.cli.commands.using import scores
 from potluck.engine.contributions import Contributions
 from potluck.engine.rounds.attendance import NoReplies
 from potluck.engine.sites.visit import Visit

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 
 from potluck.data.conversations import Message
-from potluck.engine.trained import TrainedModel
+from potluck.engine.results.models import TrainedModel
 from potluck.tracking.terminal import notices, notify, results, text
 
 RESET = "/new"

@@ -163,7 +163,7 @@ def datasets_given(
     """Read the datasets that a command's options name."""
     if not (data or validation or test or columns or assignments or description):
         return {}
-    from potluck.engine.recipefile import parse_reading
+    from potluck.engine.recipes.reading import parse_reading
     from potluck.network.site.owner import read_datasets
 
     reading = parse_reading(assignments or [])

@@ -59,7 +59,7 @@ def submit(
 
     The result as JSON is the run's status: at once, or with --watch at its end.
     """
-    from potluck.engine.recipefile import load_recipe, parse_assignments
+    from potluck.engine.recipes.reading import load_recipe, parse_assignments
     from potluck.tracking.terminal import notify
 
     runs = _runs(home)

@@ -62,7 +62,7 @@ def init(
 ) -> None:
     """Look at data files, and write a commented recipe for them."""
     from potluck.cli.drafting import write_recipe
-    from potluck.engine.recipefile import overlay, parse_assignments
+    from potluck.engine.recipes.reading import overlay, parse_assignments
 
     given = parse_assignments(changes or [])
     if label:
@@ -75,7 +75,7 @@ def init(
 def check(recipe: RecipePath, changes: Changes = None, as_json: AsJson = False) -> None:
     """Read all of a recipe's data and report on it, without training."""
     from potluck.cli.checking import check_recipe
-    from potluck.engine.recipefile import load_recipe, parse_assignments
+    from potluck.engine.recipes.reading import load_recipe, parse_assignments
 
     check_recipe(load_recipe(recipe, parse_assignments(changes or [])), as_json)
 
@@ -139,7 +139,7 @@ def _importing() -> Iterator[None]:
 
 def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> Mapping[str, Any]:
     with _importing():
-        from potluck.engine.recipefile import load_recipe, parse_assignments
+        from potluck.engine.recipes.reading import load_recipe, parse_assignments
         from potluck.simulation.population import read_population
         from potluck.simulation.simulate import simulate
         from potluck.tracking.progress import progress_bar
@@ -150,7 +150,7 @@ def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> Mapp
 
 def _rehearse(path: Path, out: Path, changes: list[str]) -> Mapping[str, Any]:
     with _importing():
-        from potluck.engine.recipefile import load_recipe, parse_assignments
+        from potluck.engine.recipes.reading import load_recipe, parse_assignments
         from potluck.network.rehearsal import rehearse
         from potluck.simulation.machine import Machines
         from potluck.simulation.population import read_population

@@ -37,8 +37,8 @@ def predict(
 ) -> None:
     """Predict for each row of a file."""
     from potluck.cli import predicting
-    from potluck.engine.recipefile import parse_reading
-    from potluck.engine.sitemodels import open_model
+    from potluck.engine.recipes.reading import parse_reading
+    from potluck.engine.results.site_models import open_model
     from potluck.tracking.terminal import notify
 
     if out and as_json:
@@ -69,7 +69,7 @@ def chat(
     Each line that you type, or pipe in, is a message. The line /new starts a new conversation.
     """
     from potluck.cli.chatting import converse
-    from potluck.engine.sitemodels import open_model
+    from potluck.engine.results.site_models import open_model
 
     converse(open_model(run, best, site), system)
 
@@ -78,7 +78,7 @@ def export(
     run: RunPath, folder: NewFolder, best: Best = False, site: OwnSite = None, merge: Merge = False
 ) -> None:
     """Copy a run's model, ready to use without Potluck."""
-    from potluck.engine.sitemodels import open_model
+    from potluck.engine.results.site_models import open_model
     from potluck.tracking.terminal import say
 
     open_model(run, best, site).export(folder, merge)
