@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from potluck.api.settings import as_tables
 from potluck.core.errors import RunError
 from potluck.engine.recipes.reading import recipe_from
 from potluck.network.client import Runs
@@ -26,15 +27,21 @@ class Client:
         share_code: Sequence[str] = (),
         **settings: Any,
     ) -> str:
-        """Ask the sites to run a recipe, with any `settings` laid over it. Returns the run's id."""
-        return self._runs.submit(recipe_from(recipe, settings), share_code)
+        """Ask the sites to run a recipe, with any `settings` laid over it. Returns the run's id.
+
+        `share_code` names who may read and run the recipe's own code, besides the sites asked.
+        """
+        return self._runs.submit(recipe_from(recipe, as_tables(settings)), share_code)
 
     def status(self, run: str) -> dict[str, Any]:
         """What `potluck status RUN --json` prints."""
         return self._runs.status(run).model_dump()
 
     def wait(self, run: str, timeout: float | None = None) -> dict[str, Any]:
-        """The status of the run once it is done. A run that ends otherwise is a RunError."""
+        """The status of the run once it is done. A run that ends otherwise is a `RunError`.
+
+        After `timeout` seconds it raises `TimeoutError`, and the run goes on.
+        """
         started = time.monotonic()
         for news in self._runs.watch(run):
             if isinstance(news, RunStatus) and news.state == "done":
@@ -46,6 +53,7 @@ class Client:
         raise TimeoutError(f"Run {run} has not ended within {timeout} s. It goes on.")
 
     def cancel(self, run: str) -> None:
+        """End a run. The rounds that it finished can still be pulled."""
         self._runs.cancel(run)
 
     def resume(self, run: str) -> None:
@@ -56,6 +64,7 @@ class Client:
         self,
         run: str,
         out: str | os.PathLike[str],
+        *,
         base_model: str | os.PathLike[str] | None = None,
     ) -> Path:
         """Download an ended run's folder, as far as the data's owners allow.

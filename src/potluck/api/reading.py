@@ -23,7 +23,10 @@ def predict(
     site: str | None = None,
     **settings: Any,
 ) -> pa.Table:
-    """One row of predictions for each row of a file, from the last model, the best, or a site's."""
+    """One row of predictions for each row of a file, from the last model, the best, or a site's.
+
+    `run` is a run's folder, or an exported model's. `settings` are as for `read_table`.
+    """
     from potluck.engine.results.site_models import open_model  # which imports PyTorch
 
     model = open_model(Path(run), best, site)

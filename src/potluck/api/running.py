@@ -11,10 +11,12 @@ from typing import Any
 from torch import nn
 
 from potluck.api.modules import Datasets, OwnModule, own_population
+from potluck.api.settings import as_tables
 from potluck.core.errors import InputError
 from potluck.engine.devices import borrowed_process
 from potluck.engine.recipes.parsing import parse_recipe
 from potluck.engine.recipes.reading import overlay, recipe_from
+from potluck.engine.results.folder import RunFolder
 from potluck.engine.results.site_models import open_model
 from potluck.engine.rounds.plan import Plan
 from potluck.engine.training.settings import OptimizerFactory
@@ -26,6 +28,8 @@ from potluck.tracking.progress import progress_bar
 
 @dataclass(frozen=True)
 class Result:
+    """What `run` returns."""
+
     summary: dict[str, Any] = field(repr=False)
     """What `summary.json` holds."""
     metrics: dict[str, float]
@@ -65,24 +69,25 @@ def run(
         workers: How many processes train. The default is one a core, if the job is big enough.
         baselines: Also train each site alone, and all data pooled.
         ray: The address of a Ray cluster to train on: "HOST:PORT", or "auto".
-        settings: Any of a recipe's, as `rounds=10` or `local={"lr": 0.1}`.
+        settings: Any of a recipe's, as `rounds=10` or `local={"lr": 0.1}`. `strategy` may also be
+            a name, or an instance of your own class.
     """
-    if isinstance(settings.get("strategy"), str):
-        settings["strategy"] = {"name": settings["strategy"]}
+    settings = as_tables(settings)
     if optimizer is not None:
         settings = overlay(settings, {"local": {"optimizer": optimizer}})
     with borrowed_process(), tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
+        folder = Path(scratch, "run") if out is None else Path(out)
         if isinstance(recipe, nn.Module):
             if taken := settings.keys() & {"task", "model"}:
                 raise InputError(f"Your module and its loss take the place of {min(taken)}.")
             parsed = parse_recipe(settings | {"task": OwnModule.of(recipe, loss)}, Path())
+            parsed = RunFolder(folder).keep_defaults(parsed)
             population = own_population(parsed, recipe, sites, test)
         else:
             if not (sites is None and test is None and loss is None):
                 raise InputError("sites, test and loss go with a module. A recipe names its own.")
-            parsed = recipe_from(recipe, settings)
+            parsed = RunFolder(folder).keep_defaults(recipe_from(recipe, settings))
             population = read_population(parsed)
-        folder = Path(scratch, "run") if out is None else Path(out)
         summary = simulate(
             parsed,
             population,

@@ -26,6 +26,17 @@ _LABEL_NAMES = ("label", "target", "class", "outcome", "diagnosis", "y")
 _SITE_NAMES = ("site", "hospital", "clinic", "centre", "center", "bank", "lab", "client")
 _TEST_NAME = re.compile(r"(^|[^a-z])(test|t10k)([^a-z]|$)", re.IGNORECASE)
 
+_SHOWN: dict[str, list[str]] = {
+    "seed": [],
+    "rounds": [],
+    "data": ["validation"],
+    "task": [],
+    "model": ["name"],
+    "local": ["optimizer", "lr", "batch_size", "epochs", "steps"],
+    "strategy": ["name"],
+    "evaluate": ["every"],
+}
+"""The settings that are written even where they have their defaults, with each table's keys."""
 _COMMENTS = {
     "seed": "all randomness derives from it",
     "rounds": "raise it later to continue a finished run",
@@ -50,19 +61,10 @@ def write_recipe(files: Sequence[str], given: Mapping[str, Any], out: Path) -> N
         raise InputError(f"{out} exists. Give another --out, or delete it.")
     tables = overlay(_guess(files, given, out.parent), given)
     filled = parse_recipe(tables, out.parent).tables()
-    shown = {
-        "seed": 0,
-        "rounds": 0,
-        "data": {"validation": 0},
-        "task": {},
-        "model": {"name": ""},
-        "local": dict.fromkeys(["optimizer", "lr", "batch_size", "epochs", "steps"]),
-        "strategy": {"name": ""},
-        "evaluate": {"every": 0},
-    }
+    text = _render(_filled_in(tables, filled))
     try:
         with out.open("x", encoding="utf-8") as file:
-            file.write(_render(_filled_in(shown, tables, filled)))
+            file.write(text)
     except OSError as error:
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
     say(out)
@@ -169,14 +171,13 @@ def _site_names(files: Sequence[str]) -> list[str]:
     return [f"site-{number}" for number in range(1, len(files) + 1)]
 
 
-def _filled_in(
-    shown: Mapping[str, Any], chosen: Mapping[str, Any], filled: Mapping[str, Any]
-) -> dict[str, Any]:
+def _filled_in(chosen: Mapping[str, Any], filled: Mapping[str, Any]) -> dict[str, Any]:
     """What was chosen, and the defaults that are worth showing."""
     tables = {}
-    for name in {**shown, **chosen}:
+    for name in {**_SHOWN, **chosen}:
         if isinstance(filled[name], dict):
-            defaults = {key: filled[name][key] for key in shown[name] if key in filled[name]}
+            shown = _SHOWN.get(name, [])
+            defaults = {key: filled[name][key] for key in shown if key in filled[name]}
             first = {"name": defaults["name"]} if "name" in defaults else {}
             tables[name] = first | chosen.get(name, {}) | defaults
         else:

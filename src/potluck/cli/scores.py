@@ -5,12 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from potluck.core.errors import InputError
+from potluck.core.formats import refuse_newer_run
 
 _METRICS = ("contribution", "gain", "similarity")
 
 
 def read_scores(run: Path) -> list[dict[str, Any]]:
     """A row for each round and site, in that order."""
+    refuse_newer_run(run)
     found = _read(run / "metrics.jsonl")
     if not found:
         raise InputError(f"{run} has no scores. They need [contributions] in the recipe.")

@@ -140,11 +140,12 @@ def _importing() -> Iterator[None]:
 def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> Mapping[str, Any]:
     with _importing():
         from potluck.engine.recipes.reading import load_recipe, parse_assignments
+        from potluck.engine.results.folder import RunFolder
         from potluck.simulation.population import read_population
         from potluck.simulation.simulate import simulate
         from potluck.tracking.progress import progress_bar
 
-    recipe = load_recipe(path, parse_assignments(changes))
+    recipe = RunFolder(out).keep_defaults(load_recipe(path, parse_assignments(changes)))
     return simulate(recipe, read_population(recipe), out, progress=progress_bar, **options).values
 
 
