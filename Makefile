@@ -3,7 +3,7 @@ PEERS ?= .peers
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test setup lint bench
+.PHONY: demo test setup lint docs package bench
 
 demo: .venv/core
 	$(BIN)/potluck demo
@@ -18,6 +18,14 @@ lint: .venv/all
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Writes docs/reference and the snapshots in tests/promises from the code.
+docs: .venv/all
+	PYTHONPATH=tests $(BIN)/python -m promises.generated
+
+# Builds the sdist and the wheel into dist/, and tries them as a user would.
+package:
+	PYTHON=$(PYTHON) .ci/package
 
 # Needs Linux and Fashion-MNIST: see docs/benchmarks.md. BENCH holds options of bench.py.
 bench: .venv/all $(PEERS)/pfl/installed $(PEERS)/flower/installed

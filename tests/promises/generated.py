@@ -1,0 +1,53 @@
+"""The files that are written from the code. `make docs` runs this."""
+
+import sys
+from pathlib import Path
+
+from promises import commands, names, recipes, routes
+
+_HERE = Path(__file__).parent
+_REFERENCE = _HERE.parents[1] / "docs" / "reference"
+
+SNAPSHOTS = {
+    _HERE / "snapshots" / "python.txt": names.promises,
+    _HERE / "snapshots" / "commands.txt": commands.promises,
+    _HERE / "snapshots" / "recipe.txt": recipes.promises,
+    _HERE / "snapshots" / "routes.txt": routes.promises,
+}
+PAGES = {
+    _REFERENCE / "python.md": names.reference,
+    _REFERENCE / "commands.md": commands.reference,
+    _REFERENCE / "recipe.md": recipes.reference,
+}
+
+
+def recorded(path):
+    return path.read_text("utf-8").splitlines() if path.exists() else []
+
+
+def broken(path, made):
+    """A message that lists the recorded promises which are no longer made, if there are any."""
+    lost = "".join(f"\n    {line}" for line in recorded(path) if line not in made)
+    return lost and (
+        f"This change breaks what a release has promised, in {path.name}:{lost}\n"
+        "Additions are fine, but a removal or a rename stops users' programs. Keep the old form "
+        "working beside the new. docs/compatibility.md says when a line may be deleted by hand."
+    )
+
+
+def write():
+    """Returns the messages on broken promises. Their snapshots are left as they were."""
+    for path, reference in PAGES.items():
+        path.write_text(reference(), "utf-8")
+    messages = []
+    for path, promises in SNAPSHOTS.items():
+        made = dict.fromkeys(promises())
+        if message := broken(path, made):
+            messages.append(message)
+        else:
+            path.write_text("".join(f"{line}\n" for line in made), "utf-8")
+    return messages
+
+
+if __name__ == "__main__":
+    sys.exit("\n\n".join(write()) or None)
