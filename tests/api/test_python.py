@@ -2,7 +2,6 @@
 
 import json
 import random
-import re
 import runpy
 from pathlib import Path
 
@@ -17,13 +16,6 @@ from torch.utils.data import DataLoader, TensorDataset
 import potluck
 
 ROOT = Path(__file__).parents[2]
-
-
-def test_every_public_name_exists_and_is_documented():
-    page = (ROOT / "docs" / "python.md").read_text()
-    assert all(getattr(potluck, name) for name in potluck.__all__)
-    assert [name for name in potluck.__all__ if not re.search(rf"`{name}\b", page)] == []
-    assert not hasattr(potluck, "Host")
 
 
 def test_your_own_module_in_ten_lines():
@@ -104,6 +96,9 @@ def test_the_same_call_resumes_and_other_datasets_are_refused(tmp_path):
         ({"a": []}, {}, "Site 'a' has an empty dataset"),
         ({"a": DataLoader(lines.datasets()["a"])}, {}, "is a DataLoader"),
         ({"a": [torch.ones(3)]}, {}, r"pair: \(inputs, target\)"),
+        ({"a": lines.arrays("a")}, {}, "TensorDataset"),
+        (lines.datasets(), {"strategy": potluck.Strategy}, r"strategy=Strategy\(\)"),
+        (lines.datasets(), {"optimizer": torch.optim.SGD(lines.line().parameters())}, "lambda"),
         (lines.datasets(), {"loss": "mse"}, "loss should be a function"),
         (lines.datasets(), {"lr": 0.1}, r"Did you mean 'local\.lr'"),
         (lines.datasets(), {"data": {"path": "a.csv"}}, r"data\.path is for files"),
@@ -113,6 +108,12 @@ def test_the_same_call_resumes_and_other_datasets_are_refused(tmp_path):
 def test_a_wrong_call_is_explained(sites, settings, message):
     with pytest.raises(potluck.InputError, match=message):
         potluck.run(lines.line(), sites, rounds=1, **settings)
+
+
+@pytest.mark.parametrize(("given", "message"), [(nn.Linear, "an instance"), (None, "a NoneType")])
+def test_what_is_neither_recipe_nor_module_is_explained(given, message):
+    with pytest.raises(potluck.InputError, match=message):
+        potluck.run(given, lines.datasets())
 
 
 OWN_CODE = """

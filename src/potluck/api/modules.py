@@ -82,6 +82,10 @@ def own_population(
 
 
 def _fingerprint(dataset: Any, owner: str) -> str:
+    if isinstance(dataset, tuple) and dataset and all(hasattr(part, "shape") for part in dataset):
+        raise InputError(
+            f"{owner} is a tuple of arrays. Give torch.utils.data.TensorDataset(inputs, targets)."
+        )
     indexed = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
     if not (indexed and hasattr(dataset, "__len__")):
         raise InputError(

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
 from potluck.api.modules import Datasets, OwnModule, own_population
 from potluck.api.settings import as_tables
@@ -72,6 +73,7 @@ def run(
         settings: Any of a recipe's, as `rounds=10` or `local={"lr": 0.1}`. `strategy` may also be
             a name, or an instance of your own class.
     """
+    _refuse_mixups(recipe, optimizer)
     settings = as_tables(settings)
     if optimizer is not None:
         settings = overlay(settings, {"local": {"optimizer": optimizer}})
@@ -101,6 +103,20 @@ def run(
         model = summary.plan.objective.load(folder / "model").eval()
     sites_at = partial(_load_site_model, summary.plan, None if out is None else folder.resolve())
     return Result(summary.values, summary.values["metrics"], model, sites_at)
+
+
+def _refuse_mixups(recipe: object, optimizer: object) -> None:
+    if isinstance(recipe, type):
+        raise InputError(f"Give an instance, as {recipe.__name__}(...), not the class itself.")
+    if not isinstance(recipe, str | os.PathLike | Mapping | nn.Module):
+        raise InputError(
+            f"Give a recipe's path, a dict or an nn.Module, not a {type(recipe).__name__}."
+        )
+    if isinstance(optimizer, Optimizer):
+        raise InputError(
+            "Each site makes its own optimiser, so give a function of the parameters: "
+            f"optimizer=lambda parameters: {type(optimizer).__name__}(parameters, ...)"
+        )
 
 
 def _load_site_model(plan: Plan, run: Path | None, site: str) -> nn.Module:

@@ -2,9 +2,12 @@
 
 from typing import Any
 
+from potluck.core.errors import InputError
+
 
 def as_tables(settings: dict[str, Any]) -> dict[str, Any]:
     """A strategy may be given by its name alone."""
-    if isinstance(name := settings.get("strategy"), str):
-        return settings | {"strategy": {"name": name}}
-    return settings
+    strategy = settings.get("strategy")
+    if isinstance(strategy, type):
+        raise InputError(f"Give an instance, as strategy={strategy.__name__}(), not the class.")
+    return settings | {"strategy": {"name": strategy}} if isinstance(strategy, str) else settings

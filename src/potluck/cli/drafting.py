@@ -1,5 +1,6 @@
 """`potluck init`: guess a recipe from data files, and write it with comments."""
 
+import logging
 import os
 import re
 import shlex
@@ -12,14 +13,19 @@ import pyarrow.compute as pc
 import tomlkit
 
 from potluck.cli.recognising import is_free_text, text_inputs, unlabelled_task
-from potluck.core.errors import InputError
+from potluck.core.errors import InputError, abbreviate
 from potluck.data.images import is_image
 from potluck.data.readers import ReadSettings, source_path
 from potluck.data.rows import Rows, fold
 from potluck.engine.recipes.parsing import parse_recipe
 from potluck.engine.recipes.reading import overlay, read_without_recipe
+from potluck.engine.recipes.recipe import Recipe
+from potluck.simulation.population import read_population
+from potluck.simulation.simulate import prepare
 from potluck.tasks import TASKS
 from potluck.tracking.terminal import notify, say
+
+log = logging.getLogger(__name__)
 
 MOST_NUMBERED_CLASSES = 20
 _LABEL_NAMES = ("label", "target", "class", "outcome", "diagnosis", "y")
@@ -57,11 +63,10 @@ _COMMENTS = {
 
 def write_recipe(files: Sequence[str], given: Mapping[str, Any], out: Path) -> None:
     """`given` are settings that the user chose, and that are not guessed."""
-    if out.exists():
-        raise InputError(f"{out} exists. Give another --out, or delete it.")
-    tables = overlay(_guess(files, given, out.parent), given)
-    filled = parse_recipe(tables, out.parent).tables()
-    text = _render(_filled_in(tables, filled))
+    read = _read(files, given)
+    tables = overlay(_guess(files, read, given, out.parent), given)
+    recipe = parse_recipe(tables, out.parent)
+    text = _render(_filled_in(tables, recipe.tables()))
     try:
         with out.open("x", encoding="utf-8") as file:
             file.write(text)
@@ -69,36 +74,61 @@ def write_recipe(files: Sequence[str], given: Mapping[str, Any], out: Path) -> N
         raise InputError(f"Cannot write {out}: {error.strerror}.") from error
     say(out)
     name = shlex.quote(str(out))
-    notify(f"Next: potluck check {name}, then potluck run {name} --baselines")
+    if problem := _obstacle(recipe, read):
+        log.warning("%s is written, but cannot run as it stands. %s", name, problem)
+        notify(f"Next: mend that, then potluck check {name}")
+    else:
+        notify(f"Wrote it. Next: potluck check {name}, then potluck run {name} --baselines")
 
 
-def _guess(files: Sequence[str], given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    chosen = {name: given.get(name, {}) for name in ("data", "task")}
-    if not all(isinstance(table, dict) for table in chosen.values()):
+def _read(files: Sequence[str], given: Mapping[str, Any]) -> list[Rows]:
+    if not all(isinstance(given.get(name, {}), dict) for name in ("data", "task")):
         raise InputError("data and task are tables. Set their keys, as in --set task.kind=...")
-    reading = {k: v for k, v in chosen["data"].items() if k in ReadSettings.model_fields}
-    read = [read_without_recipe(file, reading) for file in files]
+    reading = {k: v for k, v in given.get("data", {}).items() if k in ReadSettings.model_fields}
+    return [read_without_recipe(file, reading) for file in files]
 
-    if task := unlabelled_task(read[0], chosen["task"]):
-        if "kind" not in chosen["task"]:
+
+def _obstacle(recipe: Recipe, read: Sequence[Rows]) -> str | None:
+    """Why a recipe for plain tables cannot run. Images and language models take too long to try."""
+    if _has_images(read[0]) or recipe.model.name not in ("linear", "mlp"):
+        return None
+    try:
+        prepare(recipe, read_population(recipe), states=Path())
+    except InputError as error:
+        shared = [name for name in read[0].table.column_names if all(r.has(name) for r in read)]
+        differ = any(rows.table.num_columns > len(shared) for rows in read)
+        return f"{error}" + f" All files have: {abbreviate(shared, 40)}." * differ
+    return None
+
+
+def _has_images(rows: Rows) -> bool:
+    return any(is_image(column.type) for column in rows.table.schema)
+
+
+def _guess(
+    files: Sequence[str], read: Sequence[Rows], given: Mapping[str, Any], folder: Path
+) -> dict[str, Any]:
+    chosen = given.get("task", {})
+    if task := unlabelled_task(read[0], chosen):
+        if "kind" not in chosen:
             notify(f"The task is taken to be {task['kind']}. Change it with --set task.kind=...")
         data = _guess_sources(files, read[0], None, folder, images=False)
         scratch = isinstance(model := given.get("model"), dict) and model.get("pretrained") is False
         adapted = task["kind"] != "extractive-qa" and not scratch
         return {"data": data, "task": task, "model": {"lora": {"rank": 8}} if adapted else {}}
 
-    images = any(is_image(column.type) for column in read[0].table.schema)
+    images = _has_images(read[0])
     usual = "self-supervised" if images and read[0].table.num_columns == 1 else None
-    if chosen["task"].get("kind", usual) == "self-supervised":
+    if chosen.get("kind", usual) == "self-supervised":
         data = _guess_sources(files, read[0], None, folder, images)
         return {"data": data, "task": {"kind": "self-supervised"}}
 
-    label = chosen["task"].get("label") or _guess_label(read[0])
+    label = chosen.get("label") or _guess_label(read[0])
     labels = [rows.column(label[0] if isinstance(label, list) else str(label)) for rows in read]
     kind = "regression" if all(map(_is_quantity, labels)) and not images else "classification"
     data = _guess_sources(files, read[0], label, folder, images)
-    text = chosen["task"].get("text") or text_inputs(read[0], label)
-    if text and "features" not in chosen["task"]:
+    text = chosen.get("text") or text_inputs(read[0], label)
+    if text and "features" not in chosen:
         one = text[0] if isinstance(text, list) and len(text) == 1 else text
         return {"data": data, "task": {"kind": kind, "label": label, "text": one}}
     return {

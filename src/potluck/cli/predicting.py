@@ -13,13 +13,6 @@ from potluck.core.errors import InputError
 from potluck.data.rows import Rows
 
 
-def check_target(out: Path) -> None:
-    if out.suffix.lower() not in (".csv", ".parquet"):
-        raise InputError(f"--out should end in .csv or .parquet, which {out} does not.")
-    if out.exists():
-        raise InputError(f"{out} exists. Give another --out, or delete it.")
-
-
 def kept_columns(rows: Rows, names: Sequence[str]) -> dict[str, pa.ChunkedArray]:
     return {name: _plain(rows.column(name)) for name in names}
 

@@ -4,7 +4,7 @@ from typing import Annotated, get_args
 
 from typer import Argument, Option
 
-from potluck.cli.commands.options import AsJson, Code, HomePath, RunId, split_commas
+from potluck.cli.commands.options import AsJson, Code, HomePath, RunId, home_option, split_commas
 from potluck.cli.commands.owning import open_owner
 from potluck.cli.output import print_json
 from potluck.core.errors import InputError, suggest
@@ -143,7 +143,8 @@ def pending(as_json: AsJson = False, home: HomePath = None) -> None:
         if obstacle := request.obstacle(policy):
             say(f"First: {obstacle}", "yellow")
         code = f" --code {request.signed.bundle.digest}" if request.signed.bundle else ""
-        say(f"potluck site approve {request.id}{code}\npotluck site decline {request.id}\n")
+        say(f"potluck site approve {request.id}{code}{home_option(home)}")
+        say(f"potluck site decline {request.id}{home_option(home)}\n")
     if not requests:
         notify("No run is waiting for you.")
 
@@ -155,7 +156,7 @@ def approve(run: RunId, code: Code = None, home: HomePath = None) -> None:
     owner = open_owner(home)
     say(f"Run {owner.approve(run, code).id} is approved.")
     if not owner.is_running:
-        notify("The site is not running. Start it: potluck site start")
+        notify(f"The site is not running. Start it: potluck site start{home_option(home)}")
 
 
 def decline(run: RunId, home: HomePath = None) -> None:

@@ -1,6 +1,7 @@
 """The commands of whoever runs the coordinator."""
 
 import json
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,6 +15,7 @@ from potluck.cli.commands.options import (
     StorePath,
     Tethered,
     end_with_input,
+    home_option,
 )
 from potluck.cli.output import print_json
 from potluck.core.errors import InputError
@@ -139,7 +141,8 @@ def approve(
             say(f"# {name}", "bold")
             say(source)
         notify(f"From {order.submitter}. It can do anything that the coordinator's account can.")
-        notify(f"To allow that: potluck approve {signed.id} --code {order.code}")
+        place = f" --store {shlex.quote(str(store))}" if store else home_option(home)
+        notify(f"To allow that: potluck approve {signed.id} --code {order.code}{place}")
 
 
 def audit(

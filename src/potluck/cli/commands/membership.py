@@ -7,14 +7,14 @@ from typer import Argument, Option
 
 from potluck.cli.commands import owning
 from potluck.cli.commands.consenting import USUAL_RIGHTS
-from potluck.cli.commands.options import AsJson, Columns, HomePath, Reading, StorePath
+from potluck.cli.commands.options import AsJson, Columns, HomePath, Reading, StorePath, home_option
 from potluck.cli.output import print_json
 from potluck.core.errors import InputError
 
 _NEXT_STEPS = {
-    "owner": "potluck site add --data NAME=PATH, and then potluck site start",
-    "submitter": "potluck datasets, and then potluck submit RECIPE",
-    "administrator": "potluck invite NAME",
+    "owner": "potluck site add --data NAME=PATH{home}, and then potluck site start{home}",
+    "submitter": "potluck datasets{home}, and then potluck submit RECIPE{home}",
+    "administrator": "potluck invite NAME{home}",
 }
 
 
@@ -54,7 +54,7 @@ def join(
     role, key = folder.membership.role, fingerprint(folder.key.public)
     notify(f"Joined as {folder.name} ({role}), with the key {key}.")
     if not datasets:
-        notify(f"Next: {_NEXT_STEPS[role]}")
+        notify(f"Next: {_NEXT_STEPS[role].format(home=home_option(home))}")
         return
     owner = owning.open_owner(home)
     owner.add(datasets, {}, {})
@@ -62,7 +62,8 @@ def join(
         for member in allow or []:
             owner.allow(member, name, USUAL_RIGHTS.split(","), standing=False, key=None)
     if not allow:
-        notify("Nobody else may use the data until you say so: potluck site allow MEMBER")
+        how = f"potluck site allow MEMBER{home_option(home)}"
+        notify(f"Nobody else may use the data until you say so: {how}")
     if start:
         owning.start(home=home)
 

@@ -1,11 +1,14 @@
 """The arguments that several commands take."""
 
 import os
+import shlex
 import threading
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
+
+from potluck.core.errors import InputError
 
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 RecipePath = Annotated[Path, Argument(metavar="RECIPE", help="A recipe's TOML file.")]
@@ -60,6 +63,22 @@ Models = Annotated[
 ]
 Tethered = Annotated[bool, Option("--until-input-ends", hidden=True)]
 """For a rehearsal's processes, which must not outlive it."""
+
+
+def require(path: Path, what: str) -> None:
+    """A mistyped path shows at once, and not after the seconds that PyTorch takes to load."""
+    if not os.path.lexists(path):
+        raise InputError(f"Cannot find the {what} {path}.")
+
+
+def require_new(out: Path) -> None:
+    if os.path.lexists(out):
+        raise InputError(f"{out} exists. Give another --out, or delete it.")
+
+
+def home_option(home: Path | None) -> str:
+    """The end of a command that is printed for its reader to paste."""
+    return "" if home is None else f" --home {shlex.quote(str(home))}"
 
 
 def split_commas(text: str) -> list[str]:

@@ -1,12 +1,21 @@
 """The commands of whoever wants a model from a real federation."""
 
+import shlex
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from potluck.cli.commands.options import AsJson, Changes, HomePath, RecipePath, RunId
+from potluck.cli.commands.options import (
+    AsJson,
+    Changes,
+    HomePath,
+    RecipePath,
+    RunId,
+    home_option,
+    require,
+)
 from potluck.cli.output import print_json
 from potluck.core.errors import abbreviate
 
@@ -59,21 +68,23 @@ def submit(
 
     The result as JSON is the run's status: at once, or with --watch at its end.
     """
+    require(recipe, "recipe")
+    runs = _runs(home)
     from potluck.engine.recipes.reading import load_recipe, parse_assignments
     from potluck.tracking.terminal import notify
 
-    runs = _runs(home)
     run = runs.submit(load_recipe(recipe, parse_assignments(changes or [])), share_code or [])
     if as_json:
         notify(f"The run is {run}.")
     else:
         print(run, flush=True)
     if watch:
-        _watch(runs, run, as_json)
+        _watch(runs, run, as_json, home)
         return
     if as_json:
         print_json(runs.status(run))
-    notify(f"It starts once the owners approve. Follow it: potluck status {run} --watch")
+    follow = f"potluck status {run} --watch{home_option(home)}"
+    notify(f"It starts once the owners approve. Follow it: {follow}")
 
 
 def status(
@@ -94,7 +105,7 @@ def status(
 
     runs = _runs(home)
     if watch:
-        _watch(runs, runs.find(run), as_json)
+        _watch(runs, runs.find(run), as_json, home)
         return
     statuses = [runs.status(runs.find(run))] if run else runs.statuses()
     if as_json:
@@ -137,9 +148,22 @@ def pull(
     out = out or Path("runs", run)
     runs.pull(run, out, base_model)
     say(out)
+    _show_pulled(out)
 
 
-def _watch(runs: "Runs", run: str, as_json: bool = False) -> None:
+def _show_pulled(out: Path) -> None:
+    """On standard error, so that the result stays the folder's name alone."""
+    from potluck.core.formats import read_stored
+    from potluck.tracking.models import number
+    from potluck.tracking.terminal import notify
+
+    if metrics := read_stored(out / "summary.json").get("metrics"):
+        notify(", ".join(f"{name} {number(name, value)}" for name, value in metrics.items()))
+    if (out / "model").exists():
+        notify(f"Next: potluck predict {shlex.quote(str(out))} FILE")
+
+
+def _watch(runs: "Runs", run: str, as_json: bool, home: Path | None) -> None:
     from potluck.cli.statuses import follow
     from potluck.tracking.terminal import notify
 
@@ -147,10 +171,11 @@ def _watch(runs: "Runs", run: str, as_json: bool = False) -> None:
     if as_json:
         print_json(last)
     if last.state == "done":
-        notify(f"Download it: potluck pull {run}")
+        notify(f"Download it: potluck pull {run}{home_option(home)}")
     else:
         if last.state == "failed":
-            notify(f"Once that is mended, go on from its last round: potluck resume {run}")
+            again = f"potluck resume {run}{home_option(home)}"
+            notify(f"Once that is mended, go on from its last round: {again}")
         sys.exit(1)
 
 

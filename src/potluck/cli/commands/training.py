@@ -1,6 +1,7 @@
 """From data to a model, on one machine."""
 
 import gc
+import logging
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,15 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from potluck.cli.commands.options import AsJson, Changes, Columns, RecipePath, split_commas
+from potluck.cli.commands.options import (
+    AsJson,
+    Changes,
+    Columns,
+    RecipePath,
+    require,
+    require_new,
+    split_commas,
+)
 from potluck.cli.output import print_json
 from potluck.core.errors import InputError
 
@@ -29,10 +38,19 @@ def demo(
     from potluck.tracking.terminal import notify
 
     notify("Ten sites hold 1,797 handwritten digits between them, each mostly of a few kinds.")
+    logging.getLogger("potluck").setLevel(logging.WARNING)  # how it trains is for later
     with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
         summary = _simulate(_DEMO, out or Path(scratch), [], baselines=True, report=bool(out))
     _show(summary, as_json)
-    notify("\nNow with your own files: potluck init a.csv b.csv --label COLUMN")
+    notify(
+        "\nA site's own rows are mostly of the kinds that it trained on, so they are an easy test "
+        "for its lone model."
+    )
+    if out:
+        notify(f"The model, its metrics and report.html are in {out}.")
+    else:
+        notify("To keep the model and a report with charts: potluck demo --out runs/demo")
+    notify("Now with your own files: potluck init a.csv b.csv --label COLUMN")
 
 
 def examples(
@@ -61,6 +79,7 @@ def init(
     changes: Changes = None,
 ) -> None:
     """Look at data files, and write a commented recipe for them."""
+    require_new(out)
     from potluck.cli.drafting import write_recipe
     from potluck.engine.recipes.reading import overlay, parse_assignments
 
@@ -74,6 +93,7 @@ def init(
 
 def check(recipe: RecipePath, changes: Changes = None, as_json: AsJson = False) -> None:
     """Read all of a recipe's data and report on it, without training."""
+    require(recipe, "recipe")
     from potluck.cli.checking import check_recipe
     from potluck.engine.recipes.reading import load_recipe, parse_assignments
 
@@ -107,6 +127,7 @@ def run(
     """
     from potluck.tracking.terminal import notify
 
+    require(recipe, "recipe")
     if not rehearse:
         out = out or Path("runs", recipe.stem)
         summary = _simulate(

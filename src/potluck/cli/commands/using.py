@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from potluck.cli.commands.options import AsJson, Merge, NewFolder, Reading
+from potluck.cli.commands.options import AsJson, Merge, NewFolder, Reading, require, require_new
 from potluck.cli.output import print_json, write_csv
 from potluck.core.errors import InputError
 
@@ -36,15 +36,14 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Predict for each row of a file."""
+    require(run, "run")
+    if out:
+        _check_target(out, as_json)
     from potluck.cli import predicting
     from potluck.engine.recipes.reading import parse_reading
     from potluck.engine.results.site_models import open_model
     from potluck.tracking.terminal import notify
 
-    if out and as_json:
-        raise InputError("Give --out for a file, or --json to print, not both.")
-    if out:
-        predicting.check_target(out)
     settings = parse_reading(reading or [])
     model = open_model(run, best, site)
     rows = model.read(file, settings)
@@ -68,6 +67,7 @@ def chat(
 
     Each line that you type, or pipe in, is a message. The line /new starts a new conversation.
     """
+    require(run, "run")
     from potluck.cli.chatting import converse
     from potluck.engine.results.site_models import open_model
 
@@ -78,6 +78,7 @@ def export(
     run: RunPath, folder: NewFolder, best: Best = False, site: OwnSite = None, merge: Merge = False
 ) -> None:
     """Copy a run's model, ready to use without Potluck."""
+    require(run, "run")
     from potluck.engine.results.site_models import open_model
     from potluck.tracking.terminal import say
 
@@ -157,3 +158,11 @@ def hub(
         show_table(f"Run {run} is at epoch {latest}", header, rows)
     else:
         say(f"{address} has no checkpoint of run {run}.")
+
+
+def _check_target(out: Path, as_json: bool) -> None:
+    if as_json:
+        raise InputError("Give --out for a file, or --json to print, not both.")
+    if out.suffix.lower() not in (".csv", ".parquet"):
+        raise InputError(f"--out should end in .csv or .parquet, which {out} does not.")
+    require_new(out)
