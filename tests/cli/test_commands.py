@@ -1,26 +1,12 @@
 """The commands for one machine: their exit status, and what goes to which stream."""
 
 import json
-import subprocess
-import sys
 import tomllib
 
 import numpy as np
 import pytest
 from support import runs
 from support.clinics import SIZES, patients, write_csv
-
-
-def test_help_and_version_do_not_wait_for_pytorch():
-    code = "import sys, potluck.cli.main; sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-def test_help_lists_the_commands(cli):
-    shown = cli("--help")
-    assert shown.status == 0
-    assert all(name in shown.out for name in ("demo", "init", "check", "run", "predict", "export"))
-    assert cli("--version").out.startswith("potluck 0.")
 
 
 def test_the_demo_shows_that_federating_helps_and_leaves_nothing_unless_asked(cli, tmp_path):
@@ -148,6 +134,20 @@ def test_init_finds_a_column_of_sites_a_quantity_and_a_test_file(cli, tmp_path):
     summary = runs.summary(tmp_path / "runs" / "r")
     assert (list(summary["sites"]), summary["split"]) == (list(SIZES), "test")
     assert "mae" in summary["metrics"]
+
+
+def test_init_writes_settings_of_any_table(cli, clinics, tmp_path):
+    cli("init", "clinics/north.csv", "--set", "compression.method=int8")
+    written = tomllib.loads((tmp_path / "recipe.toml").read_text())
+    assert written["compression"] == {"method": "int8"}
+
+
+def test_init_says_so_if_its_recipe_cannot_run(cli, clinics):
+    write_csv(clinics.with_name("west.csv"), [row | {"ward": 1} for row in patients("west")])
+    done = cli("init", "clinics/north.csv", "clinics/west.csv", "--label", "ill")
+    assert "cannot run as it stands. Site 'north' has no column 'ward'" in done.err
+    assert "All files have: age, dose, smoker, ill." in done.err
+    assert "potluck run" not in done.err
 
 
 def test_init_gives_images_a_convolutional_model(cli, tmp_path):

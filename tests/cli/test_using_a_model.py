@@ -69,6 +69,12 @@ def test_predictions_go_to_a_new_file_only(cli, run, new, tmp_path):
     assert runs.files(tmp_path) == before
 
 
+def test_a_kept_column_does_not_take_a_predictions_name(cli, run, new):
+    write_csv(new, [row | {"prediction": "old"} for row in patients("west")])
+    first = table(cli("predict", run, new, "--keep", "prediction").out)[0]
+    assert (first["input_prediction"], first["prediction"] in ("yes", "no")) == ("old", True)
+
+
 def test_a_missing_feature_is_named(cli, run, tmp_path):
     (tmp_path / "short.csv").write_text("age,smoker\n40,no\n")
     done = cli("predict", run, "short.csv")

@@ -36,7 +36,7 @@ class Key:
 
     @property
     def about(self):
-        return self.field.description or (self.table and self.table.__doc__) or ""
+        return self.field.description or ""
 
     @property
     def needed(self):

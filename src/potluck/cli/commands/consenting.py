@@ -10,6 +10,11 @@ from potluck.cli.output import print_json
 from potluck.core.errors import InputError, suggest
 
 USUAL_RIGHTS = "train,download,metrics"
+_PIN_STATES = {
+    "pinned": "pinned by you",
+    "first-seen": "as first seen",
+    "unpinned": "not pinned: this is the coordinator's word",
+}
 
 Dataset = Annotated[
     str | None, Option("--dataset", metavar="NAME", help="Which dataset, if there are several.")
@@ -199,11 +204,18 @@ def pins(
     home: HomePath = None,
 ) -> None:
     """List the other members' keys, and which of them you have pinned."""
-    from potluck.network.site.pins import describe_pins
+    from potluck.network.site.pins import list_pins
     from potluck.tracking.terminal import say
 
     owner = open_owner(home)
     if require is not None:
         owner.require_pins(require)
-    for line in describe_pins(owner):
-        say(line)
+    listed = list_pins(owner)
+    if as_json:
+        print_json(listed)
+        return
+    for name, key in listed["members"].items():
+        differs = ", but the coordinator has another key" * key["differs"]
+        say(f"{name}  {key['fingerprint']}  {_PIN_STATES[key['state']]}{differs}")
+    takes = "only keys that you pinned" if listed["require"] else "a site's key as first seen"
+    say(f"Secure sums take {takes}.")

@@ -107,14 +107,17 @@ def report(
     from potluck.tracking.terminal import notify, show_table
 
     runs = list({run.resolve(): run for run in runs}.values())
-    if len(runs) == 1:
-        out = write_report(runs[0], out)
-    else:
-        results = [Results.read(run) for run in runs]
-        with readable("One of the runs"):
-            comparison = Comparison(results)
-            table = comparison.table()
+    results = [Results.read(run) for run in runs]
+    with readable(runs[0] if len(runs) == 1 else "One of the runs"):
+        comparison = Comparison(results)
+        table, figures = comparison.table(), comparison.figures()
+        if len(runs) == 1:
+            out = write_report(runs[0], out)
+        else:
             write_page(out := out or Path("comparison.html"), comparison.page())
+    if as_json:
+        print_json({"report": out, "settings": figures})
+    elif len(runs) > 1:
         show_table(table.title, table.header, table.rows)
     notify(f"The report is {out}.")
 
