@@ -49,7 +49,8 @@ class Reader:
         source, target = _redirection(arguments, "<"), _redirection(arguments, ">")
         typed = source.read_text() if source else "Hello\n"
         if line.endswith("# keeps running"):
-            return self._start(arguments, typed)
+            self._start(arguments, typed)
+            return
         self._monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
         finished = self._cli(*arguments)
         assert finished.status == 0, f"{line}\n{finished.err}"
@@ -139,14 +140,15 @@ def test_language_models(reader):
     page = "docs/tutorials/language-models.md"
     shown = blocks(page, "toml")[0].text
     write_model("llama", re.search(r'name = "(.+)"', shown)[1])  # a folder goes before a Hub id
-    header, *rows = blocks(page, "csv")[0].text.splitlines()
-    for file, copies in {"north.csv": 3, "south.csv": 4, "questions.csv": 1}.items():
-        Path(file).write_text("\n".join([header, *rows * copies]))
+    Path("questions.csv").write_text(sample := blocks(page, "csv")[0].text)
+    for site in ("north", "south"):
+        more = [f"Where is {site} {n}?,It is on floor {n} of the {site} wing.\n" for n in range(5)]
+        Path(f"{site}.csv").write_text(sample + "".join(more))
     reader.follow(page)
     written = tomllib.loads(Path("recipe.toml").read_text())
     assert {table: written[table] for table in ("task", "model")} == tomllib.loads(shown)
     assert summary("runs/recipe")["metrics"]["loss"] < summary("runs/trial")["metrics"]["loss"]
-    assert len(predictions(Path("answers.csv").read_text("utf-8"))) == len(rows)
+    assert len(predictions(Path("answers.csv").read_text("utf-8"))) == 2
 
 
 @pytest.mark.usefixtures("_clinics")
