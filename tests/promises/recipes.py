@@ -12,6 +12,7 @@ from pydantic import JsonValue
 from pydantic.fields import FieldInfo
 
 from potluck import Strategy, Task
+from potluck.core.errors import InputError
 from potluck.core.settings import OneOrMore, Settings
 from potluck.data.settings import DataSettings
 from potluck.engine.recipes.parsing import parse_recipe
@@ -84,8 +85,12 @@ def chosen_keys(name, choice):
 def other_defaults(name, choice):
     """Those that a task or strategy gives other keys, when nothing else is written."""
     chosen = CHOICES[name][2][choice].model_construct()
-    tables = chosen.defaults({}) if name == "task" else chosen.adapt(defaultdict(dict))
-    return dict(_flat(tables))
+    if name == "task":
+        return dict(_flat(chosen.defaults({})))
+    try:
+        return dict(_flat(chosen.adapt(defaultdict(dict, task={"kind": "classification"}))))
+    except InputError:  # it is for other tasks, whose defaults stand
+        return {}
 
 
 def promises():

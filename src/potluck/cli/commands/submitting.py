@@ -154,7 +154,7 @@ def pull(
 def _show_pulled(out: Path) -> None:
     """On standard error, so that the result stays the folder's name alone."""
     from potluck.core.formats import read_stored
-    from potluck.tracking.models import number
+    from potluck.tracking.scores import number
     from potluck.tracking.terminal import notify
 
     if metrics := read_stored(out / "summary.json").get("metrics"):
