@@ -57,7 +57,8 @@ class Store:
         return Invitation(self.address, self.members.invite(invite, actor)).text()
 
     def link(self, key: str) -> Link:
-        return Link(secret=self.passes.issue_link(key), certificate=self.setting("certificate"))
+        certificate = self.setting("certificate") or None
+        return Link(secret=self.passes.issue_link(key), certificate=certificate)
 
     def run_folder(self, run: str) -> Path:
         return self.path / "runs" / run
