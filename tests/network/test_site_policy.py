@@ -192,3 +192,21 @@ def test_data_that_changes_during_a_run_is_refused(fed):
     file.write_text(file.read_text() + "50,2,no,no\n")
     with pytest.raises(RunError, match="data has changed"):
         Participation(north.desk.request(run), read_policy(north.home), {})
+
+
+def test_a_slip_in_a_policy_that_was_edited_by_hand_is_named(north):
+    path = north.home.path / "policy.json"
+    text, policy = path.read_text(), read_policy(north.home)
+    for encoding in ("utf-8-sig", "utf-16"):
+        path.write_text(text, encoding, newline="\r\n")
+        assert read_policy(north.home) == policy
+    for right, wrong, said in [
+        ('"download"', '"downlaod"', "permissions.downlaod: there is no such key"),
+        ('"budget": null', '"budget": "five"', "demands.budget: .* number"),
+        ('"name": "clinic"', '"name": "ward"', "'clinic' has 'ward' as its public.name"),
+        ('"fingerprint": "', '"fingerprint": " ', "pins.sam.fingerprint"),
+        ('"decisions": {}', '"decisions": {"4341f2": false}', "decisions.4341f2"),
+    ]:
+        path.write_text(text.replace(right, wrong))
+        with pytest.raises(InputError, match=said):
+            read_policy(north.home)

@@ -15,7 +15,7 @@ from potluck.core.errors import InputError
 from potluck.core.formats import FORMAT, read_stored
 from potluck.network.connection import Connection
 from potluck.network.identity import Address, Invitation, Key, check_url, make_private
-from potluck.network.protocol import Member, Name, Role, Wire
+from potluck.network.protocol import Member, Name, Role, Wire, reason_of
 
 DEFAULT_HOME = "~/.potluck/site"
 
@@ -105,9 +105,10 @@ class Home:
 
 
 def load(kind: type[M], path: Path) -> M:
+    """A member may have edited the file, so no key of it is ignored."""
     try:
-        return kind.model_validate(read_stored(path))
+        return kind.model_validate(read_stored(path), extra="forbid")
     except ValidationError as error:
         problem = error.errors()[0]
-        place = ".".join(map(str, problem["loc"]))
-        raise InputError(f"{path} is damaged at {place}: {problem['msg']}.") from error
+        place, reason = ".".join(map(str, problem["loc"])), reason_of(problem)
+        raise InputError(f"{path} is wrong at {place}: {reason}.") from error

@@ -8,6 +8,7 @@ from importlib.metadata import version
 from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
 
 from potluck.core.errors import InputError
 from potluck.core.progress import GlobalProgress, Goal, PeerProgress
@@ -71,10 +72,15 @@ def validate(kind: type[W], **fields: Any) -> W:
         return kind.model_validate(fields)
     except ValidationError as error:
         problem = error.errors()[-1]
-        reason = problem["msg"].removeprefix("Value error, ")
         raise InputError(
-            f"{problem['loc'][0]} cannot be {problem['input']!r:.80}: {reason}."
+            f"{problem['loc'][0]} cannot be {problem['input']!r:.80}: {reason_of(problem)}."
         ) from None
+
+
+def reason_of(problem: ErrorDetails) -> str:
+    if problem["type"] == "extra_forbidden":
+        return "there is no such key"
+    return problem["msg"].removeprefix("Value error, ")
 
 
 class Hello(Wire):

@@ -3,16 +3,16 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 from filelock import FileLock
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
 
 from potluck.core import disk
 from potluck.core.errors import InputError, suggest
 from potluck.core.formats import FORMAT
 from potluck.network.home import Home, load
-from potluck.network.protocol import EVERYONE, Dataset, Part
+from potluck.network.protocol import EVERYONE, Dataset, Digest, Grantee, Part, RunId
 from potluck.network.site.demands import Demands
 
 
@@ -21,7 +21,7 @@ class Registered(BaseModel, extra="forbid"):
     """The only part that leaves the site."""
     sources: dict[Part, str]
     reading: dict[str, Any]
-    standing: list[str] = Field(default_factory=list)
+    standing: list[Grantee] = Field(default_factory=list)
     """Members whose runs need no approval, unless they carry new code."""
     demands: Demands = Field(default_factory=Demands)
 
@@ -30,7 +30,7 @@ class Registered(BaseModel, extra="forbid"):
 
 
 class Pin(BaseModel, extra="forbid"):
-    fingerprint: str
+    fingerprint: Annotated[str, Field(pattern="^[0-9a-f]{4}(-[0-9a-f]{4}){7}$")]
     confirmed: bool
     """Whether the owner got it from the member, and not just from the coordinator."""
 
@@ -41,12 +41,20 @@ class Policy(BaseModel, extra="forbid"):
     pins: dict[str, Pin] = Field(default_factory=dict)
     pinned_only: bool = False
     """Whether secure sums are only joined with sites whose keys the owner has confirmed."""
-    code: list[str] = Field(default_factory=list)
+    code: list[Digest] = Field(default_factory=list)
     """The digests of approved code."""
     models: dict[str, Path | None] = Field(default_factory=dict)
     outside: dict[str, Path | None] = Field(default_factory=dict)
-    decisions: dict[str, bool] = Field(default_factory=dict)
+    decisions: dict[RunId, bool] = Field(default_factory=dict)
     """Whether the owner approved each run that they have decided on."""
+
+    @field_validator("datasets")
+    @classmethod
+    def _check_names(cls, datasets: dict[str, Registered]) -> dict[str, Registered]:
+        for name, registered in datasets.items():
+            if name != registered.public.name:
+                raise ValueError(f"{name!r} has {registered.public.name!r} as its public.name")
+        return datasets
 
     def unconfirmed(self, members: Iterable[str]) -> list[str]:
         """Those whose keys the owner has not pinned by hand."""
