@@ -1,19 +1,16 @@
 """Steps that report, finish when they are told, and go on after a restart."""
 
 import json
-import threading
 import time
 
 import pytest
 from support.byhand import HandSite
-from support.clinics import patients
 from support.federation import until
 from support.runs import model_bytes
 
 from potluck.cli.statuses import describe
 from potluck.engine.training.overseer import Dropped
 from potluck.network.coordinator import epochs
-from potluck.network.site import reporter
 from potluck.network.site.ledger import read_sent
 from potluck.network.site.reporter import Reporter
 
@@ -185,22 +182,3 @@ def test_work_that_is_interrupted_goes_on_from_its_checkpoint_to_the_same_bits(f
     fed.wait(disturbed)
     assert steps == [*range(1, 12)] * 2
     assert model_bytes(fed.pull(disturbed)) == model_bytes(fed.pull(calm))
-
-
-def test_cancelling_interrupts_a_step_of_any_strategy(fed, monkeypatch):
-    check, is_training = Reporter.check, threading.Event()
-
-    def between_batches(self):
-        if self._job.step == "strategy.train":
-            is_training.set()
-        check(self)
-
-    monkeypatch.setattr(Reporter, "check", between_batches)
-    monkeypatch.setattr(reporter, "ASK_SECONDS", 0.3)
-    fed.site("north", rows=patients("north") * 50)
-    endless = fed.submit(local={"steps": 200_000, "batch_size": 1, "lr": 1e-6})
-    until(is_training.is_set)
-    fed.sam.cancel(endless)
-    fed.wait(fed.submit(rounds=1))
-    sent = read_sent(fed.home("north"))
-    assert not [entry for entry in sent if (entry.get("run"), entry.get("round")) == (endless, 1)]

@@ -108,7 +108,6 @@ class Runner(threading.Thread):
                 return "failed", str(error)
             log.error("Run %s failed.\n%s", self._id, "".join(traceback.format_exception(cause)))
             return "failed", f"{type(cause).__name__} at the coordinator, whose log has more."
-        self.backend.journal.clear()
         return "done", ""
 
     def _train(self) -> None:

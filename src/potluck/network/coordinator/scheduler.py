@@ -138,11 +138,14 @@ class Scheduler(threading.Thread):
         return enough and settings.is_over(len(undecided), time.time() - run.submitted)
 
     def _sweep(self, running: Container[str]) -> None:
-        """A failed run keeps its checkpoints, to be resumed. Models and metrics always stay."""
+        """A failed run keeps what resuming it needs. Models and metrics always stay."""
         for run in self.store.runs.all():
             if run.ended is None or run.id in running:
                 continue
             folder = self.store.run_folder(run.id)
             shutil.rmtree(folder / "transfers", ignore_errors=True)
-            if run.state != "failed" and time.time() - run.ended >= self._keep_seconds:
+            if run.state == "failed":
+                continue
+            shutil.rmtree(folder / "journal", ignore_errors=True)
+            if time.time() - run.ended >= self._keep_seconds:
                 shutil.rmtree(folder / "out" / "checkpoints", ignore_errors=True)

@@ -171,7 +171,9 @@ class SiteProcess:
             reply = outbox.keep(job, answer)
             if job.step.startswith("strategy."):
                 self._say(job.run, f"Run {job.run}: trained round {job.round}.")
-        self._send(job, reply, new=before is None)
+        # The owner may have withdrawn meanwhile. If not, the job is offered and judged again.
+        if read_policy(self._home) == policy:
+            self._send(job, reply, new=before is None)
 
     def _fetch(self, job: Job, inbox: Path) -> dict[str, Path]:
         self._activity = "downloading"

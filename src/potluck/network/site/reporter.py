@@ -5,7 +5,8 @@ import math
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from http import HTTPStatus
 from pathlib import Path
 
 from potluck.core import disk, messages
@@ -13,7 +14,7 @@ from potluck.core.errors import PotluckError
 from potluck.core.messages import Message
 from potluck.core.progress import Goal
 from potluck.engine.training.overseer import Dropped, Overseer, Work
-from potluck.network.connection import Connection
+from potluck.network.connection import Connection, Refused
 from potluck.network.home import Home
 from potluck.network.protocol import ASK_SECONDS, Advice, Job, Question, SignedProgress
 from potluck.network.site.ledger import record_sent
@@ -91,8 +92,12 @@ class Reporter(Overseer):
             if self._has_ended:
                 return
             pause = RETRY_SECONDS
-            with suppress(PotluckError):  # the main thread meets the same, and deals with it
+            try:
                 pause = self._ask().again
+            except PotluckError as error:  # the main thread meets the same, and deals with it
+                if isinstance(error, Refused) and error.status == HTTPStatus.FORBIDDEN:  # revoked
+                    self._advice = Advice(action="drop", time=0)
+                    return
 
     def _ask(self) -> Advice:
         job, last = self._job, self._advice
