@@ -67,12 +67,17 @@ def test_it_opens_whole(fed, expected, cli, tmp_path):
     assert [states[run] for run in runs.values()] == ["done", "running", "running", "waiting"]
 
     north = "--home", fed.home("north").path
-    assert "ε = 10 over all runs" in cli("site", "demand", "--dataset", "registry", *north).out
-    pins = cli("site", "pins", *north).out
-    assert expected["keys"]["sam"] in pins and "as first seen" in pins
+
+    def at_north(*command):
+        return json.loads(cli("site", *command, "--json", *north).out)
+
+    demands = at_north("demand", "--dataset", "registry")["demands"]
+    assert (demands["budget"], demands["min_cohort"]) == (10, 2)
+    pins = at_north("pins")["members"]
+    for name, state in (("sam", "pinned"), ("south", "first-seen")):
+        assert (pins[name]["fingerprint"], pins[name]["state"]) == (expected["keys"][name], state)
     assert spent(fed) == pytest.approx(expected["spent"], rel=0.02)
-    sent = json.loads(cli("site", "sent", "--json", *north).out)
-    replies = [entry for entry in sent if entry.get("step") == "strategy.train"]
+    replies = [entry for entry in at_north("sent") if entry.get("step") == "strategy.train"]
     assert [reply["round"] for reply in replies if reply["run"] == runs["private"]] == [1, 2, 3]
 
     pulled = fed.pull(runs["personal"])
@@ -82,7 +87,7 @@ def test_it_opens_whole(fed, expected, cli, tmp_path):
     assert f"{expected['metrics']['accuracy']:.1%}" in shown
     assert cli("site", "export", runs["personal"], "own", *north).status == 0
     predicted = potluck.predict(tmp_path / "own", fed.folder / "north.csv").to_pylist()
-    for row, wanted in zip(predicted, expected["predictions"], strict=False):
+    for row, wanted in zip(predicted[:3], expected["predictions"], strict=True):
         assert {column: row[column] for column in wanted} == pytest.approx(wanted, abs=1e-4)
 
 
