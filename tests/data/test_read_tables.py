@@ -159,7 +159,9 @@ def test_parquet_columns_get_the_standard_types(read, tmp_path):
         "zip": [90210, 10001],
         "nothing": pa.array([None, None], pa.float64()),
         "day": [datetime.date(2024, 1, 5), None],
+        "ward": [b"A", None],
         "__index_level_0__": [7, 3],
+        "__index_level_1__": [1, 1],
     }
     pq.write_table(pa.table(stored), tmp_path / "a.parquet")
     rows = read("a.parquet", missing=-9, verbatim="zip")
@@ -177,6 +179,7 @@ def test_parquet_columns_get_the_standard_types(read, tmp_path):
         "zip": ("string", ["90210", "10001"]),
         "nothing": ("null", [None, None]),
         "day": ("date32[day]", [datetime.date(2024, 1, 5), None]),
+        "ward": ("string", ["A", None]),
     }
 
 

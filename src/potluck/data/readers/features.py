@@ -39,7 +39,7 @@ def with_image_column(table: pa.Table) -> pa.Table:
 
 
 def may_hold_images(kind: pa.DataType) -> bool:
-    return _is_bytes(kind) or _is_image(kind)
+    return is_bytes(kind) or _is_image(kind)
 
 
 def _class_names(feature: Any) -> list[str] | None:
@@ -62,13 +62,13 @@ def _name_classes(labels: pa.Array, classes: pa.Array) -> pa.Array:
 
 
 def _holds_images(column: pa.ChunkedArray) -> bool:
-    if not _is_bytes(column.type):
+    if not is_bytes(column.type):
         return _is_image(column.type)
     at = pc.index(column.is_valid(), True).as_py()
     return bool(at >= 0 and column[at].as_py().startswith(_IMAGE_SIGNATURES))
 
 
-def _is_bytes(kind: pa.DataType) -> bool:
+def is_bytes(kind: pa.DataType) -> bool:
     return kind in (pa.binary(), pa.large_binary())
 
 
@@ -79,7 +79,7 @@ def _is_image(kind: pa.DataType) -> bool:
 
 
 def _image_files(chunk: pa.Array) -> pa.Array:
-    if _is_bytes(chunk.type):
+    if is_bytes(chunk.type):
         fields = [chunk, pa.nulls(len(chunk))]
     else:
         fields = [chunk.field("bytes"), chunk.field("path")]

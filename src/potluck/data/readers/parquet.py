@@ -1,13 +1,23 @@
 """Parquet files."""
 
+import re
+from contextlib import suppress
+
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from potluck.data.readers import limits
-from potluck.data.readers.features import may_hold_images, with_class_names, with_image_column
+from potluck.data.readers.features import (
+    is_bytes,
+    may_hold_images,
+    with_class_names,
+    with_image_column,
+)
 from potluck.data.readers.source import Source
 from potluck.data.readers.tidy import numbered
 from potluck.data.rows import Rows
+
+_ROW_INDEX = re.compile(r"__index_level_\d+__")
 
 
 def read(source: Source) -> Rows:
@@ -19,7 +29,7 @@ def read(source: Source) -> Rows:
         size = sum(shape.row_group(at).total_byte_size for at in range(shape.num_row_groups))
         limits.refuse_past(limits.MAX_BYTES, size, "unpacked bytes", source.origin)
         table = _without_row_index(file.read())
-    return numbered(with_image_column(with_class_names(table)), source)
+    return numbered(_with_text(with_image_column(with_class_names(table))), source)
 
 
 def names(source: Source) -> list[str]:
@@ -32,5 +42,14 @@ def names(source: Source) -> list[str]:
 
 def _without_row_index(table: pa.Table) -> pa.Table:
     """pandas saves the row numbers of a shuffled or filtered frame as a column."""
-    names = table.column_names
-    return table.select([at for at, name in enumerate(names) if name != "__index_level_0__"])
+    names = enumerate(table.column_names)
+    return table.select([at for at, name in names if not _ROW_INDEX.fullmatch(name)])
+
+
+def _with_text(table: pa.Table) -> pa.Table:
+    """Some databases export text as bytes, which would be taken for images."""
+    for at, field in enumerate(table.schema):
+        if is_bytes(field.type):
+            with suppress(pa.ArrowInvalid):
+                table = table.set_column(at, field.name, table[at].cast(pa.string()))
+    return table
