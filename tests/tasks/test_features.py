@@ -7,8 +7,7 @@ import pyarrow as pa
 import pytest
 from tasks.harness import Fed, agree, everything, objective, rows
 
-from potluck.core.errors import InputError
-from potluck.tasks.cells import CellError
+from potluck.core.errors import CellError, InputError
 from potluck.tasks.classification import Classification
 
 TASK = Classification(label="y")

@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from potluck.core.errors import CellError as CellError
-from potluck.core.errors import InputError, abbreviate
+from potluck.core.errors import CellError, InputError, abbreviate
 from potluck.data.readers.spelling import MISSING
 from potluck.data.rows import Indices, Rows, fold
 
@@ -130,6 +129,11 @@ class Names:
     def places(self, known: Mapping[str, int]) -> Indices:
         """Each row's number in a mapping from keys, or -1."""
         return self.map(lambda name: known.get(name, -1), np.int64)
+
+    def ranks(self) -> Indices:
+        """Each row's place among the column's keys, in their natural order."""
+        keys = sorted(set(map(key, self.spellings)), key=natural_order)
+        return self.places({name: place for place, name in enumerate(keys)})
 
     def counts(self) -> Counter[str]:
         """The rows of each spelling, missing cells aside."""

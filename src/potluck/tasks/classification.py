@@ -54,8 +54,7 @@ class Classification(SupervisedTask):
         if self.positive:
             return names.map(set(map(cells.key, self.positive)).__contains__, np.int64)
         self._check_classes(rows, names)
-        keys = sorted(set(map(cells.key, names.spellings)), key=cells.natural_order)
-        return names.places({name: place for place, name in enumerate(keys)})
+        return names.ranks()
 
     @step(labels=Sum(), forms=Sum(), widths=Sum())
     def count_labels(self, site: DataSite) -> Reply:

@@ -1,8 +1,10 @@
 """What a task is: the settings that sites start from, and the objective that they agree on."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, Self, TypeAlias
 
@@ -57,7 +59,7 @@ class Examples(Protocol):
     def __len__(self) -> int: ...
 
     def batch(self, indices: Tensor) -> Batch:
-        """The examples at these places."""
+        """The examples at these places, which are a tensor of integers on the CPU."""
 
 
 class Joined:
@@ -79,6 +81,13 @@ class Joined:
         outlines, tensors = zip(
             *(messages.pack([b.inputs, b.targets]) for b in batches), strict=True
         )
+        shapes = [[tensor.shape[1:] for tensor in own] for own in tensors]
+        if outlines.count(outlines[0]) < len(outlines) or shapes.count(shapes[0]) < len(shapes):
+            raise InputError(
+                "Baselines and data.train_on_validation join batches, but these differ in more "
+                "than their number of rows. Have every batch hold only tensors, with the rows "
+                "first and the other sizes fixed."
+            )
         joined = [torch.cat(pieces) for pieces in zip(*tensors, strict=True)]
         inputs, targets = messages.unpack(outlines[0], joined)
         return Batch(inputs, targets, sum(batch.weight for batch in batches))
@@ -106,8 +115,10 @@ class DataSite(Protocol):
 class Objective(ABC):
     """A task once the sites have agreed on its details. Every party builds the same one."""
 
-    has_global_model = True
-    """False if predictions need the `private` parts, so that only a site's own model is whole."""
+    @cached_property
+    def has_global_model(self) -> bool:
+        """False by default if you define `private`. Set it if predictions need none of those."""
+        return type(self).private is Objective.private
 
     @abstractmethod
     def build(self) -> nn.Module:
@@ -124,7 +135,8 @@ class Objective(ABC):
     def tally(self, model: nn.Module, batches: Iterable[Batch], observe: Observer | None) -> Tally:
         """Sums that add across sites. The model is in evaluation mode, with gradients off.
 
-        If there is an `observe`, give it each batch's targets and predictions.
+        They are numbers and tensors, in dicts. If there is an `observe`, give it each batch's
+        targets and predictions, as NumPy arrays or lists.
         """
         loss = weight = 0.0
         for batch in batches:
@@ -137,7 +149,10 @@ class Objective(ABC):
         return {"loss": tally["loss"] / tally["weight"]}
 
     def predict(self, model: nn.Module, rows: Rows, device: torch.device) -> pa.Table:
-        """A row of predictions for each of these rows, which need no labels."""
+        """A row of predictions for each of these rows, which need no labels.
+
+        The model is on the device and in evaluation mode, with gradients off.
+        """
         raise InputError(f"{type(self).__name__} has no predict method.")
 
     def private(self, model: nn.Module) -> list[str]:
@@ -145,7 +160,7 @@ class Objective(ABC):
         return []
 
     def origins(self, rows: Rows) -> Indices:
-        """For each example that `encode` makes, the row that it comes from, for record privacy."""
+        """A NumPy array, for record privacy: the row that each example of `encode` comes from."""
         return np.arange(len(rows))
 
     def before_fit(self, model: nn.Module) -> None:  # noqa: B027
@@ -230,9 +245,18 @@ class Task(Settings):
     kind: str = ""
     """A built-in task, or "file.py:Class"."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for name in inspect.get_annotations(cls):
+            if inspect.isfunction(vars(Task).get(name)):
+                raise TypeError(f"{cls.__name__}.{name} would hide a method of Task. Rename it.")
+
     @abstractmethod
     def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
-        """From what `agree` returned, the `[model]` table, and the folder that paths start at."""
+        """From what `agree` returned, the `[model]` table, and the folder that paths start at.
+
+        The table's keys are attributes, as `model.args`. Only the objective applies them.
+        """
 
     def agree(self, fed: Federation) -> Agreement:
         """Settle what all sites must share, as JSON. Runs at the coordinator; may call steps."""
@@ -246,11 +270,11 @@ class Task(Settings):
         return {}
 
     def usable(self, rows: Rows) -> Flags:
-        """For each row, whether it has what training needs. `data.unusable` decides on the rest."""
+        """A NumPy array: whether each row has what training needs. See `data.unusable`."""
         return np.ones(len(rows), dtype=bool)
 
     def classes_of(self, rows: Rows) -> Indices:
-        """A class number for each row, by which a partition can skew the sites."""
+        """A NumPy array: each row's class number, by which a partition can skew the sites."""
         raise InputError(
             f"A {self.kind} task has no classes to divide by. "
             'Set data.partition.by to "iid", "quantity" or "column".'

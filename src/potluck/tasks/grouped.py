@@ -106,8 +106,6 @@ def _among(fed: Any, group: str) -> Any:
 class Member(Objective):
     """One group's objective, on a model whose encoder the other groups share."""
 
-    has_global_model = False
-
     def __init__(self, group: str, own: TextObjective, equip: Equip | None) -> None:
         self.group = group
         self.own = own

@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from potluck.core.errors import InputError
+from potluck.core.errors import CellError, InputError
 from potluck.data.rows import Flags, Indices, Rows
+from potluck.data.texts import is_list
 from potluck.tasks import cells
 
 _FLAGS = {"0": 0, "false": 0, "no": 0, "1": 1, "true": 1, "yes": 1}
 
 
 def holds_lists(rows: Rows, column: str) -> bool:
-    kind = rows.column(column).type
-    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
+    return is_list(rows.column(column).type)
 
 
 def present(rows: Rows, column: str) -> Flags:
@@ -41,9 +41,7 @@ def flags(rows: Rows, columns: Sequence[str]) -> Flags:
                 f"in {rows.locate(wrong)}. When task.label names several columns, each must hold "
                 '0/1, true/false or yes/no. To predict numbers, set task.kind = "regression".'
             )
-            raise cells.CellError(
-                f"{start} {names.quote(wrong)} {end}", f"{start} other values {end}"
-            )
+            raise CellError(f"{start} {names.quote(wrong)} {end}", f"{start} other values {end}")
         found.append(values == 1)
     return np.stack(found, axis=1)
 

@@ -31,6 +31,7 @@ COLLAPSED_SPREAD = 0.05
 
 
 class EncoderObjective(NetworkObjective):
+    has_global_model = True
     scores_rows_apart = False
 
     def __init__(

@@ -116,9 +116,7 @@ class SelfSupervised(Task):
         """Images without a label are a class of their own."""
         if not (column := self.label_column(rows)):
             return super().classes_of(rows)
-        names = cells.names(rows, column)
-        keys = sorted(set(map(cells.key, names.spellings)), key=cells.natural_order)
-        return names.places({key: place for place, key in enumerate(keys)})
+        return cells.names(rows, column).ranks()
 
     @step(columns=Sum(), shapes=Sum(), labelled=Sum())
     def survey(self, site: DataSite) -> Reply:

@@ -1,0 +1,77 @@
+"""What a task of the user's own can count on."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from support import runs
+from torch import nn
+
+import potluck
+from potluck import Batch, InputError, Objective, Task
+from potluck.tasks.contract import Joined
+
+
+@dataclass
+class Doses:
+    values: torch.Tensor
+
+    def __len__(self):
+        return len(self.values)
+
+    def batch(self, indices):
+        return Batch(self.values[indices], self.values[indices], len(indices))
+
+
+class Echo(Objective):
+    def build(self):
+        return nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+
+    def encode(self, rows):
+        return Doses(torch.tensor(rows.column("dose").to_pylist())[:, None])
+
+    def loss(self, model, batch):
+        return (model(batch.inputs) - batch.targets).square().mean()
+
+
+class WithOwnHead(Echo):
+    def private(self, model):
+        return ["1"]
+
+
+class Echoes(Task):
+    def objective(self, agreed, model, root):
+        return WithOwnHead()
+
+
+def test_a_model_that_lacks_its_private_parts_is_not_taken_for_whole(clinics, tmp_path):
+    sites = {site: clinics.with_name(f"{site}.csv") for site in ("north", "south")}
+    recipe = {"rounds": 1, "data": {"sites": sites}, "task": Echoes(), "local": {"lr": 0.01}}
+    potluck.run(recipe, out=tmp_path / "run")
+    assert runs.summary(tmp_path / "run")["status"] == "done"
+    with pytest.raises(InputError, match="--site"):
+        potluck.predict(tmp_path / "run", sites["north"])
+
+    stated = WithOwnHead()
+    stated.has_global_model = True
+    assert stated.has_global_model and Echo().has_global_model
+
+
+def test_a_setting_may_not_hide_a_method():
+    with pytest.raises(TypeError, match=r"Scans\.image_column would hide"):
+
+        class Scans(Task):
+            image_column: str
+
+
+def test_batches_are_joined_only_where_nothing_is_lost():
+    class Named(Doses):
+        def batch(self, indices):
+            return Batch(self.values[indices], list(map(str, self.values[indices])), len(indices))
+
+    one, two, places = torch.ones(2, 1), torch.full((2, 1), 2.0), torch.tensor([1, 2])
+    batch = Joined([Doses(one), Doses(two)]).batch(places)
+    assert (batch.inputs.tolist(), batch.weight) == ([[1], [2]], 2)
+    for parts in ([Doses(one), Doses(torch.ones(2, 3))], [Named(one), Named(two)]):
+        with pytest.raises(InputError, match="differ in more than their number of rows"):
+            Joined(parts).batch(places)
