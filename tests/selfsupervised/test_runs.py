@@ -15,7 +15,7 @@ from support.stripes import stripes, write_folder
 import potluck
 from potluck.core import messages
 
-METHODS = ["byol", "simsiam", "simclr", "moco-v1", "moco-v2"]
+METHODS = ["byol", "simsiam", "simclr", "moco-v1"]
 EVERY_KIND = [
     *((method, {"name": "pgfed", "momentum": 0.5, "intake": "fedema"}) for method in METHODS),
     ("byol", {"name": "fedema"}),

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import pytest
 import torch
 from support import runs
@@ -55,6 +56,22 @@ def test_a_model_that_lacks_its_private_parts_is_not_taken_for_whole(clinics, tm
     stated = WithOwnHead()
     stated.has_global_model = True
     assert stated.has_global_model and Echo().has_global_model
+
+
+def test_rows_with_one_leader_stay_on_one_side_of_the_split(tmp_path):
+    class ByPatient(Task):
+        def leaders(self, rows):
+            patients = rows.column("patient").to_numpy()
+            _, firsts, which = np.unique(patients, return_index=True, return_inverse=True)
+            return firsts[which]
+
+        def objective(self, agreed, model, root):
+            return Echo()
+
+    (tmp_path / "a.csv").write_text("patient,dose\n" + "a,0.5\nb,1.5\n" * 7)
+    recipe = {"rounds": 1, "data": {"path": tmp_path / "a.csv"}, "task": ByPatient()}
+    (site,) = potluck.run(recipe).summary["sites"].values()
+    assert (site["train_rows"], site["validation_rows"]) == (7, 7)
 
 
 def test_a_setting_may_not_hide_a_method():

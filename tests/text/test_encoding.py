@@ -106,15 +106,15 @@ def test_truncation_drops_old_turns_then_a_prompts_start_and_an_answers_end(tiny
         prepared(CHAT | {"max_length": 129}, tiny("gpt2"), found)
 
 
-def test_a_chain_5000_deep(tiny):
-    keys = list(range(5000))
-    found = rows(key=keys, after=[None, *keys[:-1]], q=["a b c"] * 5000, a=list(map(str, keys)))
+def test_a_chain_deeper_than_python_recurses(tiny):
+    keys = list(range(1200))
+    found = rows(key=keys, after=[None, *keys[:-1]], q=["a b c"] * 1200, a=list(map(str, keys)))
     task = CHAINED | {"samples": "turns", "max_length": 32}
     trainer, examples = prepared(task, tiny("llama"), found)
-    assert len(examples) == 5000
+    assert len(examples) == 1200
     assert examples.lengths().max() <= 32
     assert (
-        trainer.objective.tokenizer.decode(examples.samples["ids"][-1].as_py()[-5:]) == "4999</s>"
+        trainer.objective.tokenizer.decode(examples.samples["ids"][-1].as_py()[-5:]) == "1199</s>"
     )
 
 

@@ -66,7 +66,8 @@ def test_each_site_approves_its_own_task_and_keeps_its_own_model(federation, tmp
     for site in owners:
         federation.start(site)
     federation.wait(run)
-    found = summary(federation.pull(run))
+    found = summary(pulled := federation.pull(run))
+    assert not [path for path in pulled.rglob("*.json") if "green" in path.read_text()]
     groups = {site: entry["group"] for site, entry in found["sites"].items()}
     assert groups == {"north": "colours", "south": "answers", "east": "questions"}
     assert {"colours/accuracy", "questions/rouge_l"} <= found["metrics"].keys()

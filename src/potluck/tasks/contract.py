@@ -280,13 +280,16 @@ class Task(Settings):
             'Set data.partition.by to "iid", "quantity" or "column".'
         )
 
+    def leaders(self, rows: Rows) -> Indices:
+        """A NumPy array: for each row, the place of the row that stands for its record.
+
+        By default each row is a record. Splits, partitions and record privacy keep a record whole.
+        """
+        return np.arange(len(rows))
+
     def needs(self) -> str:
         """Internal. What `usable` looks for in a row, with its article, for messages."""
         return "a label"
-
-    def leaders(self, rows: Rows) -> Indices:
-        """Internal. For each row, the row that stands for its group, which no split parts."""
-        return np.arange(len(rows))
 
     def check_batch(self, size: int, ranks: int = 1) -> None:
         """Internal. Refuse a `local.batch_size` that is too small, once ranks share it."""

@@ -86,8 +86,9 @@ class TableInputs(Inputs):
 
     def instructions(self) -> str:
         lines = [
-            "Each row is these columns, in this order. A missing number is 0. Categories are "
-            "compared without regard to case or spacing, and any other value is all zeros.\n"
+            "Each row is these columns, in this order. A missing number is 0 after scaling. "
+            "Categories are compared without regard to case or spacing, and any other value is "
+            "all zeros.\n"
         ]
         for feature in self._agreed["features"]:
             if categories := feature.get("categories"):

@@ -120,7 +120,7 @@ class Classes(Target):
         if self._positive:
             text += f" Class 1 means that `{self._column}` is one of `{self._positive}`."
         if len(self._labels) == 2:
-            text += " A single output is the second class's logit; use `sigmoid` on it."
+            text += " If the model has a single output, it is the second class's; use `sigmoid`."
         return text
 
     def warnings(self) -> list[str]:
