@@ -191,7 +191,7 @@ REFUSED = [
     ("a.json", '[{"a": 1}, {"A": 2}]', "same name, 'a' and 'A'"),
     ("a.json", '[{"a": "\\ud800"}]', "Cannot read a.json"),
     ("a.json", '{"x": [{"a": 1}], "y": [{"a": 2}]}', '"a.json#x"'),
-    ("a.json", '{"a": 1}', "no array of objects"),
+    ("a.json", '{"a": {"0": 1, "1": 2}}', 'no array of objects.*orient="records"'),
     ("a.json", "[]", "no rows"),
     ("a.json", "[" * 100_000, "limit of 32 levels"),
     ("a.jsonl", '{"a": ' + "[" * 40 + "]" * 40 + "}", "limit of 32 levels"),

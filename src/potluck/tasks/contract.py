@@ -117,7 +117,7 @@ class Objective(ABC):
 
     @cached_property
     def has_global_model(self) -> bool:
-        """False by default if you define `private`. Set it if predictions need none of those."""
+        """Whether the shared weights alone predict. If you define `private`, False unless set."""
         return type(self).private is Objective.private
 
     @abstractmethod

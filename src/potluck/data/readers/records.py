@@ -58,6 +58,11 @@ def _records(text: str, source: Source) -> tuple[list[Any], Indices]:
 def _inner_array(document: dict[str, Any], source: Source) -> list[Any]:
     arrays = {key: value for key, value in document.items() if isinstance(value, list)}
     tables = [key for key, array in arrays.items() if array and isinstance(array[0], dict)]
+    if not tables and source.part is None:
+        raise InputError(
+            f"{source.origin} has no array of objects. Save an object for each row, as pandas "
+            'does with to_json(orient="records").'
+        )
     return arrays[source.pick("array of objects", list(arrays), tables)]
 
 
