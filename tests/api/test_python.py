@@ -100,6 +100,7 @@ def test_the_same_call_resumes_and_other_datasets_are_refused(tmp_path):
         (lines.datasets(), {"strategy": potluck.Strategy}, r"strategy=Strategy\(\)"),
         (lines.datasets(), {"optimizer": torch.optim.SGD(lines.line().parameters())}, "lambda"),
         (lines.datasets(), {"loss": "mse"}, "loss should be a function"),
+        (lines.datasets(), {"loss": nn.MSELoss}, r"loss=MSELoss\(\)"),
         (lines.datasets(), {"lr": 0.1}, r"Did you mean 'local\.lr'"),
         (lines.datasets(), {"data": {"path": "a.csv"}}, r"data\.path is for files"),
         (lines.datasets(), {"optimizer": torch.optim.Adam, "local": {"lr": 1}}, "sets its lr"),
@@ -110,8 +111,11 @@ def test_a_wrong_call_is_explained(sites, settings, message):
         potluck.run(lines.line(), sites, rounds=1, **settings)
 
 
-@pytest.mark.parametrize(("given", "message"), [(nn.Linear, "an instance"), (None, "a NoneType")])
-def test_what_is_neither_recipe_nor_module_is_explained(given, message):
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [(nn.Linear, "an instance"), (None, "a NoneType"), (nn.LazyLinear(1), "lazy layers")],
+)
+def test_what_is_no_recipe_and_no_ready_module_is_explained(given, message):
     with pytest.raises(potluck.InputError, match=message):
         potluck.run(given, lines.datasets())
 

@@ -136,6 +136,17 @@ def test_init_finds_a_column_of_sites_a_quantity_and_a_test_file(cli, tmp_path):
     assert "mae" in summary["metrics"]
 
 
+def test_init_takes_a_label_with_positive_values_for_classes(cli, clinics, tmp_path):
+    age = patients("north")[0]["age"]
+    cli("init", "clinics/north.csv", "--label", "age", "--set", f"task.positive={age}")
+    assert tomllib.loads((tmp_path / "recipe.toml").read_text())["task"]["kind"] == "classification"
+
+
+def test_check_gives_the_models_size(cli, clinics):
+    done = cli("check", clinics, "--set", "model.hidden=[1000]")  # of 4 inputs and 2 classes
+    assert "7,002 trained parameters (28.0 kB)" in done.out
+
+
 def test_init_writes_settings_of_any_table(cli, clinics, tmp_path):
     cli("init", "clinics/north.csv", "--set", "compression.method=int8")
     written = tomllib.loads((tmp_path / "recipe.toml").read_text())

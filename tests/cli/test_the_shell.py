@@ -33,6 +33,11 @@ def test_help_lists_every_command_under_a_heading_and_in_whole_sentences(cli):
             assert f"{word} {command.help.splitlines()[0]}" in " ".join(section.split())
 
 
+def test_usage_is_written_as_in_the_manual(cli):
+    assert cli("init", "--help").out.startswith("Usage: potluck init FILE... [OPTIONS]\n")
+    assert cli("pull", "--help").out.startswith("Usage: potluck pull [RUN] [OPTIONS]\n")
+
+
 def test_the_version(cli):
     assert cli("--version").out == f"potluck {version('potluck')}\n"
 

@@ -46,12 +46,11 @@ def test_both_runs_are_reported_on(cli):
 
 @pytest.mark.parametrize("recipe", ["recipe.toml", "stopped/recipe.toml"])
 def test_a_killed_run_resumes_to_the_model_of_the_finished_one(cli, recipe):
-    before = runs.summary(WRITTEN / "stopped")["round_seconds"]
     assert cli("run", recipe, "--out", "stopped").status == 0
 
     summary = runs.summary(Path("stopped"))
     assert (summary["status"], summary["rounds_done"]) == ("done", 4)
-    assert summary["round_seconds"][: len(before)] == before != []  # it did not start again
+    assert summary["round_seconds"][:2] == [0.0248, 0.0223]  # the first release's: none ran again
     expected = runs.tensors(WRITTEN / "finished")
     torch.testing.assert_close(runs.tensors(Path("stopped")), expected, atol=1e-4, rtol=0)
     assert_predicts_as_it_did("stopped")

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from pydantic import ConfigDict, Field, field_serializer
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.utils.data import Dataset, IterableDataset, Subset
 
 from potluck.core import messages
@@ -39,6 +40,12 @@ class OwnModule(Task):
 
     @classmethod
     def of(cls, module: nn.Module, loss: Loss | None) -> Self:
+        if isinstance(loss, type):
+            raise InputError(f"Give an instance, as loss={loss.__name__}(), not the class.")
+        if any(map(is_lazy, module.state_dict(keep_vars=True).values())):
+            raise InputError(
+                "The module has lazy layers. Call it on one batch first, to size them."
+            )
         if loss is not None and not callable(loss):
             raise InputError(f"loss should be a function of outputs and targets, not {loss!r}.")
         return cls(module=module, loss=loss)

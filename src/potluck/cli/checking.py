@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
+from rich.filesize import decimal
+
 from potluck.cli.output import print_json
 from potluck.core.errors import abbreviate
 from potluck.engine.recipes.recipe import Recipe
@@ -54,9 +56,9 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
     show_table("Rows", header, [*rows, ["all", *totals, population.dropped]])
     for heading, description in plan.objective.describe().items():
         say(f"{heading}: {description}")
-    megabytes = sum(tensor.nbytes for tensor in shared.values()) / 1e6
+    size = decimal(sum(tensor.nbytes for tensor in shared.values()))
     kind = "shared" if private else "trained"
-    say(f"Model: {recipe.model.name}, {parameters:,} {kind} parameters ({megabytes:.2g} MB)")
+    say(f"Model: {recipe.model.name}, {parameters:,} {kind} parameters ({size})")
     if recipe.personal.private:
         say(f"Private: {abbreviate(list(private))}")
     if review:
@@ -106,7 +108,7 @@ def _show_group(name: str, plan: Plan, host: Host, review: _Review) -> None:
 
 def _show_text(review: _Review) -> None:
     figures = review.figures
-    say(f"Memory: roughly {figures['memory_bytes'] / 1e9:.2g} GB to train\n")
+    say(f"Memory: roughly {decimal(figures['memory_bytes'])} to train\n")
     show_table(
         f"Tokens (task.max_length is {figures['max_length']})",
         ["", *figures["train"]],

@@ -28,6 +28,7 @@ from potluck.tracking.terminal import notify, say
 log = logging.getLogger(__name__)
 
 MOST_NUMBERED_CLASSES = 20
+_QUICK_MODELS = ("linear", "mlp")
 _LABEL_NAMES = ("label", "target", "class", "outcome", "diagnosis", "y")
 _SITE_NAMES = ("site", "hospital", "clinic", "centre", "center", "bank", "lab", "client")
 _TEST_NAME = re.compile(r"(^|[^a-z])(test|t10k)([^a-z]|$)", re.IGNORECASE)
@@ -78,7 +79,8 @@ def write_recipe(files: Sequence[str], given: Mapping[str, Any], out: Path) -> N
         log.warning("%s is written, but cannot run as it stands. %s", name, problem)
         notify(f"Next: mend that, then potluck check {name}")
     else:
-        notify(f"Wrote it. Next: potluck check {name}, then potluck run {name} --baselines")
+        compared = " --baselines" * (recipe.model.name in _QUICK_MODELS)
+        notify(f"Wrote it. Next: potluck check {name}, then potluck run {name}{compared}")
 
 
 def _read(files: Sequence[str], given: Mapping[str, Any]) -> list[Rows]:
@@ -90,7 +92,7 @@ def _read(files: Sequence[str], given: Mapping[str, Any]) -> list[Rows]:
 
 def _obstacle(recipe: Recipe, read: Sequence[Rows]) -> str | None:
     """Why a recipe for plain tables cannot run. Images and language models take too long to try."""
-    if _has_images(read[0]) or recipe.model.name not in ("linear", "mlp"):
+    if _has_images(read[0]) or recipe.model.name not in _QUICK_MODELS:
         return None
     try:
         prepare(recipe, read_population(recipe), states=Path())
@@ -125,7 +127,8 @@ def _guess(
 
     label = chosen.get("label") or _guess_label(read[0])
     labels = [rows.column(label[0] if isinstance(label, list) else str(label)) for rows in read]
-    kind = "regression" if all(map(_is_quantity, labels)) and not images else "classification"
+    classes = images or "positive" in chosen or not all(map(_is_quantity, labels))
+    kind = "classification" if classes else "regression"
     data = _guess_sources(files, read[0], label, folder, images)
     text = chosen.get("text") or text_inputs(read[0], label)
     if text and "features" not in chosen:

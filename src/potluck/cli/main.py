@@ -1,16 +1,13 @@
 """The entry point: the commands, and what errors look like."""
 
-import inspect
 import logging
 import sys
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperGroup
 
 from potluck.cli import launching
 from potluck.cli.commands import (
@@ -22,29 +19,13 @@ from potluck.cli.commands import (
     training,
     using,
 )
+from potluck.cli.help import Command, Group
 from potluck.core.errors import InputError, RunError
-
-
-class _Headed(TyperGroup):
-    """Lists commands under headings. Typer does that only with Rich, which is slow to import."""
-
-    def format_commands(self, ctx: Any, formatter: Any) -> None:
-        commands: Mapping[str, Any] = self.commands
-        width = max(map(len, commands))
-        for heading, names in groupby(commands, lambda name: commands[name].rich_help_panel):
-            with formatter.section(heading):
-                formatter.write_dl(
-                    [(name.ljust(width), _first_line(commands[name].help)) for name in names]
-                )
-
-
-def _first_line(text: str) -> str:
-    return inspect.cleandoc(text).splitlines()[0]
 
 
 def _group(about: str, sections: Mapping[str, Sequence[Callable[..., None]]]) -> typer.Typer:
     group = typer.Typer(
-        cls=_Headed,
+        cls=Group,
         help=about,
         no_args_is_help=True,
         pretty_exceptions_enable=False,
@@ -52,7 +33,7 @@ def _group(about: str, sections: Mapping[str, Sequence[Callable[..., None]]]) ->
     )
     for heading, commands in sections.items():
         for command in commands:
-            group.command(rich_help_panel=heading)(command)
+            group.command(cls=Command, rich_help_panel=heading)(command)
     return group
 
 

@@ -66,6 +66,8 @@ def join(
         notify(f"Nobody else may use the data until you say so: {how}")
     if start:
         owning.start(home=home)
+    else:
+        notify(f"Next: potluck site start{home_option(home)}")
 
 
 def whoami(as_json: AsJson = False, home: HomePath = None) -> None:

@@ -124,10 +124,13 @@ def remove(
 
 def sent(as_json: AsJson = False, home: HomePath = None) -> None:
     """List all that has left the site."""
+    from potluck.network.home import Home
     from potluck.network.site.ledger import read_sent
     from potluck.tracking.terminal import say
 
-    entries = read_sent(open_owner(home).home)
+    folder = Home(home)
+    folder.require_owner()
+    entries = read_sent(folder)
     if as_json:
         print_json(entries)
         return
