@@ -181,9 +181,10 @@ def _rehearse(path: Path, out: Path, changes: list[str]) -> Mapping[str, Any]:
 
     recipe = load_recipe(path, parse_assignments(changes))
     population = read_population(recipe)
+    sites = population.sites  # which preparing takes out of it
     # Wrong input shows here, before any process starts. Equal threads give equal bits.
     threads = Machines(workers=1).share(*prepare(recipe, population, states=Path())).threads
-    return rehearse(recipe, population.sites, threads, out, progress_bar)
+    return rehearse(recipe, sites, threads, out, progress_bar)
 
 
 def _show(summary: Mapping[str, Any], as_json: bool) -> None:
