@@ -3,7 +3,7 @@ import os
 import pytest
 from support.federation import Federation
 
-from potluck.network.coordinator import exchange
+from potluck.network.coordinator import exchange, runner
 from potluck.network.coordinator.certificates import Authority
 
 
@@ -26,6 +26,7 @@ def _isolated(tmp_path_factory):
 def federate(tmp_path, monkeypatch):
     """Start a federation whose coordinator has the given settings."""
     monkeypatch.setattr(exchange, "OFFLINE_SECONDS", 10**6)  # however busy this machine is
+    monkeypatch.setattr(runner, "LATECOMER_RETRY_SECONDS", 0)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # no power is cut here
     started = []
 

@@ -93,7 +93,7 @@ def test_only_those_whom_the_author_names_get_the_code_or_a_model_that_holds_it(
 def test_a_machine_that_lacks_a_dependency_says_which(fed):
     north = fed.owner("north")
     bundle = Bundle(files={"net.py": NET}, requirements=["potluck-absent==1.0", "torch==0.1"])
-    signed = order(fed, bundle=bundle, edit={"model": {"name": "net.py:Net"}})
+    signed = order(fed, bundle=bundle, edit={"model": {"name": "net.py:Net", "hidden": None}})
     http(fed, "sam").post("/runs", json=signed.model_dump()).raise_for_status()
     lacking = "not installed: potluck-absent==1.0, torch==0.1"
     with pytest.raises(InputError, match=lacking):

@@ -98,7 +98,8 @@ def test_a_pulled_folder_is_a_simulations_and_names_no_folder_of_the_coordinator
 
     def names(folder):
         found = (path.relative_to(folder) for path in folder.rglob("*"))
-        return {path for path in found if path.parts[0] != "checkpoints"}
+        # Only a simulation finds each site's labels: real sites keep theirs.
+        return {path for path in found if path.parts[0] not in ("checkpoints", "findings")}
 
     assert names(pulled) == names(simulated)
     assert summary(pulled).keys() >= {"metrics", "versions", "seed", "code", "fingerprints"}

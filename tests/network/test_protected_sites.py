@@ -22,9 +22,11 @@ def test_a_real_run_has_the_bits_of_its_simulation(federate, clinics, tmp_path, 
     if by_coordinator:
         settings["contributions"] = {"held_out": str(held), "exclude_below": 0.8}
     fed = federate(outside={"held.csv": held})
-    for site in SIZES:
-        fed.site(site)
-    fed.wait(run := fed.submit(**settings))
+    owners = [fed.site(site) for site in SIZES]
+    run = fed.submit(**settings)
+    for owner in owners:  # no standing approval shows updates to a validator
+        owner.approve(run, None)
+    fed.wait(run)
     potluck.run(clinics, out=tmp_path / "simulated", workers=1, device="cpu", **settings)
 
     assert runs.result(fed.pull(run)) == runs.result(tmp_path / "simulated")

@@ -70,7 +70,7 @@ def test_every_route_against_every_caller(fed):
     fed.submit(federation={"sites": ["north"]})
     job = north.work_until()
     bundle = Bundle(files={"net.py": "Net = None"}, requirements=[])
-    waiting = order(fed, bundle=bundle, edit={"model": {"name": "net.py:Net"}})
+    waiting = order(fed, bundle=bundle, edit={"model": {"name": "net.py:Net", "hidden": None}})
     for name, role in (("eve", "submitter"), ("south", "owner"), ("ada", "administrator")):
         fed.join(name, role)
     clients = {name: http(fed, name) for name in CALLERS}

@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import shlex
 import threading
 import time
 import traceback
@@ -18,7 +19,7 @@ from potluck.engine.training.overseer import Dropped
 from potluck.network import transfer
 from potluck.network.connection import Refused, Unreachable
 from potluck.network.fulldisk import is_full_disk
-from potluck.network.home import Home
+from potluck.network.home import DEFAULT_HOME, Home
 from potluck.network.protocol import (
     HEARTBEAT_SECONDS,
     Assignment,
@@ -122,7 +123,7 @@ class SiteProcess:
         for run, verdict in self._desk.review(assignments).items():
             if verdict.state == "pending":
                 why = "" if verdict.reason == AWAITS_OWNER else f"{verdict.reason} "
-                self._say(run, f"Run {run} waits for you. {why}See `potluck site pending`.")
+                self._say(run, f"Run {run} waits for you. {why}See {self._command('pending')}.")
             else:
                 self._say(run, f"Run {run} is {verdict.state}. {verdict.reason}")
         for assignment in assignments:
@@ -135,7 +136,7 @@ class SiteProcess:
                     for name in ("inbox", "outbox", "states", "secrets", CHECKPOINT):
                         disk.remove(folder / name)
                     (folder / "ended").touch()
-                    hint = f" Your own model: `potluck site export {run} DIR`."
+                    hint = f" Your own model: {self._command(f'export {run} DIR')}."
                     hint *= (folder / ownmodel.FILE).exists()
                     self._say(run, f"Run {run} is {assignment.state}.{hint}")
 
@@ -232,6 +233,14 @@ class SiteProcess:
             with suppress(PotluckError):  # the main thread meets the same, and deals with it
                 self._connection.tell("POST", "/heartbeat", Heartbeat(activity=self._activity))
             self._ended.wait(HEARTBEAT_SECONDS)
+
+    def _command(self, words: str) -> str:
+        """For the owner to paste."""
+        path = self._home.path.absolute()
+        is_usual = path == Path(DEFAULT_HOME).expanduser()
+        return f"`potluck site {words}" + (
+            "`" if is_usual else f" --home {shlex.quote(str(path))}`"
+        )
 
     def _say(self, topic: str, message: str, level: int = logging.INFO) -> None:
         """Log what differs from the last word on its topic."""
