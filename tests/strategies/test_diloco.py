@@ -3,12 +3,13 @@
 import numpy as np
 import pytest
 import torch
-from support import lines, runs
+from support import lines, runs, stripes
 from torch import nn
 from torch.utils.data import TensorDataset
 
 import potluck
 from potluck.core import messages
+from potluck.engine.training.overseer import Overseer
 
 
 def by_hand(epochs, steps, lr, momentum, rate=lambda epoch, step: 1):
@@ -83,6 +84,24 @@ def test_a_checkpoint_without_its_outer_momentum_is_an_error(tmp_path):
     with pytest.raises(potluck.RunError, match="lacks the outer momentum"):
         diloco(2, {"steps": 1}, tmp_path)
     assert runs.summary(tmp_path)["rounds_done"] == 1
+
+
+def test_a_restart_within_an_epoch_keeps_what_a_fit_resets_at_its_start(tmp_path, monkeypatch):
+    """Such as MoCo's key encoder."""
+    recipe = stripes.write_sites(tmp_path / "data")(
+        rounds=1,
+        task={"method": "moco-v2"},
+        local={"steps": 4},
+        strategy={"name": "diloco", "sites_per_round": 1},
+    )
+    saved = []
+    monkeypatch.setattr(Overseer, "wants_checkpoint", lambda *_: True)
+    monkeypatch.setattr(Overseer, "save", lambda _, work: saved.append(messages.copy(work)))
+    potluck.run(recipe, out=tmp_path / "straight")
+    monkeypatch.setattr(Overseer, "load", lambda _: saved[1])
+    potluck.run(recipe, out=tmp_path / "restarted")
+    assert [work["steps"] for work in saved] == [1, 2, 3, 3]
+    assert runs.model_bytes(tmp_path / "restarted") == runs.model_bytes(tmp_path / "straight")
 
 
 class Watched(nn.Linear):

@@ -47,7 +47,7 @@ class FitToGoal:
         hooks: Hooks,
         course: Course,
     ) -> Fit:
-        weights, course = self._resume(weights, course)
+        course = self._resume(course)
         course = replace(course, planned=self._planned(course, len(order)))
         earlier = float(self._losses)
         hooks = replace(hooks, after_step=partial(self._after_step, order, hooks, course))
@@ -98,17 +98,17 @@ class FitToGoal:
         }
         self._trainer.overseer.save(checkpoint)
 
-    def _resume(self, weights: Weights, course: Course) -> tuple[Weights, Course]:
+    def _resume(self, course: Course) -> Course:
         saved, ranks = self._trainer.overseer.load(), self._trainer.ranks
         saved = ranks.broadcast(saved) if ranks else saved
-        if not saved or (saved["number"], saved.get("spent")) != (self._number, self._spent):
-            return weights, course
+        if not saved or (saved["number"], saved["spent"]) != (self._number, self._spent):
+            return course
         self._samples = self._samples_before = saved["samples"]
         self._losses = saved["losses"]
         _restore_generators(saved["generators"], self._trainer.compute.device)
         kept = {} if course.moments is None else course.moments
         kept.update(saved["moments"])
-        return saved["weights"], replace(course, moments=kept, first=saved["steps"])
+        return replace(course, moments=kept, first=saved["steps"], reached=saved["weights"])
 
 
 def _generators(device: torch.device) -> dict[str, Tensor]:

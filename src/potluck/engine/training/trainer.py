@@ -15,7 +15,6 @@ from potluck.engine.devices import Compute
 from potluck.engine.torchrun import sharding
 from potluck.engine.torchrun.ranks import Ranks
 from potluck.engine.training import moments
-from potluck.engine.training.batches import BatchOrder
 from potluck.engine.training.overseer import Overseer
 from potluck.engine.training.replica import Replica
 from potluck.engine.training.settings import LocalSettings
@@ -40,7 +39,8 @@ class Course:
     moments: dict[str, Message] | None = None
     """The optimiser's state, if it is kept. The fit updates it."""
     first: int = 0
-    """The step to go on from, in a fit that was interrupted."""
+    reached: Weights | None = None
+    """In a fit that was interrupted: the step to go on from, and the weights before that step."""
     planned: int | None = None
     """The steps that the schedule expects in a round, if the fit may take more or fewer."""
 
@@ -54,7 +54,7 @@ class Course:
 class Trainer:
     """Trains one replica for one site after another.
 
-    A subclass may replace how batches are drawn (`draw`) and used (`find_gradients`).
+    A subclass may replace how batches are used (`find_gradients`).
     """
 
     overseer = Overseer()
@@ -80,10 +80,6 @@ class Trainer:
         with compute.autocast():
             objective.place(replica.model, compute.half)
 
-    def draw(self, order: BatchOrder, start: int, count: int) -> list[Tensor]:
-        """The row indices of the batches for one fit."""
-        return list(order.stretch(start, count))
-
     def fit(
         self,
         weights: Weights,
@@ -102,6 +98,8 @@ class Trainer:
         if not model.training:
             model.train()
         self.objective.before_fit(model)
+        if course.reached:  # only now, since `before_fit` may reset what training had changed
+            self.replica.write(course.reached)
         parameters = list(self.replica.parameters.values())
         optimizer = settings.make_optimizer(parameters)
         peak_rates = [group["lr"] for group in optimizer.param_groups]
