@@ -89,11 +89,14 @@ def test_a_ledger_adds_up_runs_and_gives_nothing_back(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "text",
-    ["", "{", "[]", json.dumps({"format": 1}), json.dumps({"format": 99, "datasets": {}})],
+    ("text", "message"),
+    [
+        *((text, "cannot be read as a privacy") for text in ("", "{", "[]", '{"format": 1}')),
+        (json.dumps({"format": 2, "accounts": {}}), "newer format"),
+    ],
 )
-def test_a_damaged_ledger_is_never_taken_for_an_empty_one(tmp_path, text):
+def test_an_unreadable_ledger_is_never_taken_for_an_empty_one(tmp_path, text, message):
     (path := tmp_path / "ledger.json").write_text(text)
-    with pytest.raises(InputError, match="cannot be read as a privacy ledger"):
+    with pytest.raises(InputError, match=message):
         Ledger(path, "record", DELTA, None).charge("run", {"a": [Spend(1.0, 1.0, 1)]})
     assert path.read_text() == text

@@ -8,7 +8,6 @@ import tempfile
 from array import array
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from types import SimpleNamespace
 from typing import IO, Self
 
 import numpy as np
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from potluck.data.rows import Indices, Rows
-from potluck.engine.sites.data import SPLITS, Census, Counts, SiteData
+from potluck.engine.sites.data import SPLITS, Counts, SiteData
 from potluck.engine.sites.host import LazySites
 from potluck.tasks.contract import Examples, Objective
 from potluck.tasks.objective import SupervisedObjective, TensorExamples
@@ -136,10 +135,10 @@ class Crowd(LazySites):
         counts, sizes = {}, self.index.sizes()
         for site in self:
             if site in self.others:
-                counts[site] = _count(self.others[site])
+                counts[site] = self.others[site].counts
                 continue
             key = (*sizes[self.index.places[site]].tolist(), self.dropped.get(site, 0))
-            counts[site] = alike[key] = alike.get(key) or _count(self[site])
+            counts[site] = alike[key] = alike.get(key) or self[site].counts
         return counts
 
     def _take(self, rows: Tensor) -> Rows | Examples:
@@ -149,11 +148,6 @@ class Crowd(LazySites):
             return self.source if whole else self.source.take(indices)
         inputs, targets = self.source.inputs, self.source.targets
         return TensorExamples(inputs.index_select(0, rows), targets.index_select(0, rows))
-
-
-def _count(data: SiteData) -> Counts:
-    counts: Counts = Census().count(SimpleNamespace(data=data)).fields["counts"]
-    return counts
 
 
 def _on_disk(tensor: Tensor) -> Tensor:

@@ -4,11 +4,11 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from pathlib import Path
-from typing import Any, NotRequired, Protocol, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from potluck.aggregation.reducers import Gather, Sum
 from potluck.core.errors import InputError, RunError
@@ -16,10 +16,12 @@ from potluck.core.steps import Federation, Outcome, Reply, step
 from potluck.core.usercode import load_reference
 from potluck.core.weights import Weights
 from potluck.engine.evaluation.settings import EvaluateSettings, Metric
-from potluck.engine.sites.data import SiteData
 from potluck.engine.torchrun.ranks import Ranks
 from potluck.engine.training.trainer import Trainer
 from potluck.tasks.contract import Batch, Examples, Objective, Tally
+
+if TYPE_CHECKING:
+    from potluck.engine.sites.visit import Visit
 
 LOWER_IS_BETTER = frozenset({"loss", "mse", "mae", "perplexity"})
 
@@ -33,19 +35,6 @@ class Scores(TypedDict):
     """The pooled metrics that are only means over sites, since they come as one number a site."""
     shared: NotRequired["Scores"]
     """The global model's, if the above are those of each site's own."""
-
-
-class TestedSite(Protocol):
-    @property
-    def name(self) -> str: ...
-    @property
-    def round(self) -> int: ...
-    @property
-    def data(self) -> SiteData: ...
-    @property
-    def trainer(self) -> Trainer: ...
-    def own_model(self, weights: Weights) -> Weights: ...
-    def load(self, weights: Weights) -> nn.Module: ...
 
 
 class Evaluation:
@@ -89,9 +78,7 @@ class Evaluation:
         return _metrics(objective, sums["tally"], sums["own"])
 
     @step(tally=Sum(), own=Sum(), metrics=Gather())
-    def measure(
-        self, site: TestedSite, weights: Weights, split: str, personal: bool = False
-    ) -> Reply:
+    def measure(self, site: "Visit", weights: Weights, split: str, personal: bool = False) -> Reply:
         trainer = site.trainer
         model = site.load(site.own_model(weights) if personal else weights)
         seen: list[tuple[Any, Any]] = []

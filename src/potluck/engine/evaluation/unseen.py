@@ -3,21 +3,21 @@
 import math
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING
 
 from potluck.core.errors import InputError, suggest
 from potluck.core.seeds import generator
 from potluck.core.steps import Federation, Reply, step
-from potluck.core.strategy import Iteration, Site, State
+from potluck.core.strategy import Iteration, State
 from potluck.core.weights import Weights
 from potluck.engine.evaluation.measuring import Evaluation, Scores
 from potluck.engine.rounds.attendance import NoReplies
 from potluck.engine.sites.data import Counts, Split
-from potluck.engine.training.trainer import Trainer
 
 if TYPE_CHECKING:
     from potluck.engine.recipes.recipe import Recipe
     from potluck.engine.rounds.plan import Plan
+    from potluck.engine.sites.visit import Visit
 
 UNSEEN = "unseen"
 """In place of a split, for their scores."""
@@ -118,16 +118,11 @@ class UnseenSites:
         return self._plan.personal.has_global_model(self._plan.objective)
 
 
-class Newcomer(Site, Protocol):
-    @property
-    def trainer(self) -> Trainer: ...
-
-
 class Newcomers:
     """Their own side."""
 
     @step()
-    def fit_private_parts(self, site: Newcomer, weights: Weights, turns: int) -> Reply:
+    def fit_private_parts(self, site: "Visit", weights: Weights, turns: int) -> Reply:
         """Nothing: the parts stay at the site. They train for as long as the others' did."""
         local = site.trainer.settings
         unit = "steps" if local.steps else "epochs"

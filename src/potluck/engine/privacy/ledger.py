@@ -1,15 +1,16 @@
 """The privacy that datasets have spent, over all runs. It is never given back."""
 
+import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
 
 from filelock import FileLock
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from potluck.core import disk
 from potluck.core.errors import InputError, RunError
-from potluck.core.formats import FORMAT
+from potluck.core.formats import FORMAT, check_format
 from potluck.engine.privacy.accounting import Spend, epsilon, merged
 from potluck.engine.privacy.settings import Unit
 
@@ -30,7 +31,7 @@ class _Entry(BaseModel, extra="forbid"):
 
 
 class _Book(BaseModel, extra="forbid"):
-    format: Annotated[int, Field(le=FORMAT)]
+    format: int
     datasets: dict[str, dict[str, _Entry]]
     """By dataset, and then by run."""
 
@@ -87,10 +88,12 @@ class Ledger:
 
     def _read(self) -> _Book:
         try:
-            return _Book.model_validate_json(self._path.read_bytes())
+            stored = json.loads(self._path.read_bytes())
+            check_format(stored["format"], self._path)
+            return _Book.model_validate(stored)
         except FileNotFoundError:
             return _Book(format=FORMAT, datasets={})
-        except (OSError, ValidationError) as error:
+        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
             raise InputError(
                 f"{self._path} cannot be read as a privacy ledger, so what has been spent is "
                 "unknown. Restore it from a backup."

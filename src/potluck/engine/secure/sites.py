@@ -1,7 +1,7 @@
 """Secure aggregation at a site: it keeps its reply, and then takes part in the sums of it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from potluck.aggregation.protection import Arguments, Declaration, Protection
 from potluck.aggregation.reducers import Gather, Sum
@@ -16,6 +16,9 @@ from potluck.core.strategy import Site
 from potluck.engine.secure.keeper import Keeper, Simulated
 from potluck.engine.sites.data import COMMON_TEST
 
+if TYPE_CHECKING:
+    from potluck.engine.sites.visit import Visit
+
 OPEN = {("task.survey", "header"), ("task.survey", "column")}
 """Gathered fields that travel as they are: column names, which a site has registered anyway."""
 WITHHELD = {("evaluation.measure", "metrics")}
@@ -26,12 +29,6 @@ TOLD, KEPT, TRAINING = "potluck.told", "potluck.kept", "potluck.training"
 that are summed, the examples and the loss of the step's training."""
 UNMASKED = "potluck.unmasked"
 """The argument by which a simulation asks for the metrics of its own test set, which is no site."""
-
-
-class TrainingSite(Site, Protocol):
-    @property
-    def stamp(self) -> str: ...
-    def withhold_training(self) -> dict[str, float]: ...
 
 
 class Secure(Protection):
@@ -58,7 +55,7 @@ class Secure(Protection):
     ) -> Reply:
         if UNMASKED in arguments and site.name == COMMON_TEST and type(self.keeper) is Simulated:
             return inner({name: value for name, value in arguments.items() if name != UNMASKED})
-        fields, visit = summed_fields(step), cast(TrainingSite, site)
+        fields, visit = summed_fields(step), cast("Visit", site)
         reply, training = inner(arguments), visit.withhold_training()
         if not step.reducers:
             return reply

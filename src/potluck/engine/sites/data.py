@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, MutableMapping
 from dataclasses import dataclass, replace
-from typing import Literal, NotRequired, Protocol, TypedDict
+from typing import TYPE_CHECKING, Literal, NotRequired, TypedDict
 
 from potluck.aggregation.reducers import Gather
 from potluck.core.steps import Reply, step
@@ -10,11 +10,22 @@ from potluck.data.groups import Groups
 from potluck.data.rows import Rows
 from potluck.tasks.contract import Examples, Objective
 
+if TYPE_CHECKING:
+    from potluck.engine.sites.visit import Visit
+
 Split = Literal["train", "validation", "test"]
 SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 
 COMMON_TEST = "(test)"
 """Holds a test or validation source that is no site's own."""
+
+
+class Counts(TypedDict):
+    train_rows: int
+    validation_rows: int
+    test_rows: int
+    dropped_rows: int
+    group: NotRequired[str]
 
 
 @dataclass(frozen=True)
@@ -37,6 +48,18 @@ class SiteData:
         if self.train_rows is not None:
             return self.train_rows
         return sum(len(self.splits[split]) for split in self._training)
+
+    @property
+    def counts(self) -> Counts:
+        counts = Counts(
+            train_rows=self.size,
+            validation_rows=len(self.splits.get("validation", ())),
+            test_rows=len(self.splits.get("test", ())),
+            dropped_rows=self.dropped,
+        )
+        if self.group:
+            counts["group"] = self.group
+        return counts
 
     @property
     def _training(self) -> list[str]:
@@ -82,22 +105,7 @@ def compare_common_test(
     sites[COMMON_TEST] = replace(common, splits=splits)
 
 
-class Counts(TypedDict):
-    train_rows: int
-    validation_rows: int
-    test_rows: int
-    dropped_rows: int
-    group: NotRequired[str]
-
-
-class HasData(Protocol):
-    @property
-    def data(self) -> SiteData: ...
-
-
 class Census:
     @step(counts=Gather())
-    def count(self, site: HasData) -> Reply:
-        counts = {f"{split}_rows": len(site.data.splits.get(split, ())) for split in SPLITS}
-        counts |= {"train_rows": site.data.size, "dropped_rows": site.data.dropped}
-        return Reply(counts=counts | ({"group": site.data.group} if site.data.group else {}))
+    def count(self, site: "Visit") -> Reply:
+        return Reply(counts=site.data.counts)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
@@ -11,6 +11,9 @@ from potluck.core.steps import Federation, Reply, step
 from potluck.core.strategy import Site, State, Strategy
 from potluck.core.weights import Weights
 from potluck.tasks.contract import Objective
+
+if TYPE_CHECKING:
+    from potluck.engine.sites.visit import Visit
 
 KEPT = "potluck.model"
 """Where a site's finished model is in its state."""
@@ -21,10 +24,6 @@ class PersonalSettings(Settings):
     """Parts of the model that never leave a site: modules by name, "head" or "norms"."""
     finetune: dict[str, Any] | None = None
     """After the last round each site trains its model once more, with these changes to [local]."""
-
-
-class OwningSite(Site, Protocol):
-    def own_model(self, weights: Weights) -> Weights: ...
 
 
 def fine_tuned(site: Site, weights: Weights, changes: Mapping[str, Any]) -> Weights:
@@ -62,7 +61,7 @@ class Personal:
         fed.call(self.keep, sites, **self.arguments(state))
 
     @step()
-    def keep(self, site: OwningSite, weights: Weights) -> Reply:
+    def keep(self, site: "Visit", weights: Weights) -> Reply:
         """Nothing leaves the site. Its own model stays loaded, and in its state."""
         model = site.own_model(weights)
         if self.settings.finetune is not None:
