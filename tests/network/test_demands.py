@@ -159,7 +159,7 @@ def ask(fed):
         part._host.trainer.overseer = overseer or Overseer()
         send["weights"] = part._host.trainer.replica.read()
         own = {SPENT: [], "potluck.turns": turns} if step == "strategy.train" else {}
-        call = Call(step, 1, 1, send, overseer and Goal(saves=1))
+        call = Call(step, 1, 1, send, overseer and Goal(checkpoint_seconds=1))
         return part._answer(call, Errand("north", None, None, own))
 
     return ask

@@ -19,7 +19,8 @@ class Goal(Settings):
     samples: Count | None = None
     """Of all sites together."""
     seconds: Positive | None = None
-    saves: Positive = 60.0
+    """The longest that a site trains."""
+    checkpoint_seconds: Positive = 60.0
     """The seconds between a real site's provisional checkpoints."""
     peers: Count = 1
     """Internal. The number of sites in the call, which fills it in."""

@@ -71,7 +71,9 @@ class DiLoCo(Strategy):
 
     def round(self, state: State, fed: Federation) -> State:
         _require_momentum(state)
-        goal = Goal(samples=self.samples, seconds=self.seconds, saves=self.checkpoint_seconds)
+        goal = Goal(
+            samples=self.samples, seconds=self.seconds, checkpoint_seconds=self.checkpoint_seconds
+        )
         send = {"weights": state.weights}
         if self.shared_corpus:
             shards = _deal(fed, dealt := getattr(state, "dealt", 0))

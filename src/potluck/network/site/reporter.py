@@ -63,7 +63,7 @@ class Reporter(Overseer):
         return told or work.samples >= (goal.samples or math.inf)
 
     def wants_checkpoint(self, goal: Goal) -> bool:
-        return time.monotonic() - self._saved >= goal.saves
+        return time.monotonic() - self._saved >= goal.checkpoint_seconds
 
     def save(self, checkpoint: dict[str, Message]) -> None:
         with disk.replacing(self._path) as draft:
