@@ -33,18 +33,24 @@ from potluck.tasks.text.writing import WritingObjective
 
 
 def save_model(
-    plan: Plan, weights: Weights, round: int, folder: Path, site: str | None = None
+    plan: Plan,
+    weights: Weights,
+    round: int,
+    folder: Path,
+    site: str | None = None,
+    built: dict[str | None, Replica] | None = None,
 ) -> None:
     """Make a folder that holds all that is needed to use the model, wherever it is moved.
 
     Unless it is the model of one `site`, its private tensors are as the sites started with them,
-    and it names no group's labels.
+    and it names no group's labels. `built` keeps each group's model from one site to the next.
     """
     group = plan.groups.get(site, plan.recipe.group_of(site)) if site else None
     objective = plan.objective.of(group)
     own = plan.of(group or next(iter(plan.recipe.groups), None))
     recipe = own.recipe
-    replica = Replica(objective, recipe.seed)
+    built = {} if built is None else built
+    replica = built[group] = built.get(group) or Replica(objective, recipe.seed)
     replica.write(weights if len(weights) == len(replica.names) else replica.read() | weights)
     folder.mkdir()
     objective.save(replica.model, folder)
@@ -118,7 +124,8 @@ class TrainedModel:
             reading["opener"] = str(self.folder.resolve() / reading["opener"])
         headers = [reading.pop("columns", None)]
         if headers[0] and "columns" not in changes:  # the new file may lack the labels
-            labels = set(map(fold, self.card["task"].get("label", [])))
+            label = self.card["task"].get("label")  # a task of the user's may give it any type
+            labels = {fold(str(name)) for name in (label if isinstance(label, list) else [label])}
             headers += [[name for name in headers[0] if fold(name) not in labels], None]
         failures = []
         for columns in headers:

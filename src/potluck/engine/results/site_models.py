@@ -13,6 +13,7 @@ from potluck.engine.results.models import TrainedModel, save_model
 from potluck.engine.rounds.plan import Plan
 from potluck.engine.sites.personal import KEPT
 from potluck.engine.sites.states import SiteStates
+from potluck.engine.training.replica import Replica
 from potluck.tasks.contract import CARD
 
 SITES = "sites"
@@ -27,20 +28,17 @@ def site_folder(sites: Path, site: str) -> Path:
     return sites / f"{readable}+{hashlib.sha256(site.encode()).hexdigest()[:12]}"
 
 
-def save_site_model(plan: Plan, states: SiteStates, site: str, stamp: str, folder: Path) -> None:
-    """From the state that `Personal.keep` left under this stamp."""
-    weights = states.load(Errand(site, stamp, None, {}))[KEPT]
-    save_model(plan, weights, plan.recipe.rounds, folder, site)
-
-
 def save_site_models(plan: Plan, states: SiteStates, stamps: Mapping[str, str], run: Path) -> None:
+    """From the states that `Personal.keep` left under these stamps."""
     if not stamps:
         disk.remove(run / SITES)
         return
     with disk.replacing(run / SITES) as draft:
         draft.mkdir()
+        built: dict[str | None, Replica] = {}
         for site, stamp in stamps.items():
-            save_site_model(plan, states, site, stamp, site_folder(draft, site))
+            weights = states.load(Errand(site, stamp, None, {}))[KEPT]
+            save_model(plan, weights, plan.recipe.rounds, site_folder(draft, site), site, built)
 
 
 def open_model(run: Path, best: bool = False, site: str | None = None) -> TrainedModel:

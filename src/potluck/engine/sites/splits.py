@@ -25,7 +25,7 @@ def read_source(source: str, data: DataSettings, verbatim: list[str]) -> Rows:
 
 def drop_unlabelled(rows: Rows, task: Task, data: DataSettings) -> tuple[Rows, Rows]:
     """The rows that have labels and no unreadable image, and the others."""
-    labelled = task.usable(rows) if len(rows) else np.zeros(0, bool)
+    labelled = np.asarray(task.usable(rows) if len(rows) else [], bool)
     if not labelled.any():
         problem = f"no row with {task.needs()}" if len(rows) else "no rows"
         raise InputError(f"{rows.origin} has {problem}. Fill it, or take it out of the recipe.")
