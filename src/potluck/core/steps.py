@@ -40,6 +40,7 @@ class Reply:
 
     def __init__(self, *, weight: float = 1.0, **fields: Message) -> None:
         self.weight = weight
+        """How much the reply counts in each `Mean`, such as the site's number of rows."""
         self.fields = fields
         """Internal."""
 
@@ -52,6 +53,8 @@ def step(**reducers: Reducer) -> Callable[[Step], Step]:
 
     The declaration is all that may leave a site, so it can be read before anything runs.
     """
+    if not all(isinstance(reducer, Reducer) for reducer in reducers.values()):
+        raise TypeError("Name a reducer for each field of the reply, as in @step(delta=Mean()).")
 
     def mark(method: Step) -> Step:
         vars(method)["reducers"] = reducers
@@ -67,14 +70,16 @@ class Outcome:
     fields: Mapping[str, Any]
     """Internal."""
     weights: Mapping[str, float]
-    """The weight of each reply that was used, by site."""
+    """By site, the number that each used reply gave as its `weight`. It holds no tensors."""
 
     @property
     def sites(self) -> list[str]:
+        """Those whose replies were used. Under a quorum or a rule, they may not be all."""
         return list(self.weights)
 
     @property
     def weight(self) -> float:
+        """The sum of `weights`."""
         return sum(self.weights.values())
 
     def __getitem__(self, field: str) -> Any:

@@ -21,11 +21,13 @@ class State:
     messages that a strategy names. It is saved after every round."""
 
     weights: Weights
+    """The global model's shared tensors."""
 
     def __init__(self, weights: Weights, **others: Message) -> None:
         vars(self).update(others, weights=weights)
 
     def replace(self, **changes: Message) -> "State":
+        """A new state with these values changed or added."""
         return State(**vars(self) | changes)
 
     def __getattr__(self, name: str) -> Any:
@@ -40,10 +42,13 @@ class Iteration:
     """One optimiser step of local training, as the hooks of `Site.fit` see it."""
 
     model: nn.Module
+    """In training mode, on the site's device."""
     parameters: Weights
     """The model's own trainable tensors, on the site's device."""
     optimizer: Any = None
+    """It has `param_groups` and `step`, as PyTorch's do."""
     batch: Any = None
+    """The `Batch` in hand, or else the step's last."""
     number: int = 0
     """Counts from 0 in each fit."""
     loss: Tensor | None = None
@@ -71,7 +76,9 @@ class Fit:
     """The result of local training."""
 
     weights: Weights
+    """After the last step."""
     steps: int
+    """Of the optimiser."""
     examples: int
     """Rows trained on; a row counts each time that it is seen."""
     loss: float
@@ -83,17 +90,21 @@ class Gradient:
     """The task's mean loss over all of a site's training rows, and its gradient."""
 
     loss: float
+    """At the weights that were given."""
     weights: Weights
+    """The gradient, under the names of the parameters."""
 
 
 class Site(Protocol):
     """One site, as a step sees it."""
 
     @property
-    def name(self) -> str: ...
+    def name(self) -> str:
+        """The same in every round."""
 
     @property
-    def round(self) -> int: ...
+    def round(self) -> int:
+        """Counts from 1."""
 
     @property
     def size(self) -> int:

@@ -23,6 +23,7 @@ class Group(Settings):
     data: DataSettings
     """As `[data]`, whose keys are its defaults."""
     task: SerializeAsAny[Task]
+    """As `[task]`: what this group's sites learn."""
     sites: OneOrMore[str] | None = Field(default=None, min_length=1)
     """The real sites to ask. The default is all that offer the group's `data.dataset`."""
 
@@ -36,16 +37,15 @@ def parse_groups(
         raise InputError("Write each group as [groups.NAME.data] and [groups.NAME.task].")
     if "task" in tables:
         raise InputError("With groups, each has its own [groups.NAME.task]. Remove [task].")
-    sources = [key for key in _SOURCES if common.get(key)]
-    sources += ["validation"] * isinstance(common.get("validation"), str | Mapping)
-    if sources:
-        raise InputError(f"With groups, data.{sources[0]} belongs under [groups.NAME.data].")
+    if sources := [key for key in _SOURCES if common.get(key)]:
+        raise _misplaced(sources[0])
+    if not isinstance(validate(DataSettings, common, "data").validation, float):
+        raise _misplaced("validation")
     if isinstance(scores := tables.get("contributions"), Mapping) and "held_out" in scores:
         raise InputError(
             "With groups, the coordinator has no head with which to score contributions.held_out. "
             "Name a site as contributions.validator."
         )
-    validate(DataSettings, common, "data")
     groups = {name: _parse_group(name, own, common, parse_task) for name, own in given.items()}
     require_one_group_each({name: group.sites or [] for name, group in groups.items()})
     return groups
@@ -77,6 +77,10 @@ def check_members(groups: Mapping[str, Group], counts: Mapping[str, Counts]) -> 
             raise InputError(f"Site {site!r} has no training rows, which its own head needs.")
     if empty := groups.keys() - found.values():
         raise InputError(f"No site of groups.{min(empty)} takes part. Take the group out.")
+
+
+def _misplaced(source: str) -> InputError:
+    return InputError(f"With groups, data.{source} belongs under [groups.NAME.data].")
 
 
 def _parse_group(

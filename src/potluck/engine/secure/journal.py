@@ -41,9 +41,6 @@ class Journal:
         path = min(self._folder.glob("0-*-task.*"), default=None)
         return list(_load(path)["sites"]) if path else []
 
-    def clear(self) -> None:
-        disk.remove(self._folder)
-
     def _path(self, call: Call) -> Path:
         return self._folder / f"{call.stamp}-{call.step}.safetensors"
 
