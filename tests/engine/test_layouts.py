@@ -43,7 +43,7 @@ MODELS = {
         nn.MaxPool2d(2, ceil_mode=True),
     ),
     "residual": lambda: ending(nn.Conv2d(3, 16, 1), Block(16, 8, 2)),
-    "narrow shortcut": lambda: ending(Block(3, 8, 2)),  # channels-last crashes PyTorch with AVX2
+    "narrow shortcut": lambda: ending(Block(3, 8, 2)),
     "view": Viewing,
 }
 
@@ -66,6 +66,14 @@ def test_gradients_are_the_plain_models(name):
     tuned = copy.deepcopy(plain)
     speed_up_convolutions(tuned, Compute.choose("cpu", "fp32"), lambda: tuned(x))
     torch.testing.assert_close(gradients(tuned, x, y), gradients(plain, x, y))
+
+
+@pytest.mark.parametrize(("name", "changed"), [("residual", True), ("narrow shortcut", False)])
+def test_channels_last_is_used_unless_it_would_crash_some_processors(name, changed):
+    """Those with AVX2 and no AVX-512, so that elsewhere the other tests would not show it."""
+    model, x, _ = example(name)
+    speed_up_convolutions(model, Compute.choose("cpu", "fp32"), lambda: model(x))
+    assert any(not parameter.is_contiguous() for parameter in model.parameters()) == changed
 
 
 @pytest.mark.parametrize("name", ["lenet", "residual", "narrow shortcut", "view"])

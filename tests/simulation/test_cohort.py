@@ -16,6 +16,7 @@ from torch.nn import functional
 from torch.utils.data import Dataset, TensorDataset
 
 import potluck
+from potluck.simulation.cohort.convolution import convolve, group
 from potluck.strategies.fedavg import FedAvg
 
 SIZES = [5, 17, 1, 9, 12, 3, 8, 20]
@@ -164,6 +165,11 @@ def test_a_narrow_strided_shortcut_does_not_crash_onednn(tmp_path):
     layers = nn.Conv2d(1, 3, 3, padding=8), nn.Conv2d(3, 8, 1, 2), nn.Flatten(), nn.Linear(800, 3)
     local = {"batch_size": 6, "lr": 0.01}
     assert_paths_agree(tmp_path, nn.Sequential(*layers), datasets([*SIZES, 60]), local=local)
+
+    # Only some processors crash. Its outputs show the layout that the convolution had.
+    images = group(torch.rand(6, 3, 20, 20), sites=1)
+    assert convolve(images, torch.rand(1, 8, 3, 1, 1), stride=2).is_contiguous()
+    assert not convolve(images, torch.rand(1, 8, 3, 1, 1)).is_contiguous()
 
 
 class Noisy(Dataset):
