@@ -1,8 +1,10 @@
 """Fixtures for every room. What tests import is in `support`."""
 
 import logging
+import os
 import sys
 from dataclasses import dataclass
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +17,13 @@ from potluck.cli.main import main
 def _one_thread():
     """Forking is safe only while OpenMP has no threads, and tiny models gain nothing from them."""
     torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_waiting_for_the_disk():
+    """Tests kill processes, but cut no power."""
+    with mock.patch.object(os, "fsync", lambda descriptor: None):
+        yield
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 """From a cell of the matrix to its recipe and its simulation."""
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from unittest import mock
@@ -11,7 +11,9 @@ from compose import matrix, pantry
 from support import atc
 
 import potluck
+from potluck.core.seeds import derive_seed
 from potluck.engine.privacy import secrecy
+from potluck.engine.privacy.records import RecordPrivacy
 from potluck.engine.recipes.reading import overlay, recipe_from
 from potluck.engine.results.checkpoints import Checkpoints
 from potluck.engine.results.folder import RunFolder
@@ -34,7 +36,7 @@ TASKS = {
     "extractive-qa": ("bert", {"kind": "extractive-qa"}),
     "groups": ("bert", None),
 }
-GROUPS = ("text", "extractive-qa")
+GROUPS = {"text": [*pantry.TRAINING[:2], *pantry.UNSEEN], "extractive-qa": pantry.TRAINING[2:]}
 MLP = {"name": "mlp", "hidden": [16, 32]}
 PRIVATE = {"mlp": "1", "llama": "*.0.self_attn", "bert": "*.0.attention", "t5": "*.SelfAttention"}
 
@@ -56,13 +58,27 @@ STRATEGIES = {
 
 
 def known_secrets(seed=0):
-    """Privacy's randomness then depends on nothing but how much is drawn."""
+    """From now until the context ends, privacy's randomness is the same in every process.
+
+    DP-SGD's differs from turn to turn, or a rule would refuse a site's update as stale.
+    """
+    turn = []
 
     def uniform(count, device=None):
-        generator = torch.Generator().manual_seed(2 * count + seed)
+        generator = torch.Generator().manual_seed(derive_seed(seed, count, *turn))
         return torch.rand(count, dtype=torch.float64, generator=generator)
 
-    return mock.patch.object(secrecy, "uniform", uniform)
+    def take_turn(privacy, site, *arguments, take=RecordPrivacy.take_turn):
+        turn[:] = site.name, site.round
+        try:
+            return take(privacy, site, *arguments)
+        finally:
+            turn.clear()
+
+    patches = ExitStack()
+    patches.enter_context(mock.patch.object(secrecy, "uniform", uniform))
+    patches.enter_context(mock.patch.object(RecordPrivacy, "take_turn", take_turn))
+    return patches
 
 
 @contextmanager
@@ -112,8 +128,14 @@ class Cell:
         return self.training + self.unseen
 
     @property
+    def model(self):
+        """The decoder that ATC gives BERT cannot be trained by adapters."""
+        adapts_decoder = self.levels["lora"] and ("atc" in self or "atc-mixing" in self)
+        return "t5" if adapts_decoder else TASKS[self.levels["task"]][0]
+
+    @property
     def private(self):
-        return "*.1" if "self-supervised" in self else PRIVATE[TASKS[self.levels["task"]][0]]
+        return "*.1" if "self-supervised" in self else PRIVATE[self.model]
 
     def run(self, **options):
         options |= {"workers": 1 + ("workers" in self), "baselines": "baselines" in self}
@@ -130,13 +152,12 @@ class Cell:
             simulate(recipe, read_population(recipe), out, workers=1, report=False)
 
     def tables(self):
-        model, task = TASKS[self.levels["task"]]
-        strategy = self.levels["strategy"]
+        task, strategy = TASKS[self.levels["task"]][1], self.levels["strategy"]
         tables = {
             "rounds": self.rounds,
             "device": "cpu",
             "data": {"root": str(self.pantry), "validation": 0.34},
-            "model": MLP if model == "mlp" else {"name": model},
+            "model": MLP if self.model == "mlp" else {"name": self.model},
             "local": {"batch_size": 4, "steps": 2},
             "strategy": STRATEGIES.get(strategy, {"name": strategy}),
             "evaluate": {"rounds": []},
@@ -155,8 +176,10 @@ class Cell:
                 return {"federation": {"sites": self.sites}}
             case "lora", _:
                 return {"model": {"lora": {"rank": 2, "average": level}}}
-            case "privacy", _:
-                return {"privacy": {"unit": level.removesuffix("-privacy"), "epsilon": EPSILON}}
+            case "privacy", "record-privacy":
+                return {"privacy": {"epsilon": EPSILON}}
+            case "privacy", "site-privacy":  # the default clip's noise would leave no gradient
+                return {"privacy": {"unit": "site", "epsilon": EPSILON, "clip": 0.05}}
             case "aggregation", "secure":
                 return {"aggregation": {"secure": True}}
             case "aggregation", _:
@@ -182,6 +205,6 @@ class Cell:
         return {"sites": {site: f"{site}.{pantry.ENDINGS[dataset]}" for site in sites}}
 
     def _group(self, task):
-        sites = [site for site in self.sites if GROUPS[int(site[-1]) % 2] == task]
+        sites = [site for site in self.sites if site in GROUPS[task]]
         group = {"task": TASKS[task][1], "data": self._data(sites)}
         return group | ({"sites": sites} if "https" in self else {})

@@ -12,6 +12,7 @@ from support import runs
 
 import potluck
 from potluck.core import messages
+from potluck.engine.results.checkpoints import JOURNAL, read_journal
 
 KEPT = {
     "fedavgm": "velocity",
@@ -51,6 +52,8 @@ class Marks:
         if level in KEPT:
             kept = [t for t in messages.leaves(self.state[KEPT[level]]) if torch.is_tensor(t)]
             assert any(map(torch.any, kept))
+        if level == "atc-vanilla":
+            assert self.state["models"] == {}
         if level in LIKE_FEDAVG:
             self._differs_from("fedavg", strategy="fedavg")
 
@@ -89,13 +92,17 @@ class Marks:
         assert bool(self._sites_with(metric="loss")) == (level != "secure")
 
     def compression(self, level):
+        """In the last round, since atc-mixing sends more in its first."""
         weights, cell = self.state["weights"], self.cell
         values = sum(tensor.numel() for tensor in weights.parameters.values())
-        sent = self.summary["bytes_up"] / (cell.rounds * len(cell.training))
+        journal, _ = read_journal(self.out / "checkpoints" / JOURNAL)
+        sent = journal[-1]["record"]["bytes_up"] / len(cell.training)
+        if synthetic := self.state.get("synthetic"):
+            sent -= synthetic["hidden"][:, 0].nbytes  # a summary of each record
         bits = 8 * (sent - messages.size(weights.buffers)) / values
         bits -= 32 * ("pgfed" in cell)  # its gradient travels whole
         bits /= 1 + ("scaffold" in cell)
-        assert BITS[level] <= bits < (math.inf if "secure" in cell else BITS[level] + 1)
+        assert BITS[level] <= bits < (math.inf if "secure" in cell else BITS[level] + 1), bits
 
     def contributions(self, level):
         file = self.out / "findings" / "contributions.json"
@@ -107,6 +114,9 @@ class Marks:
     def personal(self, level):
         shared = any(fnmatchcase(name, f"{self.cell.private}.*") for name in self.state["weights"])
         assert shared == (level != "private")
+        last = {"round": self.cell.rounds, "site": None, "split": "validation", "metric": "loss"}
+        (untuned,) = runs.records(self.out, **last)
+        assert (self.summary["metrics"]["loss"] != untuned["value"]) == (level == "finetune")
         own = _own_models(self.out).values()
         if level or {"pgfed", "ditto", "groups"} & set(self.cell.levels.values()):
             assert len(set(own)) >= len(self.cell.training)

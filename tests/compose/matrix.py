@@ -32,9 +32,8 @@ AXES = {
 """The first level of each is the cheapest. A cell is a dict with a level for each axis."""
 AXIS_OF = {level: axis for axis, levels in AXES.items() for level in levels if level}
 
-LEFT_OUT = list(map(frozenset, product(("baselines", "resumed"), ("https", *TEXT_TASKS))))
-"""Each is several runs, which is too slow with a language model. `potluck submit` has no
-baselines, and the network's own tests restart real parties."""
+LEFT_OUT = [frozenset({"https", "baselines"}), frozenset({"https", "resumed"})]
+"""`potluck submit` has no baselines, and the network's own tests restart real parties."""
 
 
 @cache

@@ -31,7 +31,7 @@ def start_cluster():
 def one_worker_for_all_runs():
     """A new one would spend seconds on its imports."""
     worker = ray.remote(Actor).remote()
-    ray.get(worker.__ray_call__.remote(lambda _: known_secrets().start() and None))
+    ray.get(worker.__ray_call__.remote(lambda _: known_secrets() and None))
     with mock.patch("ray.remote") as remote, mock.patch("ray.kill"):
         remote.return_value.options.return_value.remote.return_value = worker
         yield

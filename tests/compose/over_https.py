@@ -51,6 +51,7 @@ def _enrol(fed, site, folder, models):
     owner = Owner(fed.join(site))
     sources = [f"{name}={folder / site}.{ending}" for name, ending in pantry.ENDINGS.items()]
     owner.add(read_datasets(owner.home, {"train": sources}, {}, None), models, {})
-    owner.allow(SUBMITTER, None, USUAL, False, None)
+    for dataset in pantry.ENDINGS:
+        owner.allow(SUBMITTER, dataset, USUAL, False, None)
     fed.start(site)
     return owner

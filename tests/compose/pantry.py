@@ -11,8 +11,7 @@ from support.groups import COLOURS, squad
 from support.stripes import stripes
 
 TRAINING = [f"site{number}" for number in range(5)]
-UNSEEN = ["new0", "new2"]
-"""In a cell with groups, the last digit decides a site's group."""
+UNSEEN = ["new0", "new1"]
 MODELS = ("bert", "llama", "t5")
 ENDINGS = {"rows": "jsonl", "images": "npz"}
 """By dataset."""

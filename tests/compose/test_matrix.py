@@ -1,10 +1,7 @@
 """Any two settings work together, or are refused as docs/combinations.md says."""
 
-import importlib.util
+import importlib
 import os
-import subprocess
-import sys
-import tempfile
 from itertools import product
 from pathlib import Path
 from typing import get_args
@@ -15,6 +12,7 @@ from compose import matrix, over_https
 from compose.cells import Cell
 from compose.marks import Marks
 from compose.pantry import stock
+from support.clusters import needs_ray, run_isolated
 
 import potluck
 from potluck.aggregation.settings import AggregationSettings, Method
@@ -23,7 +21,8 @@ from potluck.strategies import STRATEGIES
 from potluck.tasks import TASKS
 
 TESTS = Path(__file__).parents[1]
-ISOLATED = TESTS.parent / "benchmarks" / "isolated.sh"
+SLOW_IMPORTS = ("opacus", "peft", "rouge_score.rouge_scorer", "sacrebleu")
+"""Made once here, and not again by each forked worker."""
 
 
 def cells_on(*backends):
@@ -32,6 +31,8 @@ def cells_on(*backends):
 
 @pytest.fixture(scope="module")
 def pantry(tmp_path_factory):
+    for library in SLOW_IMPORTS:
+        importlib.import_module(library)
     return stock(tmp_path_factory.mktemp("pantry"))
 
 
@@ -53,18 +54,10 @@ def test_over_https(pantry, subtests):
             Marks(Cell(levels, pantry)).check()
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
+@needs_ray
 def test_on_ray(pantry, subtests):
-    if sys.platform != "linux" or subprocess.run([ISOLATED, "true"], check=False).returncode:
-        pytest.skip("cannot make a loopback-only network namespace, and Ray must not run outside")
     path = os.pathsep.join([str(TESTS), *filter(None, [os.environ.get("PYTHONPATH")])])
-    with tempfile.TemporaryDirectory() as home:  # short enough for the paths of Ray's sockets
-        subprocess.run(
-            [ISOLATED, sys.executable, "-m", "compose.on_ray", pantry],
-            env=os.environ | {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home, "PYTHONPATH": path},
-            check=True,
-            timeout=1800,
-        )
+    run_isolated("-m", "compose.on_ray", pantry, PYTHONPATH=path)
     for levels in cells_on("ray"):
         with subtests.test(matrix.name(levels)):
             cell = Cell(levels, pantry)
@@ -86,8 +79,9 @@ def test_a_conflict_is_refused_by_name_as_the_recipe_is_read(name, pantry, tmp_p
     (tmp_path / "recipe.toml").write_text(tomlkit.dumps(tables))
     ended = cli("run", "recipe.toml", "--out", "run")
     assert (ended.status, ended.out, (tmp_path / "run").exists()) == (2, "", False), ended.err
-    words = [word for level in clash for word in (level.split("-")[0], matrix.AXIS_OF[level])]
-    assert any(word in ended.err for word in words), ended.err
+    said = ended.err.lower()
+    for level in clash.difference(matrix.AXES["task"]):  # a task may be known by its model
+        assert level.split("-")[0] in said or matrix.AXIS_OF[level] in said, said
 
 
 def _given(table):
@@ -99,10 +93,7 @@ def test_every_two_levels_meet_unless_a_refusal_stands_between_them():
     met = set().union(*map(matrix.pairs, matrix.covering()))
     apart = {frozenset(p.values()) for p in matrix.every_pair() if not matrix.pairs(p) <= met}
     lora, intake = ("factors", "products"), ("fedssl", "fedu", "fedema")
-    by_their_task = [
-        *product(intake, (*lora, "record-privacy")),
-        *product(("baselines", "resumed"), (*lora, "atc", "atc-mixing")),
-    ]
+    by_their_task = product(intake, (*lora, "record-privacy"))
     assert apart <= {*matrix.conflicts(), *matrix.LEFT_OUT, *map(frozenset, by_their_task)}
 
 

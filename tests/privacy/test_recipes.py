@@ -70,7 +70,7 @@ def test_every_built_in_strategy_has_been_judged():
 
 def test_a_missing_extra_is_named_before_anything_is_written(clinics, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "opacus.accountants.analysis.rdp", None)
-    with pytest.raises(InputError, match=r"potluck\[privacy\]"):
+    with pytest.raises(InputError, match=r"extra 'privacy'.*pip install 'opacus"):
         potluck.run(clinics, privacy={"epsilon": 1}, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

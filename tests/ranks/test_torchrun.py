@@ -87,7 +87,7 @@ def test_two_ranks_give_the_metrics_and_weights_of_one(clinics, tmp_path):
     assert [site["validation_rows"] for site in two["sites"].values()] == [3, 2, 1]
     assert (two["machine"]["ranks"], two["baselines"]) == (2, one["baselines"])
     assert_alike(tmp_path / "two", tmp_path / "one")
-    assert (tmp_path / "log").read_text().count("The model and its metrics are in") == 1
+    assert (tmp_path / "log").read_text().count("report.html are in") == 1
 
 
 def test_a_real_site_on_two_ranks_keeps_state_and_outlives_a_failed_run(clinics, tmp_path):

@@ -3,27 +3,20 @@
 tests/compose runs each strategy and task on Ray. Ray runs only in a loopback-only namespace.
 """
 
-import importlib.util
 import json
-import os
 import shutil
 import socket
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 from support import hard_strategies, runs
 from support.clinics import write_clinics
+from support.clusters import needs_ray, run_isolated
 
 import potluck
 from potluck.simulation.cluster.connection import share_cluster
 
 CLUSTER = Path(__file__).with_name("cluster")
-ISOLATED = Path(__file__).parents[2] / "benchmarks" / "isolated.sh"
-
-needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 
 
 def make_jobs(folder, deaths):
@@ -57,8 +50,6 @@ def make_jobs(folder, deaths):
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     """Each job's settings and run folder."""
-    if sys.platform != "linux" or subprocess.run([ISOLATED, "true"], check=False).returncode:
-        pytest.skip("cannot make a loopback-only network namespace, and Ray must not run outside")
     folder, deaths = tmp_path_factory.mktemp("hidden"), tmp_path_factory.mktemp("deaths")
     jobs = make_jobs(folder, deaths)
     outs = {name: folder / f"run-{number}" for number, name in enumerate(jobs)}
@@ -69,13 +60,7 @@ def finished(tmp_path_factory):
         for name in jobs
     ]
     (folder / "jobs.json").write_text(json.dumps(orders))
-    with tempfile.TemporaryDirectory() as home:  # short enough for the paths of Ray's sockets
-        subprocess.run(
-            [ISOLATED, sys.executable, CLUSTER / "driver.py", folder],
-            env=os.environ | {"HOME": home, "RAY_TMPDIR": home, "TMPDIR": home},
-            check=True,
-            timeout=900,
-        )
+    run_isolated(CLUSTER / "driver.py", folder)
     return {name: (jobs[name], outs[name]) for name in jobs}
 
 

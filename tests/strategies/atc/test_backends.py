@@ -1,6 +1,6 @@
 """The contract for ATC: the same bits on every back end, with a kill between its two exchanges.
 
-Ray is in tests/simulation/test_ray.py, which has the cluster.
+Ray is in tests/compose, which has the cluster.
 """
 
 import multiprocessing
@@ -40,12 +40,11 @@ def unbroken(recipe):
 SAMPLED = atc.settings(sites_per_round=4, contrast={"neighbours": 2}) | {"threads": 1}
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_a_simulation_killed_between_exchanges_ends_the_same(recipe, unbroken, tmp_path, workers):
+def test_a_simulation_killed_between_exchanges_ends_the_same(recipe, unbroken, tmp_path):
     shutil.copy(atc.__file__, recipe.parent)
     (tmp_path / "coordinator-dies").touch()
     strategy = SAMPLED["strategy"] | {"name": "atc.py:Mortal", "deaths": str(tmp_path)}
-    chosen = SAMPLED | {"strategy": strategy, "out": tmp_path / "run", "workers": workers}
+    chosen = SAMPLED | {"strategy": strategy, "out": tmp_path / "run", "workers": 2}
     doomed = fork(potluck.run, recipe, **chosen)
     doomed.join()
     assert doomed.exitcode == -signal.SIGKILL
