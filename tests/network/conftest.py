@@ -1,7 +1,7 @@
 import os
 
 import pytest
-from support.federation import Federation
+from support.federation import Federation, taking_turns
 
 from potluck.network.coordinator import exchange, runner
 from potluck.network.coordinator.certificates import Authority
@@ -19,6 +19,12 @@ def _isolated(tmp_path_factory):
         patch.setenv("SSL_CERT_FILE", str(folder / "ca.crt"))
         for name in ("HOME", "STORE", "CACHE"):
             patch.setenv(f"POTLUCK_{name}", str(folder / name.lower()))
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _in_turn():
+    with taking_turns():
         yield
 
 

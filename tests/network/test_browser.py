@@ -1,6 +1,7 @@
 """The dashboard and the report, in headless Chromium."""
 
 import re
+import time
 import zipfile
 
 import pytest
@@ -11,7 +12,9 @@ from support.runs import model_bytes
 
 import potluck
 from potluck.network.coordinator.certificates import Authority
+from potluck.network.coordinator.dashboard import figures
 from potluck.network.protocol import Dataset
+from potluck.network.site.reporter import Reporter
 
 expect = pytest.importorskip("playwright.sync_api").expect
 PHONE = {"viewport": {"width": 360, "height": 740}}
@@ -34,7 +37,9 @@ def fits(page):
     return page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
-def test_sign_in_watch_a_run_cancel_it_and_download_its_model(fed, window, cli):
+def test_sign_in_watch_a_run_cancel_it_and_download_its_model(fed, window, cli, monkeypatch):
+    monkeypatch.setattr(Reporter, "check", lambda self: time.sleep(0.03))  # room for the browser
+    monkeypatch.setattr(figures, "REST", 0)
     north = fed.site("north", standing=False)
     run = fed.submit(rounds=100_000)
     printed = cli("dashboard", "--home", fed.home("sam").path)

@@ -12,6 +12,7 @@ from potluck.cli.statuses import describe
 from potluck.engine.training.overseer import Dropped
 from potluck.network.coordinator import epochs
 from potluck.network.site.ledger import read_sent
+from potluck.network.site.participation import Participation
 from potluck.network.site.reporter import Reporter
 
 
@@ -141,6 +142,9 @@ def test_real_sites_finish_when_told_and_keep_a_private_loss(fed, monkeypatch, t
 
     monkeypatch.setattr(epochs.Epoch, "_checked", listen)
     monkeypatch.setattr(epochs, "REPORT_SECONDS", 0.05)
+    # The sites train at once, and slowly enough for the last to begin long before the first ends.
+    monkeypatch.setattr(Participation, "answer", Participation.answer.__wrapped__)
+    monkeypatch.setattr(Reporter, "check", lambda self: time.sleep(0.02))
     monkeypatch.setattr(epochs.Epoch, "is_over", told_once_all_have_reported)
     for name in ("north", "south", "west"):
         fed.site(name)

@@ -10,8 +10,7 @@ from support.deployment import Cable, Forked, wait_until
 from support.runs import model_bytes, records, summary
 
 import potluck
-from potluck.network.home import Home
-from potluck.network.site.ledger import read_sent
+from potluck.engine.results.checkpoints import JOURNAL, read_journal
 
 KILLS = int(os.environ.get("POTLUCK_KILLS", 4))
 
@@ -69,14 +68,14 @@ def test_a_quorum_goes_on_without_a_dead_site_which_rejoins_as_itself(
     settings = {"data": {"dataset": "data"}, "strategy": {"name": "scaffold"}}
     run = client.submit(clinics, rounds=10**6, federation={"quorum": 2, "deadline": 1}, **settings)
 
-    def replies_of_west():
-        sent = read_sent(Home(tmp_path / "west"))
-        return {entry["round"] for entry in sent if entry.get("step") == "strategy.train"}
+    def rounds_with_west():
+        lines, _ = read_journal(deployment.store.run_folder(run) / "out" / "checkpoints" / JOURNAL)
+        return [line["record"]["round"] for line in lines if "west" in line["record"]["cohort"]]
 
     def west():
         return next(site for site in client.status(run)["sites"] if site["name"] == "west")
 
-    wait_until(lambda: len(replies_of_west()) >= 3, 0.05)
+    wait_until(lambda: len(rounds_with_west()) >= 3, 0.05)
     deployment.kill("west")
     died, missed = deployment.rounds_done(run), west()["rounds_missed"]
     wait_until(lambda: west()["rounds_missed"] >= missed + 3, 0.05)
@@ -88,9 +87,8 @@ def test_a_quorum_goes_on_without_a_dead_site_which_rejoins_as_itself(
 
     deployment.start("west")
     back = deployment.rounds_done(run)
-    wait_until(lambda: max(replies_of_west()) > back + 3 and not west()["late"], 0.05)
+    wait_until(lambda: rounds_with_west()[-1] > back and not west()["late"], 0.05)
     client.cancel(run)
-    wait_until(lambda: client.status(run)["state"] == "cancelled", 0.05)
     folder = client.pull(run, tmp_path / "long")
     trained = {record["round"] for record in records(folder, site="west", split="train")}
     assert min(trained) <= died

@@ -1,7 +1,5 @@
 """Learning without labels at real sites, and starting from its encoder."""
 
-import threading
-
 import pytest
 import torch
 from support import runs
@@ -15,22 +13,9 @@ from potluck.engine.recipes.reading import recipe_from
 from potluck.engine.rounds.plan import Plan
 from potluck.network.coordinator.inspection import BadReply, Expectation, measuring_trial
 from potluck.network.site.owner import Owner, read_datasets
-from potluck.network.site.participation import Participation
 from potluck.tasks import pictures
 
 SITES = ("north", "south")
-
-
-@pytest.fixture(autouse=True)
-def _in_turn(monkeypatch):
-    """These sites are threads, which share the random generator that views are drawn from."""
-    turn, answer = threading.Lock(), Participation.answer
-
-    def locked(*arguments, **more):
-        with turn:
-            return answer(*arguments, **more)
-
-    monkeypatch.setattr(Participation, "answer", locked)
 
 
 @pytest.fixture

@@ -3,17 +3,20 @@
 import threading
 import time
 import tomllib
-from functools import cached_property
+from functools import cached_property, wraps
+from unittest import mock
 
 from potluck.core.errors import PotluckError
 from potluck.engine.recipes.reading import recipe_from
 from potluck.network.client import Runs
 from potluck.network.coordinator.members import OPERATOR
+from potluck.network.coordinator.roster import turn
 from potluck.network.coordinator.server import Service, Serving
 from potluck.network.home import Home
 from potluck.network.identity import Invitation
 from potluck.network.protocol import ENDED, Invite
 from potluck.network.site.owner import Owner, read_datasets
+from potluck.network.site.participation import Participation
 from potluck.network.site.process import SiteProcess
 from support.clinics import RECIPE, patients, write_csv
 
@@ -30,6 +33,18 @@ def until(condition):
         assert waited < PATIENCE_SECONDS, "It never happened."
         time.sleep(min(0.01 + waited / 20, 0.5))
     return found
+
+
+def taking_turns():
+    """While this lasts, one party computes at a time, since threads share the random generators."""
+    answer = Participation.answer
+
+    @wraps(answer)
+    def in_turn(*arguments):
+        with turn:
+            return answer(*arguments)
+
+    return mock.patch.object(Participation, "answer", in_turn)
 
 
 class Federation:
