@@ -1,5 +1,3 @@
-import os
-
 import pytest
 from support.federation import Federation, taking_turns
 
@@ -33,7 +31,6 @@ def federate(tmp_path, monkeypatch):
     """Start a federation whose coordinator has the given settings."""
     monkeypatch.setattr(exchange, "OFFLINE_SECONDS", 10**6)  # however busy this machine is
     monkeypatch.setattr(runner, "LATECOMER_RETRY_SECONDS", 0)
-    monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # no power is cut here
     started = []
 
     def start(**serving):
