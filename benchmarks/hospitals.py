@@ -4,24 +4,37 @@ Usage: python benchmarks/hospitals.py HEART_DISEASE_FOLDER [--seeds 10]
 
 The folder holds the four processed.*.data files that examples/heart-disease.toml names. The exit
 status is 1 unless federated accuracy is within 2 points of pooled and at least 5 above alone.
+"Prepared" sites train alone too, but on the scaling and fill-in values that all four agreed on.
 """
 
 import argparse
 import sys
+import tempfile
 from pathlib import Path
 from statistics import mean, stdev
 
 import potluck
+from potluck.engine.recipes.reading import load_recipe
+from potluck.engine.rounds.loop import silent
+from potluck.simulation.baselines.training import Baselines
+from potluck.simulation.machine import Machines
+from potluck.simulation.population import read_population
+from potluck.simulation.simulate import prepare
 
 RECIPE = Path(__file__).parents[1] / "examples" / "heart-disease.toml"
 MOST_BELOW_POOLED, LEAST_ABOVE_ALONE = 2, 5
 
 
 def accuracies(folder, seed):
-    """Alone, federated and pooled, in percent."""
-    result = potluck.run(RECIPE, baselines=True, seed=seed, data={"root": folder})
-    baselines = result.summary["baselines"]
-    return [100 * m["accuracy"] for m in (baselines["alone"], result.metrics, baselines["pooled"])]
+    """Alone, prepared, federated and pooled, in percent."""
+    settings = {"seed": seed, "data": {"root": folder}}
+    result = potluck.run(RECIPE, baselines=True, **settings)
+    alone, pooled = (result.summary["baselines"][name] for name in ("alone", "pooled"))
+    recipe = load_recipe(RECIPE, settings)
+    with tempfile.TemporaryDirectory() as scratch:
+        plan, host = prepare(recipe, read_population(recipe), Path(scratch, "sites"))
+        prepared = Baselines(plan, host, Path(scratch), Machines(), silent).alone()["pooled"]
+    return [100 * metrics["accuracy"] for metrics in (alone, prepared, result.metrics, pooled)]
 
 
 def show(label, values):
@@ -35,11 +48,11 @@ def main():
     options = parser.parse_args()
     rows = [accuracies(options.data, seed) for seed in range(options.seeds)]
 
-    print(f"{'seed':<6}", *(f"{name:>10}" for name in ("alone", "federated", "pooled")))
+    print(f"{'seed':<6}", *(f"{name:>10}" for name in ("alone", "prepared", "federated", "pooled")))
     for seed, row in enumerate(rows):
         show(seed, row)
     columns = list(zip(*rows, strict=True))
-    alone, federated, pooled = means = list(map(mean, columns))
+    alone, _, federated, pooled = means = list(map(mean, columns))
     show("mean", means)
     if len(rows) > 1:
         show("sd", map(stdev, columns))
