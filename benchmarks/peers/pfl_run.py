@@ -57,3 +57,5 @@ FederatedAveraging().run(
 )
 if leader:
     task.mark("accuracy", task.accuracy(net, data))
+if torch.distributed.is_initialized():  # pfl leaves it open, which now and then aborts the exit
+    torch.distributed.destroy_process_group()
