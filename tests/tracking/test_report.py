@@ -150,6 +150,17 @@ def test_runs_are_compared_with_mean_and_spread_over_seeds(clinics, tmp_path, cl
         assert cell in ended.out
 
 
+def test_settings_that_differ_in_many_keys_take_their_runs_names(clinics, tmp_path, cli):
+    potluck.run(clinics, rounds=1, out=tmp_path / "plain", evaluate={"rounds": []})
+    local = {"lr": 0.01, "batch_size": 7, "drop_last": True}
+    potluck.run(clinics, rounds=1, out=tmp_path / "gentle", evaluate={"rounds": []}, local=local)
+    assert cli("report", "plain", "gentle").status == 0
+    page = Page(tmp_path / "comparison.html")
+    assert ["key", "1. plain", "2. gentle"] in page.rows
+    assert ["local.drop_last", "false", "true"] in page.rows
+    assert "learning" not in page.sections  # a single measurement makes no curve
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     folder = tmp_path_factory.mktemp("finished")

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
-from potluck.tracking import progress
+from potluck.tracking import progress, terminal
 from potluck.tracking.outcome import show_outcome
 
 
@@ -90,3 +90,13 @@ def test_a_sites_name_is_only_ever_text(capsys):
     shown = outcome(capsys, scored("loss", 1, 1, 1), sites)
     assert "[red]a[/b]" in shown
     assert r"b\x1b[2J" in shown
+
+
+def test_a_wide_table_goes_on_below_with_its_figures_whole(monkeypatch):
+    monkeypatch.setattr(terminal, "results", Console(file=io.StringIO(), width=40))
+    figures = {f"metric-{n}": f"0.{n}2345" for n in range(7)}
+    terminal.show_table("", ["site", *figures], [["north", *figures.values()], ["and 3 more"]])
+    lines = [line.split() for line in terminal.results.file.getvalue().splitlines()]
+    parts = [line[1:] for line in lines if line[:1] == ["north"]]
+    assert [len(part) for part in parts] == [3, 3, 1]
+    assert [figure for part in parts for figure in part] == list(figures.values())

@@ -1,7 +1,8 @@
 """Print to a terminal. Names and messages may come from others, so they are only ever text."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import zip_longest
 
 from rich import box
 from rich.console import Console
@@ -11,6 +12,7 @@ from rich.text import Text
 results = Console(highlight=False)
 notices = Console(stderr=True, highlight=False)
 
+_GAP = 3
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -32,12 +34,28 @@ def notify(message: object, label: str = "", style: str = "") -> None:
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """The first column is names; the others are aligned right."""
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
-    for position, name in enumerate(header):
-        table.add_column(text(name), justify="right" if position else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(text, row))
+    """The first column is names. Columns beyond the terminal's width go below, with the names."""
+    cells = [list(map(text, column)) for column in zip_longest(header, *rows, fillvalue="")]
+    widths = [max(cell.cell_len for cell in column) for column in cells]
     say(title, "bold")
-    results.print(table)
-    results.print()
+    for columns in _side_by_side(widths):
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+        head, *body = zip(*(cells[n] for n in columns), strict=True)
+        for position, name in enumerate(head):
+            table.add_column(name, justify="right" if position else "left", overflow="fold")
+        for row in body:
+            table.add_row(*row)
+        results.print(table)
+        results.print()
+
+
+def _side_by_side(widths: Sequence[int]) -> Iterator[list[int]]:
+    """Runs of columns that fit beside the first, which may fold to half of the width."""
+    room = results.width - min(widths[0], results.width // 2)
+    columns = [0]
+    for n in range(1, len(widths)):
+        if columns[1:] and sum(_GAP + widths[m] for m in (*columns[1:], n)) > room:
+            yield columns
+            columns = [0]
+        columns.append(n)
+    yield columns

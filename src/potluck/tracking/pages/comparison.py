@@ -30,7 +30,7 @@ class Comparison:
         self._values = [json.loads(text) for text in alike]
         keys = dict.fromkeys(key for values in self._values for key in values)
         self._differing = [k for k in keys if len({str(v.get(k)) for v in self._values}) > 1]
-        self._settings = dict(zip(self._names(), alike.values(), strict=True))
+        self._settings = dict(zip(self._names(list(alike.values())), alike.values(), strict=True))
 
     def figures(self) -> list[dict[str, Any]]:
         """For each setting, its runs' names, and each metric's mean and standard deviation."""
@@ -72,8 +72,8 @@ class Comparison:
             sections=[section for section in made if section.blocks],
         )
 
-    def _names(self) -> list[str]:
-        """What tells the settings apart, where that is short. Otherwise a number."""
+    def _names(self, alike: Sequence[Sequence[Results]]) -> list[str]:
+        """What tells the settings apart, where that is short. Otherwise their runs' names."""
         keys = self._differing
         if not keys:
             return [values["strategy.name"] for values in self._values]
@@ -86,7 +86,10 @@ class Comparison:
             ]
             if len(chosen) <= MOST_KEYS_IN_NAME and len(set(names)) == len(names):
                 return names
-        return [f"{n}. {values['strategy.name']}" for n, values in enumerate(self._values, 1)]
+        return [
+            f"{n}. {first.name}" + f" and {len(more)} more" * bool(more)
+            for n, (first, *more) in enumerate(alike, 1)
+        ]
 
     def _cautions(self) -> Iterator[Block]:
         if left := len(self._runs) - len(self._finished):
@@ -109,13 +112,15 @@ class Comparison:
         for metric in dict.fromkeys([*metrics, "loss"]):
             for split in ("validation", "test"):
                 means = {name: _mean_curve(r, split, metric) for name, r in self._settings.items()}
-                series = [(name, points) for name, points in means.items() if points]
+                series = [(name, points) for name, points in means.items() if len(points) > 1]
                 for first in range(0, len(series), charts.MOST_LINES):
                     some = dict(series[first : first + charts.MOST_LINES])
                     yield charts.lines(f"Mean {metric} on the {split} rows", some, metric)
 
     def _differences(self) -> Iterator[Block]:
-        rows = [[key, *(str(v.get(key, "-")) for v in self._values)] for key in self._differing]
+        rows = [
+            [key, *(_as_typed(v.get(key, "-")) for v in self._values)] for key in self._differing
+        ]
         if rows:
             yield Table("Settings", ["key", *self._settings], rows, holds_words=True)
 
@@ -143,7 +148,11 @@ def _flat(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _setting(key: str, value: object) -> str:
-    return str(value) if key == "strategy.name" else f"{key} = {value}"
+    return str(value) if key == "strategy.name" else f"{key} = {_as_typed(value)}"
+
+
+def _as_typed(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _baselines(runs: Sequence[Results]) -> dict[str, list[Mapping[str, float]]]:

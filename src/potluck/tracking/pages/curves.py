@@ -38,7 +38,7 @@ def learning(results: Results) -> Iterator[Block]:
             "global model": results.pooled("validation", f"global_{metric}")
             or results.pooled("test", f"global_{metric}"),
         }
-        if any(series.values()):
+        if any(len(points) > 1 for points in series.values()):
             yield charts.lines(_title(metric), series, metric)
 
 
@@ -58,12 +58,12 @@ def spread(results: Results) -> Iterator[Block]:
 def by_site(
     results: Results, title: str, split: str, metric: str, sites: Collection[str] | None = None
 ) -> Chart | None:
-    """A line for each of a few sites, and the quantiles of many."""
+    """A line for each of a few sites, and the quantiles of many. One round makes no line."""
     table = results.of_sites(split, metric)
     if sites is not None:
         table = table.filter(pc.is_in(table["site"], pa.array(sites, pa.string())))
     names = pc.unique(table["site"]).to_pylist()
-    if len(names) < 2:
+    if len(names) < 2 or len(pc.unique(table["round"])) < 2:
         return None
     if len(names) > charts.MOST_LINES:
         return charts.lines(title, _quantiles(table), metric, f"Over {len(names):,} sites.")
