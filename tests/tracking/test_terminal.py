@@ -95,7 +95,7 @@ def test_a_sites_name_is_only_ever_text(capsys):
 def test_a_wide_table_goes_on_below_with_its_figures_whole(monkeypatch):
     monkeypatch.setattr(terminal, "results", Console(file=io.StringIO(), width=40))
     figures = {f"metric-{n}": f"0.{n}2345" for n in range(7)}
-    terminal.show_table("", ["site", *figures], [["north", *figures.values()], ["and 3 more"]])
+    terminal.show_table("", ["site", *figures], [["north", *figures.values()], ["more"]])
     lines = [line.split() for line in terminal.results.file.getvalue().splitlines()]
     parts = [line[1:] for line in lines if line[:1] == ["north"]]
     assert [len(part) for part in parts] == [3, 3, 1]
