@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: .venv/core
 	$(BIN)/potluck demo
 
+# The tests start many interpreters, and without bytecode each would compile the source again.
 test: .venv/all
-	$(BIN)/pytest --numprocesses auto --dist worksteal
+	PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --dist worksteal
 
 setup: .venv/all
 
