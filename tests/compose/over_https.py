@@ -5,26 +5,20 @@ from unittest import mock
 
 from compose import pantry
 from compose.cells import known_secrets
-from support.federation import SUBMITTER, USUAL, Federation
+from support.federation import SUBMITTER, USUAL, Federation, taking_turns
 
 import potluck
 from potluck.engine.recipes.reading import recipe_from
 from potluck.network.coordinator import exchange
-from potluck.network.coordinator.roster import turn
 from potluck.network.site.owner import Owner, read_datasets
-from potluck.network.site.participation import Participation
 
 
 @contextmanager
 def federation(folder):
     """Gives a function that runs a cell, and leaves its folder as a simulation would."""
 
-    def in_turn(*arguments, answer=Participation.answer):
-        with turn:  # these sites are threads, which share torch's random generator
-            return answer(*arguments)
-
     def run(cell):
-        with known_secrets(), mock.patch.object(Participation, "answer", in_turn):
+        with known_secrets(), taking_turns():
             run = fed.sam.submit(recipe_from(cell.tables(), {}))
             for site in cell.sites:
                 owners[site].approve(run, None)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import transformers
-from support.federation import SUBMITTER, USUAL, Federation
+from support.federation import SUBMITTER, USUAL, Federation, taking_turns
 from support.groups import write_groups
 from support.runs import summary
 from tokenizers import normalizers
@@ -14,12 +14,10 @@ from potluck.core import messages
 from potluck.core.errors import InputError
 from potluck.engine.recipes.reading import load_recipe
 from potluck.engine.results.models import TrainedModel
-from potluck.network.coordinator.roster import turn
 from potluck.network.recipes import ReceivedRecipe
 from potluck.network.site import ownmodel
 from potluck.network.site.explanation import explain
 from potluck.network.site.owner import Owner, read_datasets
-from potluck.network.site.participation import Participation
 from potluck.network.site.policy import read_policy
 from potluck.network.site.requests import run_folder
 
@@ -27,18 +25,14 @@ DATASETS = {"colours": "things", "answers": "squad", "questions": "squad"}
 
 
 @pytest.fixture
-def federation(tiny, tmp_path, monkeypatch):
-    def in_turn(*arguments, answer=Participation.answer):
-        with turn:  # these sites are threads, and transformers loads one model at a time
-            return answer(*arguments)
-
-    monkeypatch.setattr(Participation, "answer", in_turn)
+def federation(tiny, tmp_path):
     shutil.copytree(tiny("bert"), tmp_path / "base")
     write_groups(tmp_path, "base")
-    federation = Federation(tmp_path, models={"base": tmp_path / "base"})
-    yield federation
-    federation.dismiss()
-    federation.stop()
+    with taking_turns():  # these sites are threads, and transformers loads one model at a time
+        federation = Federation(tmp_path, models={"base": tmp_path / "base"})
+        yield federation
+        federation.dismiss()
+        federation.stop()
 
 
 def enrol(federation, bases=None, standing=True):
