@@ -91,8 +91,9 @@ def test_a_ledger_adds_up_runs_and_gives_nothing_back(tmp_path):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        *((text, "cannot be read as a privacy") for text in ("", "{", "[]", '{"format": 1}')),
-        (json.dumps({"format": 2, "accounts": {}}), "newer format"),
+        *((text, "damaged.*backup") for text in ("", "{", "[]", '{"format": 1}')),
+        ('{"format": 1, "datasets": {"a": {}, "a": {}}}', "the key 'a' twice"),
+        (json.dumps({"format": 2, "accounts": {}}), r"newer format.*Upgrade Potluck\.$"),
     ],
 )
 def test_an_unreadable_ledger_is_never_taken_for_an_empty_one(tmp_path, text, message):

@@ -14,9 +14,13 @@ from potluck.core.errors import InputError
 FORMAT = 1
 
 
+class NewerFormat(InputError):
+    """Nothing is wrong with the file: a later Potluck wrote it."""
+
+
 def check_format(found: int, what: object) -> None:
     if found > FORMAT:
-        raise InputError(
+        raise NewerFormat(
             f"{what} is in a newer format ({found}) than this Potluck reads ({FORMAT}). "
             "Upgrade Potluck."
         )

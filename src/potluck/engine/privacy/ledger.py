@@ -1,16 +1,15 @@
 """The privacy that datasets have spent, over all runs. It is never given back."""
 
-import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Annotated
 
 from filelock import FileLock
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, ValidationError
 
 from potluck.core import disk
 from potluck.core.errors import InputError, RunError
-from potluck.core.formats import FORMAT, check_format
+from potluck.core.formats import FORMAT, NewerFormat, read_stored
 from potluck.engine.privacy.accounting import Spend, epsilon, merged
 from potluck.engine.privacy.settings import Unit
 
@@ -87,17 +86,17 @@ class Ledger:
             disk.write_text(self._path, book.model_dump_json(indent=2))
 
     def _read(self) -> _Book:
+        advice = "Without it, the privacy spent is unknown. Restore it from a backup."
         try:
-            stored = json.loads(self._path.read_bytes())
-            check_format(stored["format"], self._path)
-            return _Book.model_validate(stored)
-        except FileNotFoundError:
-            return _Book(format=FORMAT, datasets={})
-        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-            raise InputError(
-                f"{self._path} cannot be read as a privacy ledger, so what has been spent is "
-                "unknown. Restore it from a backup."
-            ) from error
+            return _Book.model_validate(read_stored(self._path))
+        except ValidationError as error:
+            raise InputError(f"{self._path} is damaged, or is no ledger. {advice}") from error
+        except NewerFormat:
+            raise
+        except InputError as error:
+            if isinstance(error.__cause__, FileNotFoundError):
+                return _Book(format=FORMAT, datasets={})
+            raise InputError(f"{error} {advice}") from error
 
 
 def _steps(spends: Iterable[Spend]) -> int:
