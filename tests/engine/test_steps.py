@@ -102,9 +102,10 @@ def test_a_step_that_breaks_a_rule_is_told_which(work, message):
         lines.train(rounds=1, strategy=strategy_of(work)())
 
 
-def test_a_reducer_without_its_brackets_is_refused_where_it_is_written():
+@pytest.mark.parametrize("slip", [lambda: potluck.step(value=Mean), lambda: potluck.step(print)])
+def test_missing_brackets_are_refused_where_they_are_written(slip):
     with pytest.raises(TypeError, match=r"@step\(delta=Mean\(\)\)"):
-        potluck.step(value=Mean)
+        slip()
 
 
 def test_state_that_cannot_be_saved_names_the_site():

@@ -144,7 +144,9 @@ def _is_made_by_users(kind):
 
 
 def _parameters(function):
-    return [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    return [
+        p for p in inspect.signature(function).parameters.values() if p.name not in ("self", "_")
+    ]
 
 
 def _plain(parameter):

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, Never, Protocol, TypeVar
 
 import numpy as np
 
@@ -48,12 +48,12 @@ class Reply:
 Step = TypeVar("Step", bound=Callable[..., Reply])
 
 
-def step(**reducers: Reducer) -> Callable[[Step], Step]:
+def step(*_: Never, **reducers: Reducer) -> Callable[[Step], Step]:
     """Mark a method as one that runs at sites, and name a reducer for each field of its reply.
 
     The declaration is all that may leave a site, so it can be read before anything runs.
     """
-    if not all(isinstance(reducer, Reducer) for reducer in reducers.values()):
+    if _ or not all(isinstance(reducer, Reducer) for reducer in reducers.values()):
         raise TypeError("Name a reducer for each field of the reply, as in @step(delta=Mean()).")
 
     def mark(method: Step) -> Step:
