@@ -3,6 +3,7 @@
 import json
 import random
 import runpy
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import potluck
+from potluck.core.usercode import loaded_files
 
 ROOT = Path(__file__).parents[2]
 
@@ -166,19 +168,24 @@ class MeanAge(Task):
 
 def test_your_own_task_and_opener_go_with_the_model(tmp_path):
     (folder := tmp_path / "mine").mkdir()
-    (folder / "mine.py").write_text(OWN_CODE)
+    (folder / "mine.py").write_text("from task import MeanAge, load")
+    (folder / "task.py").write_text(OWN_CODE)
     for site in SIZES:
         (folder / f"{site}.odd").write_text(json.dumps({"patients": patients(site)}))
     data = {"root": folder, "sites": {site: f"{site}.odd" for site in SIZES}, "validation": 0}
     recipe = {"data": data | {"opener": "mine.py:load"}, "task": {"kind": "mine.py:MeanAge"}}
     local = {"lr": 0.5, "batch_size": 100}
     potluck.run(recipe, rounds=1, local=local, precision="fp32", out=tmp_path / "run")
-    (folder / "mine.py").unlink()
+    for name in ("mine", "task"):
+        (folder / f"{name}.py").unlink()
+    del sys.modules["task"]  # as in another process
+    for name in loaded_files():
+        del sys.modules[name]
 
     mean = np.mean([row["age"] for site in SIZES for row in patients(site)])
     predicted = potluck.predict(tmp_path / "run", folder / "west.odd")["age"].to_pylist()
     assert predicted == pytest.approx([mean] * SIZES["west"], rel=1e-5)
-    assert list(runs.summary(tmp_path / "run")["code"]) == ["mine.py"]
+    assert list(runs.summary(tmp_path / "run")["code"]) == ["mine.py", "task.py"]
 
 
 def test_your_own_metric_from_a_file(clinics):

@@ -47,6 +47,8 @@ def test_a_wrong_reference_is_explained(tmp_path, reference, message):
         lambda n: eval("lambda parameters: SGD(parameters, lr)", {"lr": n}),
         lambda n: partial(torch.optim.Adam, betas=(n, 0.99)),
         lambda n: nn.CrossEntropyLoss(label_smoothing=n),
+        lambda n: nn.BCEWithLogitsLoss(pos_weight=torch.tensor(n)),
+        lambda n: (lambda a, b: a - b) if n == 0.1 else (lambda a, b: b - a),
         lambda n: nn.Sequential(nn.Linear(2, 2), nn.Dropout(n)).train(bool(torch.randint(2, ()))),
     ],
 )

@@ -190,7 +190,7 @@ def test_an_owners_opener_stays_at_its_site_and_its_faults_fail_the_run(fed, cli
         fed.wait(run)
         assert fed.sam.offers()[0].opener
         assert summary(pulled := fed.pull(run))["sites"]["north"]["train_rows"] == 48
-        assert list(pulled.rglob("opener.py")) == []
+        assert list(pulled.rglob("opener*")) == []
         database.execute("DROP TABLE patients")
     assert "patients" not in fed.wait(fed.submit(), "failed").detail
 

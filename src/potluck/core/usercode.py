@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import inspect
+import shutil
 import sys
 from functools import partial
 from pathlib import Path, PurePath
@@ -83,6 +84,14 @@ def with_neighbours(path: Path) -> list[Path]:
     return found
 
 
+def copy_code(reference: str, root: Path, folder: Path) -> str:
+    """Copy the file and its neighbours into a new folder. Returns the reference from there."""
+    folder.mkdir()
+    for file in with_neighbours(path := reference_path(reference, root)):
+        shutil.copyfile(file, folder / file.name)
+    return f"{path.name}:{reference.rpartition(':')[2]}"
+
+
 def imported_modules(source: str | bytes) -> list[str]:
     """Their top-level names. Text that is not Python imports nothing, and fails when it is run."""
     try:
@@ -111,7 +120,7 @@ def _traits(function: object) -> list[object]:
         case FunctionType():
             code, outside = function.__code__, inspect.getclosurevars(function)
             values = [code.co_consts, function.__defaults__, outside.nonlocals, outside.globals]
-            return [function.__name__, code.co_names, *map(_plain, values)]
+            return [function.__name__, code.co_code, code.co_names, *map(_plain, values)]
         case type():
             return [function.__name__]
     modules = function.modules() if hasattr(function, "named_modules") else [function]  # type: ignore[attr-defined]
@@ -120,7 +129,11 @@ def _traits(function: object) -> list[object]:
 
 def _public_settings(thing: object) -> dict[str, object]:
     attributes = getattr(thing, "__dict__", {})
-    return {k: v for k, v in attributes.items() if not k.startswith("_") and k != "training"}
+    settings = {k: v for k, v in attributes.items() if not k.startswith("_") and k != "training"}
+    if type(thing).__module__ == "torch.nn.modules.loss":  # its buffers weigh the classes
+        weights = attributes["_buffers"].items()
+        settings |= {name: repr(each.tolist()) for name, each in weights if each is not None}
+    return settings
 
 
 def _plain(value: object) -> object:

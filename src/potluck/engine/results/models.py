@@ -16,7 +16,7 @@ from torch import nn
 from potluck.core import disk
 from potluck.core.errors import InputError
 from potluck.core.formats import FORMAT, read_stored, refuse_newer_run
-from potluck.core.usercode import is_reference, reference_path
+from potluck.core.usercode import copy_code, is_reference
 from potluck.core.validation import validate
 from potluck.core.weights import Weights
 from potluck.data.conversations import Message
@@ -56,10 +56,9 @@ def save_model(
     objective.save(replica.model, folder)
     tables = recipe.tables()
     reading = {k: v for k, v in tables["data"].items() if k in ReadSettings.model_fields}
-    for table, key, name in ((tables["task"], "kind", "task.py"), (reading, "opener", "opener.py")):
+    for table, key, name in ((tables["task"], "kind", "task"), (reading, "opener", "opener")):
         if is_reference(reference := table.get(key, "")):
-            shutil.copyfile(reference_path(reference, recipe.data.root), folder / name)
-            table[key] = f"{name}:{reference.rpartition(':')[2]}"
+            table[key] = f"{name}/{copy_code(reference, recipe.data.root, folder / name)}"
     card = {
         "format": FORMAT,
         "round": round,
@@ -169,7 +168,7 @@ class TrainedModel:
     def _write_merged(self, folder: Path) -> None:
         folder.mkdir()
         self.objective.save(self.objective.merge(self.objective.load(self.folder)), folder)
-        for name in {"task.py", "opener.py"} & {path.name for path in self.folder.iterdir()}:
-            shutil.copyfile(self.folder / name, folder / name)
+        for name in {"task", "opener"} & {path.name for path in self.folder.iterdir()}:
+            shutil.copytree(self.folder / name, folder / name)
         model = {key: value for key, value in self.card["model"].items() if key != "lora"}
         _write_card(self.card | {"model": model}, folder)
