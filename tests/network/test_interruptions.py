@@ -3,9 +3,11 @@
 import threading
 
 import pytest
+from support.byhand import HandSite
 from support.federation import until
 from support.runs import model_bytes, summary
 
+from potluck.engine.results.folder import RunFolder
 from potluck.network.site import reporter
 from potluck.network.site.ledger import read_sent
 from potluck.network.site.participation import Participation
@@ -50,6 +52,26 @@ def test_cancelling_ends_the_step_and_leaves_the_model_of_the_round_before(fed, 
     assert not journal.exists()
     left = {path.name for path in (fed.home("north").path / "runs" / run).iterdir()}
     assert left.isdisjoint({"inbox", "outbox", "states", "secrets", "error.log"})
+
+
+def test_a_run_that_is_cancelled_after_a_crash_still_leaves_its_model(fed):
+    north = HandSite(fed, "north")
+    north.work_to_the_end(short := fed.submit(rounds=1))
+    run = fed.submit()
+    while (job := north.work_until()).round < 2:
+        north.send(job, north.answer(job))
+    with pytest.MonkeyPatch.context() as killed:
+        for last_act in ("write_summary", "write_models"):
+            killed.setattr(RunFolder, last_act, lambda *arguments: None)
+        fed.stop()
+    fed.store.runs.note_rounds(run, 0)
+    fed.store.runs.move(run, "cancelled", "sam", ("running",))
+    fed.serve(keep_days=0)  # so its checkpoints go as soon as they may
+
+    assert fed.wait(run, "cancelled").rounds_done == 1
+    pulled = fed.pull(run)
+    assert summary(pulled)["rounds_done"] == 1
+    assert model_bytes(pulled) == model_bytes(fed.pull(short))
 
 
 def test_revoking_ends_the_step_and_the_site(fed, stuck):

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from potluck.core import disk
 from potluck.core.errors import InputError, PotluckError, RunError
@@ -18,7 +20,7 @@ from potluck.core.formats import FORMAT, read_stored
 from potluck.engine.calls import Backend
 from potluck.engine.evaluation.unseen import unseen_names
 from potluck.engine.recipes.recipe import Recipe
-from potluck.engine.results.checkpoints import Record
+from potluck.engine.results.checkpoints import JOURNAL, Record, read_journal
 from potluck.engine.results.folder import RunFolder
 from potluck.engine.results.summary import Summary
 from potluck.engine.rounds.attendance import NoReplies
@@ -40,6 +42,7 @@ from potluck.network.coordinator.store import Store
 from potluck.network.fulldisk import is_full_disk
 from potluck.network.protocol import Right, RunState
 from potluck.network.recipes import Allowed, ReceivedRecipe
+from potluck.tasks.contract import CARD
 from potluck.tasks.grouped import agreement_of
 from potluck.tracking.outlets import Outlets
 
@@ -47,6 +50,7 @@ log = logging.getLogger(__name__)
 
 CANNOT_WRITE = "The coordinator cannot write to its store. Is its disk full?"
 SENSELESS = "Its reply was refused: what it says of its data makes no sense."
+NO_MODEL = "Run %s was cancelled, and cannot write its last model: %s"
 PAUSE_SECONDS = 3
 LATECOMER_RETRY_SECONDS = 60
 _ENDINGS = {"done": "Run {run} is done.", "failed": "Run {run} has failed. {why}"}
@@ -55,6 +59,20 @@ _PLAN_KEYS = ("counts", "agreed", "unseen", "fingerprints")
 
 class _NoRoom(Exception):
     """The store cannot be written for now, so the run pauses."""
+
+
+def lacks_last_model(folder: Path) -> bool:
+    """Whether a run has finished rounds that only its checkpoints hold, as after a crash."""
+    lines: list[dict[str, Any]] = []
+    with suppress(InputError, OSError):  # without a journal there is nothing to make a model of
+        lines, _ = read_journal(folder / "out" / "checkpoints" / JOURNAL)
+    if not lines or not (folder / "plan.json").exists():
+        return False
+    try:
+        written = read_stored(folder / "out" / "model" / CARD, "round")["round"]
+    except InputError:
+        return True
+    return bool(written != lines[-1]["record"]["round"])
 
 
 class Runner(threading.Thread):
@@ -78,6 +96,9 @@ class Runner(threading.Thread):
         self.backend = Remote(self._roster, self._folder / "transfers", self._received.own_strategy)
 
     def run(self) -> None:
+        if self._run.state == "cancelled":
+            self._wind_up()
+            return
         while True:
             try:
                 with turn:
@@ -110,10 +131,30 @@ class Runner(threading.Thread):
             return "failed", f"{type(cause).__name__} at the coordinator, whose log has more."
         return "done", ""
 
+    def _wind_up(self) -> None:
+        """End the folder as a runner does that is there to see its run cancelled."""
+        try:
+            with turn, suppress(Cancelled):
+                plan, folder = self._plan(self._recipe()), RunFolder(self._folder / "out")
+                with folder.claim(plan.recipe, {}) as checkpoints:
+                    self.rounds_done = checkpoints.rounds_done
+                    self._store.runs.note_rounds(self._id, self.rounds_done)
+                    with Summary(folder, plan, checkpoints, self._facts):
+                        raise Cancelled
+        except (Exception, SystemExit) as error:
+            log.warning(NO_MODEL, self._id, error)
+
+    @property
+    def _facts(self) -> dict[str, object]:
+        return {"fingerprints": self.backend.fingerprints, "run": self._id}
+
+    def _recipe(self) -> Recipe:
+        self._received.check_machine(self._allowed)
+        return self._received.open(self._folder / "root", self._allowed)
+
     def _train(self) -> None:
         self._roster.refresh()
-        self._received.check_machine(self._allowed)
-        recipe = self._received.open(self._folder / "root", self._allowed)
+        recipe = self._recipe()
         self.backend.local = recipe.local
         plan = self._plan(recipe)
         self.backend.adopt(plan.agreed)
@@ -122,10 +163,9 @@ class Runner(threading.Thread):
         if not recipe.aggregation.secure:
             self.backend.trials["evaluation.measure"] = measuring_trial(plan)
         folder = RunFolder(self._folder / "out")
-        facts = {"fingerprints": self.backend.fingerprints, "run": self._id}
         with (
             folder.claim(recipe, {}) as checkpoints,
-            Summary(folder, plan, checkpoints, facts) as summary,
+            Summary(folder, plan, checkpoints, self._facts) as summary,
             Outlets(
                 plan, folder, checkpoints, self._id, self._submitter_may, self._roster.waiting
             ) as outlets,

@@ -54,6 +54,11 @@ class StoredRuns:
     def unfinished(self) -> list[StoredRun]:
         return self._select("ended IS NULL")
 
+    def cancelled(self) -> list[str]:
+        """Their ids."""
+        query = "SELECT id FROM runs WHERE state = 'cancelled'"
+        return [row[0] for row in self._database.rows(query)]
+
     def get(self, run: str) -> StoredRun | None:
         return next(iter(self._select("id = ?", run)), None)
 

@@ -5,12 +5,12 @@ import shutil
 import sqlite3
 import threading
 import time
-from collections.abc import Container
+from collections.abc import Collection, Container
 
 from potluck.core.errors import InputError, abbreviate
 from potluck.network.coordinator.exchange import Exchange
 from potluck.network.coordinator.members import COORDINATOR
-from potluck.network.coordinator.runner import Runner
+from potluck.network.coordinator.runner import NO_MODEL, Runner, lacks_last_model
 from potluck.network.coordinator.runs import StoredRun
 from potluck.network.coordinator.store import Store
 from potluck.network.protocol import UNFINISHED
@@ -39,6 +39,8 @@ class Scheduler(threading.Thread):
         self._keep_seconds = keep_days * 86400
         self._nudged = threading.Event()
         self._received: dict[str, ReceivedRecipe] = {}
+        self._wound_up: set[str] = set()
+        """The cancelled runs whose folders this process has seen to."""
 
     def nudge(self) -> None:
         """Look at the store now."""
@@ -51,6 +53,11 @@ class Scheduler(threading.Thread):
     def is_stuck(self) -> bool:
         """Whether the store has lately refused what a member sent."""
         return time.monotonic() < self._stuck_until
+
+    def is_writing(self, run: StoredRun) -> bool:
+        """Whether the run's folder is still to change."""
+        lacks = self._awaits_winding_up(run) and lacks_last_model(self.store.run_folder(run.id))
+        return lacks or run.id in self.runners
 
     def stop(self) -> None:
         """Wait until every run has stopped, fit to be resumed."""
@@ -70,7 +77,9 @@ class Scheduler(threading.Thread):
                     seen = last
                     self.exchange.announce()
                 alive = {run: runner for run, runner in self.runners.items() if runner.is_alive()}
-                if len(alive) < len(self.runners) or time.time() - swept > SWEEP_SECONDS:
+                has_ended = len(alive) < len(self.runners)
+                alive |= self._wind_up(alive)
+                if has_ended or time.time() - swept > SWEEP_SECONDS:
                     swept = time.time()
                     self._sweep(alive)  # first, so that nobody pulls what is about to go
                 self.runners = alive
@@ -108,11 +117,30 @@ class Scheduler(threading.Thread):
         elif len(self.runners) < self._max_runs and (
             run.state == "running" or runs.move(run.id, "running", COORDINATOR, ("queued",))
         ):
-            runner = Runner(self.store, self.exchange, run, self.allowed)
-            self.runners = self.runners | {run.id: runner}
-            runner.start()
+            self._start(run)
             log.info("Run %s is running.", run.id)
             self.nudge()
+
+    def _start(self, run: StoredRun) -> Runner:
+        runner = Runner(self.store, self.exchange, run, self.allowed)
+        self.runners = self.runners | {run.id: runner}
+        runner.start()
+        return runner
+
+    def _wind_up(self, running: Collection[str]) -> dict[str, Runner]:
+        """A cancelled run is never resumed, so it now gets any model that a crash kept from it."""
+        started = {}
+        for name in set(self.store.runs.cancelled()).difference(self._wound_up, running):
+            if lacks_last_model(self.store.run_folder(name)) and (run := self.store.runs.get(name)):
+                try:
+                    started[name] = self._start(run)
+                except InputError as error:
+                    log.warning(NO_MODEL, name, error)
+            self._wound_up.add(name)
+        return started
+
+    def _awaits_winding_up(self, run: StoredRun) -> bool:
+        return run.state == "cancelled" and run.id not in self._wound_up
 
     def _is_ready(self, run: StoredRun, revoked: set[str]) -> bool:
         if run.id not in self._received:
@@ -140,7 +168,7 @@ class Scheduler(threading.Thread):
     def _sweep(self, running: Container[str]) -> None:
         """A failed run keeps what resuming it needs. Models and metrics always stay."""
         for run in self.store.runs.all():
-            if run.ended is None or run.id in running:
+            if run.ended is None or run.id in running or self._awaits_winding_up(run):
                 continue
             folder = self.store.run_folder(run.id)
             shutil.rmtree(folder / "transfers", ignore_errors=True)

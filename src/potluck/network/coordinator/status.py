@@ -14,7 +14,7 @@ def run_status(scheduler: Scheduler, access: Access) -> RunStatus:
     run = access.run
     runner = scheduler.runners.get(run.id)
     state, detail = run.state, run.detail
-    if runner and state in ENDED:  # it is still writing its last model
+    if state in ENDED and scheduler.is_writing(run):  # it is still writing its last model
         state, detail = "running", "It is ending."
     elif runner and (runner.paused or scheduler.is_stuck):
         state, detail = "paused", CANNOT_WRITE

@@ -170,7 +170,7 @@ def record_download(server: Server, access: Access, name: str) -> None:
 
 def pullable_files(server: Server, access: Access) -> dict[str, Path]:
     folder = server.store.run_folder(access.run.id) / "out"
-    if access.run.state not in ENDED or access.run.id in server.runners:
+    if access.run.state not in ENDED or server.is_writing(access.run):
         raise HTTPException(409, "The run has not ended. Wait with `potluck status --watch`.")
     if not (folder / "summary.json").exists():
         raise HTTPException(409, "The run ended before it began to train, and left nothing.")
