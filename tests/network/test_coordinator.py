@@ -208,6 +208,34 @@ def test_a_store_that_cannot_be_used_is_refused_untouched(tmp_path):
         Store(path, create=True)
 
 
+def test_a_damaged_database_is_named_and_is_not_made_anew(tmp_path):
+    store, path = Store(tmp_path, create=True), tmp_path / DATABASE
+    ((page,),) = store.database.rows("SELECT rootpage FROM sqlite_master WHERE name = 'runs'")
+    ((size,),) = store.database.rows("PRAGMA page_size")
+    store.database.close()
+    with path.open("r+b") as file:
+        file.seek((page - 1) * size)
+        file.write(b"?" * size)
+    with pytest.raises(InputError, match=r"store\.sqlite is damaged"):
+        Store(tmp_path)
+    path.write_bytes(b"")
+    with pytest.raises(InputError, match=r"store\.sqlite is damaged"):
+        Store(tmp_path, create=True)
+    assert path.read_bytes() == b""
+
+
+def test_damaged_results_are_named_to_whoever_pulls_them(fed):
+    fed.site("north"), fed.site("south", ["train", "download"])
+    fed.wait(run := fed.submit(rounds=1))
+    for name in ("summary.json", "metrics.jsonl", "recipe.toml"):
+        whole = (path := fed.store.run_folder(run) / "out" / name).read_bytes()
+        for damage in (whole[:3], b"\xff"):
+            path.write_bytes(damage)
+            with pytest.raises(InputError, match=f"{name} .* damaged"):
+                fed.pull(run)
+        path.write_bytes(whole)
+
+
 def test_a_folder_or_a_port_serves_one_process(fed):
     north = fed.site("north")
     until(lambda: north.is_running)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from filelock import BaseFileLock, FileLock
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, field_validator
 
 from potluck.core import disk
 from potluck.core.errors import InputError
@@ -28,6 +28,13 @@ class Membership(Wire):
     role: Role
     address: Address
     company_ca: Path | None
+
+    @field_validator("address")
+    @classmethod
+    def _check_address(cls, address: Address) -> Address:
+        if not address.is_sound():
+            raise ValueError("it needs an https:// url, and the coordinator's whole certificate")
+        return address
 
 
 class Home:

@@ -122,6 +122,14 @@ class Address:
     def identity(self) -> str:
         return fingerprint(self.authority)
 
+    def is_sound(self) -> bool:
+        try:
+            x509.load_der_x509_certificate(decode(self.authority))
+            check_url(self.url)
+        except (InputError, ValueError):
+            return False
+        return True
+
     def has_signed(self, signature: str, nonce: str) -> bool:
         public = x509.load_der_x509_certificate(decode(self.authority)).public_key()
         try:
@@ -154,9 +162,11 @@ class Invitation:
             raw = unpacker.decompress(decode(text.removeprefix(_PREFIX)), 2**14)
             head, _, authority = raw.partition(b"\n")
             url, secret = map(str, json.loads(head))
-            x509.load_der_x509_certificate(authority)
-            if not (unpacker.eof and check_url(url) and secret.isascii() and secret.isprintable()):
+            address = Address(url, encode(authority))
+            if not (
+                unpacker.eof and address.is_sound() and secret.isascii() and secret.isprintable()
+            ):
                 raise ValueError("its end is missing")
-        except (InputError, ValueError, TypeError, RecursionError, zlib.error):
+        except (ValueError, TypeError, RecursionError, zlib.error):
             raise InputError("The invitation is cut short or garbled. Copy all of it.") from None
-        return cls(Address(url, encode(authority)), secret)
+        return cls(address, secret)

@@ -44,6 +44,10 @@ MIGRATIONS = [
 """The statements that lead to each format of the store from the one before."""
 
 
+def damaged(path: Path) -> InputError:
+    return InputError(f"{path} is damaged. Restore its folder from a backup.")
+
+
 class Database:
     def __init__(self, path: Path) -> None:
         self._lock = threading.RLock()
@@ -52,11 +56,15 @@ class Database:
             self._db = sqlite3.connect(path, 30, isolation_level=None, check_same_thread=False)
             self._db.row_factory = sqlite3.Row
             check_format(self._format(), path)  # before anything is changed
+            if self.rows("PRAGMA quick_check(1)")[0][0] != "ok":
+                raise damaged(path)
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = FULL")
             self._migrate()
-        except sqlite3.DatabaseError as error:
+        except sqlite3.OperationalError as error:
             raise InputError(f"Cannot open {path}: {error}.") from error
+        except sqlite3.DatabaseError as error:
+            raise damaged(path) from error
 
     def rows(self, query: str, *values: object) -> list[sqlite3.Row]:
         with self._lock:

@@ -8,6 +8,7 @@ import tomlkit
 
 from potluck.core.errors import abbreviate
 from potluck.network.coordinator.access import Access
+from potluck.tracking.pages.results import readable
 
 _MODELS = ("model", "best", "hub")
 _WITHOUT_METRICS = {
@@ -48,7 +49,8 @@ def visible_files(access: Access, folder: Path) -> dict[str, Path]:
 
 
 def rewrite(access: Access, name: str, path: Path) -> bytes:
-    return REWRITTEN[name](access, path.read_text(encoding="utf-8")).encode()
+    with readable(f"The {name} of run {access.run.id}"):
+        return REWRITTEN[name](access, path.read_text(encoding="utf-8")).encode()
 
 
 def withholding_model(access: Access) -> list[str]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from potluck.core.errors import InputError
 from potluck.network.coordinator.audit import Audit
 from potluck.network.coordinator.certificates import Authority
-from potluck.network.coordinator.database import Database
+from potluck.network.coordinator.database import Database, damaged
 from potluck.network.coordinator.datasets import Datasets
 from potluck.network.coordinator.members import Members
 from potluck.network.coordinator.passes import Passes
@@ -31,6 +31,8 @@ class Store:
                 )
             if path.exists() and (not path.is_dir() or any(path.iterdir())):
                 raise InputError(f"{path} exists and holds no coordinator. Give another --store.")
+        elif (path / "ca.key").exists() and not (path / DATABASE).stat().st_size:
+            raise damaged(path / DATABASE)  # SQLite would take it for a new one
         self.path = path
         try:
             make_private(path)

@@ -4,6 +4,7 @@ from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock
+from pydantic import ValidationError
 
 from potluck.core import disk
 from potluck.core.errors import InputError, abbreviate
@@ -32,7 +33,10 @@ class Request:
             with FileLock(home.path / "policy.lock"):  # the owner's command may be fetching it too
                 if not path.exists():
                     disk.write_text(path, signed.model_dump_json())
-        self.signed = SignedOrder.model_validate_json(path.read_bytes())
+        try:
+            self.signed = SignedOrder.model_validate_json(path.read_bytes())
+        except ValidationError as error:
+            raise InputError(f"{path} is damaged. Delete it, and it is fetched again.") from error
 
     @cached_property
     def recipe(self) -> ReceivedRecipe:
