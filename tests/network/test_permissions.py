@@ -7,7 +7,12 @@ from support.federation import until
 from support.runs import records, summary
 
 from potluck.core.errors import InputError
+from potluck.network.home import Home
+from potluck.network.identity import Invitation
 from potluck.network.site.ledger import read_sent
+from potluck.network.site.owner import read_datasets
+from potluck.network.site.participation import Participation
+from potluck.network.site.policy import read_policy
 
 
 def test_by_default_nobody_else_may_train(fed):
@@ -91,6 +96,36 @@ def test_logs_stay_at_the_site_until_its_owner_names_a_reader(fed):
     assert "Secret" not in fed.wait(run, "failed").model_dump_json()
     assert "Secret" not in fed.runs("ada", "administrator").status(run).model_dump_json()
     assert "Secret" in fed.runs("eve").status(run).sites[0].log
+
+
+def test_a_log_stays_at_the_site_if_its_reader_was_removed_during_the_step(fed, monkeypatch):
+    def fail_after_a_change_of_mind(*arguments):
+        north.allow("sam", None, ["train"], True, None)
+        raise ValueError("Mrs Secret")
+
+    monkeypatch.setattr(Participation, "answer", fail_after_a_change_of_mind)
+    north = fed.site("north", ["train", "logs"])
+    fed.wait(run := fed.submit(), "failed")
+    assert "Secret" not in f"{read_sent(north.home)} {fed.store.runs.stands(run)}"
+
+
+def test_registering_data_again_undoes_no_decision_that_was_made_while_it_was_read(fed):
+    north = fed.owner("north")
+    again = read_datasets(north.home, {"train": [f"clinic={fed.folder / 'north.csv'}"]}, {}, None)
+    north.allow("sam", None, [], False, None)
+    north.demand(None, {"secure": True}, [])
+    decided = read_policy(north.home)
+    north.add(again, {}, {})
+    assert read_policy(north.home) == decided
+
+
+def test_a_name_that_comes_back_in_another_role_offers_no_data(fed):
+    fed.owner("north"), fed.owner("south")
+    fed.revoke("south")
+    Home(fed.folder / "anew").join(Invitation.parse(fed.invite("south", "submitter")), None)
+    assert [offer.site for offer in fed.sam.offers()] == ["north"]
+    with pytest.raises(InputError, match="No site 'south'"):
+        fed.submit(federation={"sites": ["south"]})
 
 
 def test_a_column_that_a_site_lacks_is_found_before_training(fed):

@@ -10,7 +10,7 @@ from potluck.network.identity import fingerprint
 from potluck.network.protocol import Job, Verdict, Work
 from potluck.network.site.ledger import read_sent
 from potluck.network.site.participation import Participation
-from potluck.network.site.policy import read_policy
+from potluck.network.site.policy import changing_policy, read_policy
 from potluck.network.site.process import SiteProcess
 
 
@@ -37,8 +37,9 @@ def verdict_on(fed, signed, run=None):
             told.append(body)
             raise Told
         answers = {"/work": Work(cursor="", runs=None, job=job), f"/runs/{run}/order": signed}
-        assert path in (*answers, "/datasets", "/heartbeat"), "The site worked on the job."
-        return answers.get(path)
+        answers |= {"/datasets": [], "/heartbeat": None}
+        assert path in answers, "The site worked on the job."
+        return answers[path]
 
     home = fed.home("north")
     connection = home.connect()
@@ -182,6 +183,43 @@ def test_a_coordinator_restored_from_a_backup_is_told_the_permissions_again(fed)
     fed.store.database.rows("DELETE FROM datasets")
     fed.serve()
     assert until(fed.sam.offers)[0].site == "north"
+
+
+def test_a_running_site_withdraws_any_offer_that_its_policy_does_not_have(fed):
+    north = fed.site("north")
+    (offer,) = fed.sam.offers()
+    fed.wait(fed.submit(rounds=1))
+    fed.stop()
+    fed.store.datasets.publish(offer.model_copy(update={"name": "removed since the backup"}))
+    fed.serve()
+    until(lambda: fed.sam.offers() == [offer])
+
+    with changing_policy(north.home) as policy:  # as by hand
+        policy.datasets.clear()
+    fed.service.scheduler.exchange.announce()
+    until(lambda: not fed.sam.offers())
+
+
+def test_a_minimum_cohort_holds_for_a_strategy_of_the_submitters_own(fed, north):
+    north.demand(None, {"min_cohort": 2}, [])
+    code = Bundle(files={"own.py": ""}, requirements=[])
+    edit = {"strategy": {"name": "own.py:Own", "sites_per_round": 1}}
+    signed = order(fed, edit=edit, bundle=code, sites=["north", "south"])
+    assert "sites_per_round is 1" in verdict_on(fed, signed).reason
+
+
+def test_a_damaged_order_or_address_is_named(fed, north, cli):
+    run, home = fed.submit(), f"--home={north.home.path}"
+    north.desk.sync()
+    (path := north.home.path / "runs" / run / "order.json").write_text('{"text": "cut sh')
+    assert f"{path} is damaged" in cli("site", "pending", home).err
+    path.unlink()
+    assert cli("site", "pending", home).status == 0
+
+    text = (path := north.home.path / "member.json").read_text()
+    for right, wrong in [('"authority": "', '"authority": "AAAA'), ('"url": "', '"url": ":')]:
+        path.write_text(text.replace(right, wrong))
+        assert f"{path} is wrong at address" in cli("status", home).err
 
 
 def test_data_that_changes_during_a_run_is_refused(fed):

@@ -180,7 +180,8 @@ class ReceivedRecipe:
         if self.own_task:
             stand_ins["task"] = {"kind": "classification"}
         if self.own_strategy:
-            stand_ins["strategy"] = {}
+            own = tables["strategy"]  # an owner's demands look at the size of a round
+            stand_ins["strategy"] = {key: own[key] for key in own.keys() & {"sites_per_round"}}
         self.preview = _preview(tables | stand_ins, signed.order.release)
         """The recipe, with built-in stand-ins for a task or strategy that is the user's own."""
         _refuse_folders(self.preview)

@@ -13,7 +13,7 @@ class Datasets:
 
     def available(self) -> list[Offer]:
         query = """SELECT offer FROM datasets JOIN members ON members.name = site
-            WHERE NOT revoked ORDER BY datasets.name, site"""
+            WHERE role = 'owner' AND NOT revoked ORDER BY datasets.name, site"""
         return [Offer.model_validate_json(row[0]) for row in self._database.rows(query)]
 
     def asked_for(self, order: Order) -> dict[str, Offer]:

@@ -19,7 +19,7 @@ from potluck.engine.recipes.reading import read_without_recipe
 from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.sites.data import SiteData
 from potluck.engine.sites.splits import add_split, make_site, read_source
-from potluck.network.protocol import Dataset, Part, Permissions, validate
+from potluck.network.protocol import Dataset, Part, validate
 from potluck.network.site.policy import Registered
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,10 @@ def describe_dataset(
     description: str | None,
     before: Registered | None,
 ) -> Registered:
-    """Read the sources for their schemas. What is not given anew stays as it was `before`."""
+    """Read the sources for their schemas. What is not given anew stays as it was `before`.
+
+    It has no rights or demands, which may change while it is read.
+    """
     reading = {**(before.reading if before else {}), **reading}
     settings = validate_settings(ReadSettings, reading, "data")
     if settings.opener:
@@ -52,10 +55,8 @@ def describe_dataset(
         description=description,
         parts={part: {f.name: _kind(f.type) for f in t.schema} for part, t in tables.items()},
         opener=settings.opener is not None,
-        permissions=before.public.permissions if before else Permissions(),
     )
-    decided = {"standing": before.standing, "demands": before.demands} if before else {}
-    return Registered(public=public, sources=sources, reading=reading, **decided)
+    return Registered(public=public, sources=sources, reading=reading)
 
 
 def data_settings(registered: Registered, recipe: Recipe) -> DataSettings:

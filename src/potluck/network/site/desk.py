@@ -1,8 +1,9 @@
 """Keep the coordinator's picture of a site in step with the site's own policy."""
 
+from http import HTTPStatus
 from urllib.parse import quote
 
-from potluck.network.connection import Connection
+from potluck.network.connection import Connection, Refused
 from potluck.network.home import Home
 from potluck.network.identity import fingerprint
 from potluck.network.protocol import UNFINISHED, Assignment, Dataset, Offer, Verdict, Work
@@ -35,12 +36,17 @@ class Desk:
 
     def withdraw(self, dataset: str) -> bool:
         """Say whether the coordinator had such a dataset."""
-        offers = self.connection.ask("GET", "/datasets", list[Offer])
         self._published.pop(dataset, None)
-        if is_offered := any((o.site, o.name) == (self.home.name, dataset) for o in offers):
-            record_sent(self.home, "withdrawal", name=dataset)
-            self.connection.tell("DELETE", f"/datasets/{quote(dataset)}")
+        if is_offered := dataset in self._offered():
+            self._take_back(dataset)
         return is_offered
+
+    def withdraw_strays(self) -> None:
+        """Take back what the coordinator offers in this site's name, and the policy has not."""
+        offered = self._offered()  # first, so that one that is being added is in the policy
+        for dataset in sorted(offered - read_policy(self.home).datasets.keys()):
+            self._published.pop(dataset, None)
+            self._take_back(dataset)
 
     def forget(self) -> None:
         """Have the datasets published again, as a coordinator may come back from a backup."""
@@ -63,6 +69,18 @@ class Desk:
     def sync(self) -> dict[str, Verdict]:
         self.publish(read_policy(self.home))
         return self.review(self.assignments())
+
+    def _offered(self) -> set[str]:
+        offers = self.connection.ask("GET", "/datasets", list[Offer])
+        return {offer.name for offer in offers if offer.site == self.home.name}
+
+    def _take_back(self, dataset: str) -> None:
+        record_sent(self.home, "withdrawal", name=dataset)
+        try:
+            self.connection.tell("DELETE", f"/datasets/{quote(dataset)}")
+        except Refused as error:  # the running site and its owner's command may both be at it
+            if error.status != HTTPStatus.NOT_FOUND:
+                raise
 
     def _judge(self, request: Request) -> Verdict:
         policy = read_policy(self.home)

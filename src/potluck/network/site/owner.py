@@ -77,7 +77,9 @@ class Owner:
         outside: Mapping[str, Path | None],
     ) -> None:
         with changing_policy(self.home) as policy:
-            policy.datasets |= datasets
+            for name, registered in datasets.items():
+                before = policy.datasets.get(name)
+                policy.datasets[name] = before.with_data_of(registered) if before else registered
             policy.models |= models
             policy.outside |= outside
         self._tell_coordinator()
@@ -93,7 +95,8 @@ class Owner:
             withdrawn = not only_here and self.desk.withdraw(name)
         except Unreachable as error:
             raise Unreachable(
-                f"{error} It is removed here. Repeat this later, to tell the coordinator."
+                f"{error} It is removed here. The running site will tell the coordinator, or "
+                "else repeat this later."
             ) from error
         if not withdrawn and name not in known:
             raise InputError(f"Nothing is registered as {name!r}. {suggest(name, known)}")

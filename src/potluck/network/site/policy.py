@@ -25,6 +25,12 @@ class Registered(BaseModel, extra="forbid"):
     """Members whose runs need no approval, unless they carry new code."""
     demands: Demands = Field(default_factory=Demands)
 
+    def with_data_of(self, other: "Registered") -> "Registered":
+        """The same decisions, about data that was described anew."""
+        public = other.public.model_copy(update={"permissions": self.public.permissions})
+        data = {"public": public, "sources": other.sources, "reading": other.reading}
+        return self.model_copy(update=data)
+
     def approves_in_advance(self, member: str) -> bool:
         return not {member, EVERYONE}.isdisjoint(self.standing)
 

@@ -105,12 +105,15 @@ class SiteProcess:
     def _turn(self) -> None:
         if (policy := read_policy(self._home)) != self._policy:
             self._desk.publish(policy)
+            if self._policy is None or self._policy.datasets.keys() - policy.datasets.keys():
+                self._desk.withdraw_strays()
             self._policy, self._cursor = policy, ""
         work = self._connection.ask("GET", "/work", Work, params={"cursor": self._cursor})
         self._say("link", f"{self._home.name} is connected to {self._connection.address.url}.")
         if self._was_cut_off:
             self._desk.forget()
             self._desk.publish(read_policy(self._home))
+            self._desk.withdraw_strays()
             self._was_cut_off = False
         if work.runs is not None:
             self._review(work.runs)
@@ -167,7 +170,7 @@ class SiteProcess:
                 if is_full_disk(error):
                     self._leave(job.run)
                     raise OSError(errno.ENOSPC, "its disk is full") from error
-                self._fail(job, request, policy, error)
+                self._fail(job, request, error)
                 return
             reply = outbox.keep(job, answer)
             if job.step.startswith("strategy."):
@@ -213,13 +216,14 @@ class SiteProcess:
             self._say(job.run, f"Run {job.run}: {error}", logging.WARNING)
             self._report(job, Failure(reason=f"{error!s:.1000}"))
 
-    def _fail(self, job: Job, request: Request, policy: Policy, error: BaseException) -> None:
+    def _fail(self, job: Job, request: Request, error: BaseException) -> None:
         self._leave(job.run)
         trace = "".join(traceback.format_exception(error))
         path = request.folder / "error.log"
         path.write_text(trace, encoding="utf-8", errors="replace")
         self._say(job.run, f"Run {job.run} failed here: {error} (see {path})", logging.WARNING)
-        readers = policy.datasets[request.dataset].public.permissions.logs
+        registered = read_policy(self._home).datasets.get(request.dataset)  # as it stands now
+        readers = registered and registered.public.permissions.logs
         shared = trace[-100_000:].encode(errors="replace").decode() if readers else ""
         self._report(job, Failure(reason=f"{_without_data(error):.1000}", log=shared))
 

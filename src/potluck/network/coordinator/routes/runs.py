@@ -79,10 +79,11 @@ def submit(server: Server, asker: Asker, signed: SignedOrder) -> RunStatus:
     if len(waiting) >= MAX_UNFINISHED_RUNS:
         raise InputError(f"{asker.name} has {len(waiting)} unfinished runs. Cancel some first.")
     received = ReceivedRecipe(signed)
-    offers, revoked = store.datasets.asked_for(order), store.members.revoked()
+    offers = store.datasets.asked_for(order)
+    owners = {m.name for m in store.members.all() if m.role == "owner" and not m.revoked}
     for site in order.sites:
         dataset = order.dataset_at(site)
-        if site not in offers or site in revoked:
+        if site not in offers or site not in owners:
             raise InputError(f"No site {site!r} has a dataset {dataset!r}.")
         if not offers[site].grants("train", asker.name):
             raise HTTPException(403, f"{site} does not let {asker.name} train on {dataset!r}.")
