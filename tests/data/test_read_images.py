@@ -82,6 +82,12 @@ def test_npz_splits(read, tmp_path):
     assert read("a.npz#test")["label"].to_pylist() == [[1, 0, 1]]
 
 
+def test_the_labels_of_images_are_not_the_images(read, tmp_path):
+    np.savez(tmp_path / "a.npz", images=PIXELS, image_labels=[7, 3])
+    table = read("a.npz")
+    assert (pixels(table).tolist(), table["label"].to_pylist()) == (PIXELS.tolist(), [7, 3])
+
+
 def test_npz_columns(read, tmp_path):
     np.savez(tmp_path / "a.npz", age=[63, 41], ward=["a", "b"])
     assert read("a.npz").to_pydict() == {"age": [63, 41], "ward": ["a", "b"]}
@@ -92,6 +98,8 @@ def test_npz_columns(read, tmp_path):
     [
         ({"x": np.array([{}], object)}, "pickled"),
         ({"x": PIXELS, "y": [1, 2, 3]}, r"2 examples but labels of shape \(3,\)"),
+        ({"x": PIXELS, "y": [1, 2], "labels": ["a", "b"]}, "y, labels could be the labels"),
+        ({"images": PIXELS, "features": [[1], [2]]}, "images, features could be the inputs"),
         ({"pictures": PIXELS}, "named x and y, but has: pictures"),
         ({"x": np.zeros((1,) * 5)}, "an array of shape"),
     ],
@@ -182,6 +190,8 @@ def open_with(read, tmp_path):
         "[{'x0': str(age), 'label': 'a'}, {'x0': '?', 'label': 'b'}]",
         "iter([{'x0': np.int32(age), 'label': 'a'}, {'label': 'b'}])",
         "np.array([[age], [np.nan]]), ['a', 'b']",
+        "np.ma.masked_equal([[age], [-1]], -1), ['a', 'b']",
+        "{'x0': np.ma.masked_equal([age, 9e36], 9e36), 'label': ('a', 'b')}",
         "__import__('pandas').DataFrame({'x0': [age, '?'], 'label': ['a', 'b']}, index=[5, 2])",
     ],
 )
@@ -208,3 +218,17 @@ def test_an_opener_may_return_images(open_with, form):
 def test_a_faulty_opener(open_with, expression, message):
     with pytest.raises(InputError, match=message):
         open_with(expression)
+
+
+@pytest.mark.parametrize("kind", ["png", "jpeg", "gif", "bmp", "webp", "tiff"])
+def test_bytes_are_known_for_images_in_each_format(read, tmp_path, kind):
+    Image.fromarray(PIXELS[0]).save(file := io.BytesIO(), kind)
+    pq.write_table(pa.table({"scan": [file.getvalue()]}), tmp_path / "a.parquet")
+    assert read("a.parquet").column_names == ["image"]
+
+
+def test_images_in_other_formats_are_not_left_out_in_silence(read, tmp_path, caplog):
+    for name in ("a.jpg", "b.HEIC", "c.jfif", "notes.txt"):
+        (tmp_path / name).touch()
+    assert len(read(".")) == 1
+    assert "Left out 2 of the images in ., such as b.HEIC" in caplog.text

@@ -225,3 +225,22 @@ def test_importing_the_readers_loads_no_heavy_library():
     code = "import sys, potluck.data.readers; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"torch", "pandas", "datasets", "PIL", "python_calamine"}.isdisjoint(loaded)
+
+
+@pytest.mark.parametrize("marker", ["Нет", "ΑΓΝΩΣΤΟΣ", "İYİ"])
+def test_a_mark_for_missing_cells_may_be_in_any_alphabet(read, marker):
+    content = f"dose,ward\n1,a\n{marker},{marker}\n3,b\n"
+    found = read("a.csv", content, missing=marker).table.to_pydict()
+    assert found == {"dose": [1, None, 3], "ward": ["a", None, "b"]}
+
+
+@pytest.mark.parametrize("kind", [pa.float16(), pa.float32(), pa.float64()])
+def test_a_mark_for_missing_cells_is_rounded_as_the_file_rounded_it(read, tmp_path, kind):
+    pq.write_table(pa.table({"dose": pa.array([0.5, -99.9]).cast(kind)}), tmp_path / "a.parquet")
+    assert read("a.parquet", missing=[-99.9, 1e300]).table["dose"].to_pylist() == [0.5, None]
+
+
+@pytest.mark.parametrize("text", ["BMW", "RIFF RAFF", "GIF89 and more"])
+def test_text_in_bytes_may_start_as_an_image_does(read, tmp_path, text):
+    pq.write_table(pa.table({"make": [text.encode()]}), tmp_path / "a.parquet")
+    assert read("a.parquet").table.to_pydict() == {"make": [text]}

@@ -58,11 +58,15 @@ def table_of(x: Array, y: Array | None, source: Source) -> pa.Table:
 
 
 def column_of(array: Array) -> pa.Array:
-    """One cell for each item along the first axis: a value, a list or a tensor."""
+    """One cell for each item along the first axis: a value, a list or a tensor.
+
+    The values that a masked array hides are missing.
+    """
+    mask = np.ma.getmaskarray(array).reshape(-1) if np.ma.is_masked(array) else None
     array = np.ascontiguousarray(array, dtype=array.dtype.newbyteorder("="))
     if array.dtype.kind == "S":
         array = np.char.decode(array, "utf-8")
-    values, size = pa.array(array.reshape(-1)), math.prod(array.shape[1:])
+    values, size = pa.array(array.reshape(-1), mask=mask), math.prod(array.shape[1:])
     if size == 1 and array.ndim < 3:
         return values
     lists = pa.FixedSizeListArray.from_arrays(values, size)
@@ -109,12 +113,13 @@ def _stand_in(archive: zipfile.ZipFile, key: str) -> Array:
 
 def _from_archive(arrays: Mapping[str, Array], source: Source) -> pa.Table:
     """Pair up arrays with names like `x` and `y`, `x_train` or `test_images`."""
-    splits: dict[str, dict[str, Array]] = {}
-    for key, array in arrays.items():
+    splits: dict[str, dict[str, list[str]]] = {}
+    for key in arrays:
         words = re.split(r"[-_ ]", key.lower().replace("arr_", "arr"))
         if roles := [_ROLES[word] for word in words if word in _ROLES]:
             split = "_".join(word for word in words if word not in _ROLES)
-            splits.setdefault(split, {})[roles[0]] = array
+            role = "y" if "y" in roles else "x"  # as for "image_labels"
+            splits.setdefault(split, {}).setdefault(role, []).append(key)
     usable = [split for split, roles in splits.items() if "x" in roles]
     all_columns = len({array.shape for array in arrays.values()}) == 1 and all(
         array.ndim == 1 for array in arrays.values()
@@ -128,4 +133,11 @@ def _from_archive(arrays: Mapping[str, Array], source: Source) -> pa.Table:
         )
     default = sorted({"", "train"}.intersection(usable))[:1]
     chosen = splits[source.pick("split", usable, default or usable)]
-    return table_of(chosen["x"], chosen.get("y"), source)
+    for role, keys in chosen.items():
+        if len(keys) > 1:
+            raise InputError(
+                f"In {source.origin}, each of {', '.join(keys)} could be the "
+                f"{'inputs' if role == 'x' else 'labels'}. Keep one, or read it with data.opener."
+            )
+    found = {role: arrays[key] for role, (key,) in chosen.items()}
+    return table_of(found["x"], found.get("y"), source)

@@ -1,6 +1,7 @@
 """What Arrow tables say about their own columns: images, and names for class numbers."""
 
 import json
+import re
 from typing import Any
 
 import pyarrow as pa
@@ -9,7 +10,9 @@ import pyarrow.compute as pc
 from potluck.data.rows import fold
 
 IMAGE_FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
-_IMAGE_SIGNATURES = (b"\x89PNG", b"\xff\xd8\xff", b"GIF8", b"BM", b"RIFF", b"II*\0", b"MM\0*")
+_IMAGE_SIGNATURE = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|BM.{13}\0\0\0|RIFF.{4}WEBP|II\*\0|MM\0\*", re.DOTALL
+)
 
 
 def with_class_names(table: pa.Table) -> pa.Table:
@@ -65,7 +68,7 @@ def _holds_images(column: pa.ChunkedArray) -> bool:
     if not is_bytes(column.type):
         return _is_image(column.type)
     at = pc.index(column.is_valid(), True).as_py()
-    return bool(at >= 0 and column[at].as_py().startswith(_IMAGE_SIGNATURES))
+    return bool(at >= 0 and _IMAGE_SIGNATURE.match(column[at].as_py()))
 
 
 def is_bytes(kind: pa.DataType) -> bool:

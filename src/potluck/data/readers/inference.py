@@ -35,7 +35,7 @@ def infer_types(
 
     def examine(name: str) -> pa.ChunkedArray | _Column:
         cells = pc.utf8_trim_whitespace(columns[name])
-        lower = pc.ascii_lower(cells)
+        lower = pc.utf8_lower(cells) if settings.missing else pc.ascii_lower(cells)
         absent = pc.or_(pc.is_in(lower, missing), pc.is_null(cells))
         if _all(absent):
             return pa.nulls(len(rows))

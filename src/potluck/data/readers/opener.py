@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from potluck.core.errors import InputError
 from potluck.core.usercode import load_reference
-from potluck.data.readers.arrays import column_of, table_of
+from potluck.data.readers.arrays import Array, column_of, table_of
 from potluck.data.readers.features import with_image_column
 from potluck.data.readers.header import refuse_duplicates
 from potluck.data.readers.source import Source
@@ -46,7 +46,7 @@ def _table(result: Any, source: Source) -> pa.Table:
         case pa.Table():
             return result
         case (x, y) if not isinstance(x, Mapping):
-            return table_of(np.asarray(x), None if y is None else np.asarray(y), source)
+            return table_of(_array(x), None if y is None else _array(y), source)
         case [*records]:
             columns = columns_of(records, np.arange(1, len(records) + 1), source.origin)
             return _from_columns(columns, source)
@@ -89,9 +89,13 @@ def _as_array(values: Any) -> Any:
     if hasattr(values, "iloc"):
         return _as_array(_from_series(values))
     if hasattr(values, "__array__") or (len(values) and _is_picture(values[0])):
-        array = np.asarray(values)
+        array = _array(values)
         return array.tolist() if array.dtype == object else column_of(array)
     return [value.tolist() if hasattr(value, "tolist") else value for value in values]
+
+
+def _array(values: Any) -> Array:
+    return values if np.ma.isMaskedArray(values) else np.asarray(values)
 
 
 def _is_picture(value: object) -> bool:

@@ -3,6 +3,9 @@
 import re
 from collections.abc import Iterable
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 MISSING = (
     *("?", "-", "--", ".", "na", "n/a", "n.a.", "<na>", "nan", "null", r"\n"),
     *("\N{EN DASH}", "\N{EM DASH}"),
@@ -41,5 +44,10 @@ def is_number(cell: str) -> bool:
 
 
 def markers(values: Iterable[object]) -> list[str]:
-    """The user's marks for a missing cell, in the form in which cells are compared with them."""
-    return [str(value).strip().lower() for value in values]
+    """The user's marks for a missing cell, in the form in which cells are compared with them.
+
+    Python and Arrow lower a few letters differently, such as a final sigma, so both forms are here.
+    """
+    marks = [str(value).strip() for value in values]
+    lowered = pc.utf8_lower(pa.array(marks, pa.string())).to_pylist()
+    return list(dict.fromkeys([*map(str.lower, marks), *lowered]))

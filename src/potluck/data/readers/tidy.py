@@ -35,7 +35,7 @@ def tidy(rows: Rows, settings: ReadSettings) -> Rows:
     missing = spelling.markers(settings.missing)
     columns = []
     for name, stored in zip(names, rows.table.columns, strict=True):
-        column = _without_missing(_standard_type(stored), missing)
+        column = _without_missing(_standard_type(stored), missing, stored.type)
         if fold(name) in as_text and column.type in (pa.int64(), pa.float64(), pa.bool_()):
             whole = whole_if_possible(column) if column.type == pa.float64() else column
             column = whole.cast(pa.string())
@@ -67,7 +67,10 @@ def _standard_type(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column
 
 
-def _without_missing(column: pa.ChunkedArray, markers: list[str]) -> pa.ChunkedArray:
+def _without_missing(
+    column: pa.ChunkedArray, markers: list[str], stored: pa.DataType
+) -> pa.ChunkedArray:
+    """`stored` is the file's own type, which may have rounded a marker such as -99.9."""
     if column.type == pa.string():
         cells = pc.utf8_trim_whitespace(column)
         absent = pc.is_in(pc.utf8_lower(cells) if markers else cells, pa.array(["", *markers]))
@@ -76,7 +79,10 @@ def _without_missing(column: pa.ChunkedArray, markers: list[str]) -> pa.ChunkedA
         absent = pc.is_nan(numbers)
         for marker in markers:
             with suppress(ValueError):
-                absent = pc.or_(absent, pc.equal(numbers, float(marker)))
+                value = pa.scalar(float(marker))
+                if pa.types.is_floating(stored):
+                    value = value.cast(stored).cast(pa.float64())
+                absent = pc.or_(absent, pc.equal(numbers, value))
     else:
         return column
     return pc.if_else(absent, None, column) if pc.any(absent).as_py() else column
