@@ -10,6 +10,7 @@ from tasks.harness import CPU, everything, objective, rows, tensors
 import potluck
 from potluck.core.errors import InputError
 from potluck.data import images
+from potluck.data.readers.arrays import column_of
 from potluck.tasks.classification import Classification
 
 TASK = Classification()
@@ -106,6 +107,18 @@ def test_bad_images_are_named(monkeypatch):
         inputs([good, None])
     with pytest.raises(InputError, match="outside 0 to 255"):
         inputs(tensors(PIXELS - 1.5e2))
+    for kind in (str, "datetime64[s]"):
+        with pytest.raises(InputError, match=r"a\.csv hold .*, not pixels"):
+            inputs(column_of(PIXELS.astype(kind)))
     monkeypatch.setattr(images, "MAX_PIXELS", 47)
     with pytest.raises(InputError, match="limit of 47 pixels"):
         inputs([good, good])
+
+
+@pytest.mark.parametrize("keys", [{"features": ["image", "age"]}, {"categorical": "age"}])
+def test_a_column_beside_the_images_is_not_named_in_vain(keys):
+    data = rows(image=tensors(PIXELS), age=[1.5, 2, 3, 4], label=[0, 1, 0, 1])
+    with pytest.raises(InputError, match="only input, so 'age' would not be used"):
+        objective(Classification(**keys), a=data)
+    assert objective(Classification(features="age"), a=data).inputs.shape == (1,)
+    assert objective(Classification(features="Image"), a=data).inputs.shape == (3, 6, 8)

@@ -102,10 +102,18 @@ def _image_column(rows: Rows, name: str) -> pa.ChunkedArray:
     column = rows.column(name)
     if not is_image(column.type):
         raise InputError(f"Column {name!r} of {rows.origin} holds {column.type}, not images.")
+    if holds_arrays(rows, name) and not _is_number(kind := column.type.value_type):
+        raise InputError(f"The arrays in column {name!r} of {rows.origin} hold {kind}, not pixels.")
     if column.null_count:
         empty = np.flatnonzero(column.is_null().to_numpy())
         raise InputError(f"There is no image in {rows.locate(empty)}. Add it, or remove the row.")
     return column
+
+
+def _is_number(kind: pa.DataType) -> bool:
+    return any(
+        test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
+    )
 
 
 def _channels_last(dimensions: list[int]) -> bool:

@@ -110,6 +110,7 @@ class SupervisedTask(Task):
             rows.column(column)
         columns = self._input_columns(rows)
         if image := self.image_column(rows):
+            self._check_only_input(image, rows)
             shapes = pictures.census(train, image) if train else {}
             return Reply(header={"image": image}, columns={}, images=shapes)
         return Reply(header={"table": columns}, columns=features.census(site, columns), images={})
@@ -118,6 +119,14 @@ class SupervisedTask(Task):
     def measure(self, site: DataSite, centres: dict[str, float], categorical: list[str]) -> Reply:
         """The spread of each number column, and the common categories of the others."""
         return Reply(columns=features.measure(site, centres, categorical))
+
+    def _check_only_input(self, image: str, rows: Rows) -> None:
+        named = [*(self.features or []), *self.categorical]
+        if unused := [column for column in named if fold(column) != fold(image)]:
+            raise InputError(
+                f"The images of {rows.origin} are the only input, so {unused[0]!r} would not be "
+                "used. Remove it from [task], or set task.features to columns without the images."
+            )
 
     def _agree_on_inputs(self, fed: Federation) -> Agreement:
         survey = fed.call(self.survey, fed.sites)
