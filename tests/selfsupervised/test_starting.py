@@ -75,6 +75,19 @@ def test_a_table_model_goes_on_whole_unless_its_columns_or_labels_differ(clinics
         potluck.run(clinics, task={"positive": "no"}, **again)
 
 
+def test_a_last_layer_is_not_taken_over_for_other_classes_however_many(tmp_path):
+    def run(odd_one, **settings):
+        labels = [*range(10), odd_one, *range(20, 30)]
+        lines = (f"{row / 7},{label}\n" for row, label in enumerate(labels))
+        (tmp_path / "a.csv").write_text("x,label\n" + "".join(lines))
+        data = {"path": tmp_path / "a.csv", "validation": 0}
+        potluck.run({"rounds": 1, "data": data, "task": {"kind": "classification"}}, **settings)
+
+    run(10, out=tmp_path / "first")
+    with pytest.raises(potluck.InputError, match="predicts something else"):
+        run(11, model={"init": tmp_path / "first"})
+
+
 def test_a_run_does_not_resume_from_another_start(downstream, recipe, tmp_path):
     potluck.run(downstream(freeze=True), out=tmp_path / "probe")
     potluck.run(recipe(rounds=4), out=tmp_path / "data" / "encoder")

@@ -73,6 +73,9 @@ def test_positive():
         (TASK, list(range(100)), "100 different values.*regression"),
         (Classification(label="y", positive="yes"), ["y", "n"], "matches no row.*n, y"),
         (Classification(label="y", positive=[1, 2]), [1, 2], "matches every row"),
+        (TASK, [[{"name": "a"}], [{"name": "b"}]], "must be numbers or text"),
+        (TASK, [[["a"]], [["b"]]], "must be numbers or text"),
+        (TASK, [[0, 1, 1], [1, 0], [1, 0, 0]], "have 3 items.*not in row 3"),
         (Regression(label="y"), ["1", "tall"], "'tall' in row 3.*classification"),
     ],
 )
@@ -178,6 +181,20 @@ def test_a_matrix_of_labels_has_a_target_in_each_column():
     assert Regression(label="y").usable(site([[1, 2], None, [1, None]])).tolist() == [1, 0, 0]
     with pytest.raises(InputError, match="one length"):
         Regression(label="y").usable(site([[1, 2], [3]]))
+
+
+def test_a_gap_in_a_matrix_of_labels_costs_only_its_row():
+    assert TASK.usable(site([[0, 1, 1], [1, None, 0], None])).tolist() == [1, 0, 0]
+    names = site([["a", None], ["a", "b"], []])
+    assert TASK.usable(names).all()
+    assert agree(TASK, a=site([[0], [0, 1], [0, 1], []]))["target"]["labels"] == ["0", "1"]
+
+
+@pytest.mark.parametrize("task", [TASK, Regression(label="y")])
+def test_longer_lists_do_not_lose_their_last_targets(task):
+    agreed = objective(task, a=site([[0, 1], [1, 1]]))
+    with pytest.raises(InputError, match=r"targets y_0, y_1, y_2, but the model has y_0, y_1\."):
+        agreed.encode(site([[0, 1, 1]]))
 
 
 def test_an_editors_quotes_and_unseen_padding_make_no_new_class():

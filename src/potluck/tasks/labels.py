@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from potluck.core.errors import CellError, InputError
+from potluck.core.errors import CellError, InputError, abbreviate
 from potluck.data.rows import Flags, Indices, Rows
 from potluck.data.texts import is_list
 from potluck.tasks import cells
@@ -20,10 +20,14 @@ def holds_lists(rows: Rows, column: str) -> bool:
 
 
 def present(rows: Rows, column: str) -> Flags:
-    """Which rows have a label. An empty list is one."""
+    """Which rows have a label. An empty list is one, but a 0/1 row with a gap is not."""
     found = rows.column(column)
     if holds_lists(rows, column):
-        return np.asarray(found.is_valid().to_numpy())
+        whole = np.array(found.is_valid().to_numpy())
+        if holds_indicators(rows, column):
+            items, owners = listed(rows, column)
+            whole[owners[~items.map(bool, bool)]] = False
+        return whole
     if cells.is_numeric(found.type):
         return np.asarray(~np.isnan(found.to_numpy().astype(np.float64)))
     return cells.names(rows, column).map(bool, bool)
@@ -49,8 +53,19 @@ def flags(rows: Rows, columns: Sequence[str]) -> Flags:
 def holds_indicators(rows: Rows, column: str) -> bool:
     """Whether lists are rows of a 0/1 matrix, as NumPy files keep labels, and not sets of names."""
     items, owners = listed(rows, column)
-    lengths = np.bincount(owners, minlength=len(rows))
-    return bool(lengths.min() == lengths.max() > 1 and items.places(_FLAGS).min() >= 0)
+    names = set(map(cells.key, items.spellings)) - {""}
+    if not names or not names <= _FLAGS.keys():
+        return False
+    filled = np.flatnonzero(rows.column(column).is_valid().to_numpy())
+    lengths = np.bincount(owners, minlength=len(rows))[filled]
+    usual = np.bincount(lengths).argmax()
+    # A set of names is never longer than there are names.
+    if usual > max(len(names), 2) and len(odd := filled[lengths != usual]):
+        raise InputError(
+            f"Most lists in column {column!r} have {usual} items of 0 or 1, one for each label, "
+            f"but not in {rows.locate(odd)}. Correct that."
+        )
+    return bool(lengths.min() == lengths.max() > 1)
 
 
 def unpacked(rows: Rows, columns: Sequence[str]) -> Rows:
@@ -71,8 +86,25 @@ def unpacked(rows: Rows, columns: Sequence[str]) -> Rows:
     return replace(rows, table=pa.table(found))
 
 
+def targets(rows: Rows, columns: Sequence[str], agreed: Sequence[str]) -> Rows:
+    """The same, which must be the targets that the sites agreed on, and no others."""
+    found = unpacked(rows, columns)
+    if set(names := found.table.column_names) != set(agreed):
+        raise InputError(
+            f"{rows.origin} has the targets {abbreviate(names)}, but the model has "
+            f"{abbreviate(agreed)}. Lists need one length in all sources, and for classification "
+            "they must be the only column in task.label."
+        )
+    return found
+
+
 def listed(rows: Rows, column: str) -> tuple[cells.Names, Indices]:
     """The items of a column of lists, and the row that each is in."""
     lists = rows.column(column).combine_chunks()
+    if pa.types.is_nested(lists.type.value_type):
+        raise InputError(
+            f"Column {column!r} of {rows.origin} holds {lists.type}, but the items of a list of "
+            "labels must be numbers or text. Choose another column with task.label."
+        )
     lengths = np.nan_to_num(lists.value_lengths().to_numpy(zero_copy_only=False))
     return cells.Names.of(lists.flatten()), np.repeat(np.arange(len(rows)), lengths.astype(int))

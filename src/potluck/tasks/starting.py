@@ -66,7 +66,7 @@ class EarlierModel:
                 f"than these ({_listed(inputs)})."
             )
         theirs = self._agreed.get("target")
-        if target and not (theirs and agreed_target(theirs).describe() == target.describe()):
+        if target and not (theirs and agreed_target(theirs).layout() == target.layout()):
             raise InputError(
                 f"model.init: {self._init} predicts something else. "
                 "For a new last layer, set model.head = []."

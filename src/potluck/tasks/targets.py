@@ -65,6 +65,10 @@ class Target(ABC):
     def instructions(self) -> str:
         """How to read the outputs without Potluck, in Markdown."""
 
+    def layout(self) -> object:
+        """What a last layer that was trained on other data must have in common with this one."""
+        return self.describe(), self.names  # the description leaves out most of a long list
+
     def warnings(self) -> list[str]:
         return []
 
@@ -123,6 +127,9 @@ class Classes(Target):
             text += " If the model has a single output, it is the second class's; use `sigmoid`."
         return text
 
+    def layout(self) -> object:
+        return super().layout(), self._positive
+
     def warnings(self) -> list[str]:
         return self._notes
 
@@ -140,7 +147,7 @@ class Labels(Target):
 
     def encode(self, rows: Rows) -> Tensor:
         if self._flag_columns:
-            found = labels.unpacked(rows, self._flag_columns)
+            found = labels.targets(rows, self._flag_columns, self._labels)
             return torch.from_numpy(labels.flags(found, self._labels)).float()
         items, owners = labels.listed(rows, self._column)
         named, places = items.map(bool, bool), items.places(self._places)
@@ -185,7 +192,8 @@ class Values(Target):
         self.names, self.problem = self._columns, "regression"
 
     def encode(self, rows: Rows) -> Tensor:
-        values = cells.numbers(labels.unpacked(rows, self._sources), self._columns, AS_CLASSES).T
+        found = labels.targets(rows, self._sources, self._columns)
+        values = cells.numbers(found, self._columns, AS_CLASSES).T
         return torch.from_numpy(((values - self._means) / self._scales).astype(np.float32, "C"))
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
