@@ -11,6 +11,7 @@ import torch
 from tasks.harness import everything, rows
 from text.tiny import prepared
 
+from potluck.core.errors import InputError
 from potluck.tasks import metrics
 from potluck.tasks.text import judge, scores
 from potluck.tasks.text.chat import Chat
@@ -78,6 +79,19 @@ def test_a_failed_judge_call_is_missing_and_not_zero(tiny, endpoint, caplog):
     assert {request[:2] for request in requests} == {("/v1/chat/completions", "Bearer sesame")}
     assert "no score for 4 of 6" in caplog.text
     assert "judge" not in judged(tiny, settings, ["500"])
+
+
+def test_a_score_is_read_whole_or_not_at_all(tiny, endpoint):
+    replies = ["SCORE: 0,5", "SCORE: 1, as it is right", "SCORE: 0.75/1", "SCORE: 1/10"]
+    found = judged(tiny, endpoint[0], [*replies, "SCORE: **1** out of 5"])
+    assert (found["judge"], found["judge_missing"]) == (0.75, pytest.approx(2 / 5))
+
+
+def test_a_key_that_no_header_can_hold_is_named_and_not_shown(tiny, endpoint, monkeypatch):
+    monkeypatch.setenv("POTLUCK_JUDGE_KEY", "\N{LEFT DOUBLE QUOTATION MARK}sesame")
+    with pytest.raises(InputError, match="POTLUCK_JUDGE_KEY") as caught:
+        judged(tiny, endpoint[0], ["SCORE: 1"])
+    assert "sesame" not in str(caught.value)
 
 
 def test_mt_bench_is_scored_by_category_and_sends_no_site_text(tiny, endpoint, tmp_path):

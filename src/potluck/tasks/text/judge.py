@@ -38,7 +38,8 @@ _RUBRIC = (
     "accuracy and detail. If a reference answer is given, compare with it. Explain briefly, then "
     "end with a line of the form 'SCORE: x', where x is a number from {} to {}."
 )
-_SCORE = re.compile(r"[\s*\[]*(\d+(?:\.\d+)?)")
+_SCORE = re.compile(r"[\s*\[]*(\d+(?:[.,]\d+)?)[ *\]]*(?:(?:/|out of) *(\d+))?")
+"""A score, and the top of its scale if the judge states one."""
 
 
 class JudgeSettings(Settings):
@@ -95,10 +96,8 @@ class Judge:
     def tally(self, questions: Sequence[Question], answers: Sequence[str]) -> Tally:
         import httpx
 
-        key = os.environ.get(KEY_VARIABLE, "").strip()
-        headers = {"Authorization": f"Bearer {key}"} if key else {}
         with (
-            httpx.Client(headers=headers, timeout=TIMEOUT_SECONDS) as client,
+            httpx.Client(headers=_headers(), timeout=TIMEOUT_SECONDS) as client,
             ThreadPoolExecutor(PARALLEL_CALLS) as pool,
         ):
             verdicts = list(pool.map(partial(self._verdict, client), questions, answers))
@@ -146,9 +145,18 @@ class Judge:
         except (ValueError, LookupError, TypeError, AttributeError):
             return "its reply is no chat completion"
         low, high = self._scale
-        if marker and (found := _SCORE.match(rest)) and low <= float(found[1]) <= high:
-            return float(found[1])
+        if marker and (found := _SCORE.match(rest)):
+            score = float(found[1].replace(",", "."))
+            if low <= score <= high == float(found[2] or high):
+                return score
         return f"its reply has no SCORE from {low} to {high}"
+
+
+def _headers() -> dict[str, str]:
+    key = os.environ.get(KEY_VARIABLE, "").strip()
+    if not (key.isascii() and key.isprintable()):
+        raise InputError(f"{KEY_VARIABLE} has a character that no key has. Copy the key again.")
+    return {"Authorization": f"Bearer {key}"} if key else {}
 
 
 def _first(cell: Any) -> str:
