@@ -185,6 +185,16 @@ def test_tokens_are_cached_by_all_that_decides_them(tiny, token_cache, monkeypat
     assert len(list(token_cache.iterdir())) == 4
 
 
+def test_the_side_on_which_a_tokenizer_cuts_is_not_lost_to_the_cache(tiny):
+    found = rows(q=["one two three four five six seven eight nine ten"], a=["so"])
+    task = {"kind": "seq2seq", "prompt": "q", "answer": "a", "max_length": 8}
+    trainer, from_right = prepared(task, tiny("t5"), found)
+    objective = trainer.objective
+    objective.tokenizer.truncation_side = "left"
+    del objective._identity
+    assert objective.encode(found).samples["ids"] != from_right.samples["ids"]
+
+
 def test_a_cache_that_cannot_be_written_only_warns(tiny, token_cache, caplog):
     token_cache.write_text("a file")
     assert len(prepared(CHAT, tiny("llama"), TWO_TURNS)[1]) == 2

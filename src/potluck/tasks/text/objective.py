@@ -179,6 +179,7 @@ class TextObjective(Objective):
         backend |= {"truncation": None, "padding": None}  # which each call sets anew
         parts = [version("potluck"), type(self).__name__, self.encoding(), self.max_length]
         parts += [backend, tokenizer.special_tokens_map, tokenizer.chat_template]
+        parts += [tokenizer.truncation_side]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
     def _readme(self, model: Any) -> str:
