@@ -113,6 +113,14 @@ def test_a_wrong_call_is_explained(sites, settings, message):
         potluck.run(lines.line(), sites, rounds=1, **settings)
 
 
+def test_an_optimiser_of_the_callers_own_module_is_refused_as_it_would_train_nothing():
+    module = lines.line()
+    with pytest.raises(potluck.InputError, match="each site trains a copy"):
+        potluck.run(
+            module, lines.datasets(), optimizer=lambda _: torch.optim.SGD(module.parameters())
+        )
+
+
 @pytest.mark.parametrize(
     ("given", "message"),
     [(nn.Linear, "an instance"), (None, "a NoneType"), (nn.LazyLinear(1), "lazy layers")],

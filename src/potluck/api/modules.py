@@ -19,6 +19,7 @@ from potluck.engine.devices import CPU, seed_globals
 from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.sites.data import COMMON_TEST, SiteData
 from potluck.engine.sites.splits import split_indices
+from potluck.engine.training.settings import OptimizerFactory
 from potluck.models.settings import ModelSettings
 from potluck.simulation.population import Population
 from potluck.tasks.contract import Agreement, Objective, Task
@@ -59,6 +60,22 @@ class OwnModule(Task):
 
     def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:
         return DatasetObjective(self.module, self.loss)
+
+
+def refuse_stray_optimizer(module: nn.Module, factory: str | OptimizerFactory) -> None:
+    """Sites train copies of the module, which an optimiser of the original would never move."""
+    if isinstance(factory, str):
+        return
+    stand_ins = [nn.Parameter(p.detach()) for p in module.parameters() if p.requires_grad]
+    try:
+        held = {id(p) for group in factory(stand_ins).param_groups for p in group["params"]}
+    except Exception:  # it may need the device; if it is broken, training says how
+        return
+    if held & set(map(id, module.parameters())):
+        raise InputError(
+            "The optimiser holds your module's own parameters, but each site trains a copy. Use "
+            "those that it is given: optimizer=lambda parameters: torch.optim.Adam(parameters)"
+        )
 
 
 def own_population(

@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from potluck.api.modules import Datasets, OwnModule, own_population
+from potluck.api.modules import Datasets, OwnModule, own_population, refuse_stray_optimizer
 from potluck.api.settings import as_tables
 from potluck.core.errors import InputError
 from potluck.engine.devices import borrowed_process
@@ -84,6 +84,7 @@ def run(
                 raise InputError(f"Your module and its loss take the place of {min(taken)}.")
             parsed = parse_recipe(settings | {"task": OwnModule.of(recipe, loss)}, Path())
             parsed = RunFolder(folder).keep_defaults(parsed)
+            refuse_stray_optimizer(recipe, parsed.local.optimizer)
             population = own_population(parsed, recipe, sites, test)
         else:
             if not (sites is None and test is None and loss is None):
