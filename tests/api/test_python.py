@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 from support import lines, runs
@@ -99,6 +100,9 @@ def test_the_same_call_resumes_and_other_datasets_are_refused(tmp_path):
         ({"a": DataLoader(lines.datasets()["a"])}, {}, "is a DataLoader"),
         ({"a": [torch.ones(3)]}, {}, r"pair: \(inputs, target\)"),
         ({"a": lines.arrays("a")}, {}, "TensorDataset"),
+        ({"a": "a.csv"}, {}, "Site 'a' is a path"),
+        ({"a": pa.table({"x": [1.0], "y": [0]})}, {}, "Site 'a' is a table"),
+        (lines.datasets(), {"local.lr": 0.1}, r'as local=\{"lr": \.\.\.\}'),
         (lines.datasets(), {"strategy": potluck.Strategy}, r"strategy=Strategy\(\)"),
         (lines.datasets(), {"optimizer": torch.optim.SGD(lines.line().parameters())}, "lambda"),
         (lines.datasets(), {"loss": "mse"}, "loss should be a function"),

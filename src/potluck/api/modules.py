@@ -1,11 +1,13 @@
 """A user's own module and datasets, in the terms of the engine."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import numpy as np
+import pyarrow as pa
 import torch
 from pydantic import ConfigDict, Field, field_serializer
 from torch import Tensor, nn
@@ -109,6 +111,15 @@ def _fingerprint(dataset: Any, owner: str) -> str:
     if isinstance(dataset, tuple) and dataset and all(hasattr(part, "shape") for part in dataset):
         raise InputError(
             f"{owner} is a tuple of arrays. Give torch.utils.data.TensorDataset(inputs, targets)."
+        )
+    if isinstance(dataset, str | os.PathLike):
+        raise InputError(
+            f"{owner} is a path, but a module trains on torch datasets. To train it on files, "
+            'name its class in a recipe: model.name = "net.py:Net".'
+        )
+    if type(dataset).__name__ == "DataFrame" or isinstance(dataset, pa.Table):
+        raise InputError(
+            f"{owner} is a table. Give torch.utils.data.TensorDataset(inputs, targets)."
         )
     indexed = hasattr(dataset, "__getitem__") and not isinstance(dataset, IterableDataset)
     if not (indexed and hasattr(dataset, "__len__")):
