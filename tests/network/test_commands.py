@@ -93,6 +93,7 @@ def test_a_pulled_folder_is_a_simulations_and_names_no_folder_of_the_coordinator
     client = potluck.Client(fed.join("sam", "submitter").path)
     run = client.submit(clinics, data={"dataset": "clinic"})
     assert client.wait(run)["rounds_done"] == 3
+    assert client.status(run[:4])["id"] == run
     pulled, simulated = client.pull(run, fed.folder / "deep" / "out"), fed.folder / "simulated"
     potluck.run(clinics, out=simulated, workers=1)
 

@@ -15,7 +15,10 @@ from potluck.network.protocol import RunStatus
 
 
 class Client:
-    """A member of a real federation, who joined with `potluck join` from the folder `home`."""
+    """A member of a real federation, who joined with `potluck join` from the folder `home`.
+
+    A `run` is a run's id, or its start.
+    """
 
     def __init__(self, home: str | os.PathLike[str] | None = None) -> None:
         self._runs = Runs(Home(None if home is None else Path(home)))
@@ -35,7 +38,7 @@ class Client:
 
     def status(self, run: str) -> dict[str, Any]:
         """What `potluck status RUN --json` prints."""
-        return self._runs.status(run).model_dump()
+        return self._runs.status(self._find(run)).model_dump()
 
     def wait(self, run: str, timeout: float | None = None) -> dict[str, Any]:
         """The status of the run once it is done. A run that ends otherwise is a `RunError`.
@@ -43,7 +46,7 @@ class Client:
         After `timeout` seconds it raises `TimeoutError`, and the run goes on.
         """
         started = time.monotonic()
-        for news in self._runs.watch(run):
+        for news in self._runs.watch(self._find(run)):
             if isinstance(news, RunStatus) and news.state == "done":
                 return news.model_dump()
             if isinstance(news, RunStatus) and news.state in ("failed", "cancelled"):
@@ -54,11 +57,11 @@ class Client:
 
     def cancel(self, run: str) -> None:
         """End a run. The rounds that it finished can still be pulled."""
-        self._runs.cancel(run)
+        self._runs.cancel(self._find(run))
 
     def resume(self, run: str) -> None:
         """Take a failed run up again from its last round."""
-        self._runs.resume(run)
+        self._runs.resume(self._find(run))
 
     def pull(
         self,
@@ -71,5 +74,9 @@ class Client:
 
         An adapter for a private base model needs your copy of that, unless you submitted the run.
         """
-        self._runs.pull(run, Path(out), None if base_model is None else Path(base_model))
+        base = None if base_model is None else Path(base_model)
+        self._runs.pull(self._find(run), Path(out), base)
         return Path(out)
+
+    def _find(self, start: str) -> str:
+        return self._runs.find(str(start))  # where None would mean the latest run
