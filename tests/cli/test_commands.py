@@ -136,6 +136,13 @@ def test_init_finds_a_column_of_sites_a_quantity_and_a_test_file(cli, tmp_path):
     assert "mae" in summary["metrics"]
 
 
+def test_init_takes_a_quantity_for_one_though_a_file_has_few_of_its_values(cli, tmp_path):
+    for name, size in (("large", 40), ("small", 10)):
+        write_csv(tmp_path / f"{name}.csv", [{"x": n % 7, "days": n} for n in range(size)])
+    cli("init", "large.csv", "small.csv", "--label", "days")
+    assert tomllib.loads((tmp_path / "recipe.toml").read_text())["task"]["kind"] == "regression"
+
+
 def test_init_takes_a_label_with_positive_values_for_classes(cli, clinics, tmp_path):
     age = patients("north")[0]["age"]
     cli("init", "clinics/north.csv", "--label", "age", "--set", f"task.positive={age}")

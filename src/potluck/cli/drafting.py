@@ -127,7 +127,7 @@ def _guess(
 
     label = chosen.get("label") or _guess_label(read[0])
     labels = [rows.column(label[0] if isinstance(label, list) else str(label)) for rows in read]
-    classes = images or "positive" in chosen or not all(map(_is_quantity, labels))
+    classes = images or "positive" in chosen or not _is_quantity(labels)
     kind = "classification" if classes else "regression"
     data = _guess_sources(files, read[0], label, folder, images)
     text = chosen.get("text") or text_inputs(read[0], label)
@@ -153,10 +153,11 @@ def _guess_label(rows: Rows) -> str:
     return label
 
 
-def _is_quantity(column: pa.ChunkedArray) -> bool:
-    if not (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+def _is_quantity(columns: Sequence[pa.ChunkedArray]) -> bool:
+    """Judged over all files, as a small one may have few of the values."""
+    if not all(pa.types.is_integer(c.type) or pa.types.is_floating(c.type) for c in columns):
         return False
-    values = pc.unique(column.drop_null()).to_pylist()
+    values = {value for column in columns for value in pc.unique(column.drop_null()).to_pylist()}
     return len(values) > MOST_NUMBERED_CLASSES or any(value % 1 for value in values)
 
 
