@@ -150,6 +150,18 @@ def test_runs_are_compared_with_mean_and_spread_over_seeds(clinics, tmp_path, cl
         assert cell in ended.out
 
 
+def test_the_terminal_warns_of_a_comparison_as_its_page_does(clinics, tmp_path, cli):
+    potluck.run(clinics, rounds=1, out=tmp_path / "before")
+    north = clinics.with_name("north.csv")
+    north.write_text("".join(north.read_text().splitlines(keepends=True)[:-1]))
+    potluck.run(clinics, rounds=1, seed=1, out=tmp_path / "after")
+    assert cli("run", clinics, "--set", "local.lr=1e30", "--out", "failed").status == 1
+    for flags in ([], ["--json"]):
+        warned = cli("report", "before", "after", "failed", *flags).err
+        assert "1 run did not finish" in warned
+        assert "not all on the same data" in warned
+
+
 def test_settings_that_differ_in_many_keys_take_their_runs_names(clinics, tmp_path, cli):
     potluck.run(clinics, rounds=1, out=tmp_path / "plain", evaluate={"rounds": []})
     local = {"lr": 0.01, "batch_size": 7, "drop_last": True}

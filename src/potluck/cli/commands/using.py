@@ -1,5 +1,6 @@
 """Use what a run has left."""
 
+import logging
 import sys
 from itertools import groupby
 from pathlib import Path
@@ -10,6 +11,8 @@ from typer import Argument, Option
 from potluck.cli.commands.options import AsJson, Merge, NewFolder, Reading, require, require_new
 from potluck.cli.output import print_json, write_csv
 from potluck.core.errors import InputError
+
+log = logging.getLogger(__name__)
 
 MOST_EPOCHS_SHOWN = 10
 
@@ -111,6 +114,7 @@ def report(
     with readable(runs[0] if len(runs) == 1 else "One of the runs"):
         comparison = Comparison(results)
         table, figures = comparison.table(), comparison.figures()
+        cautions = list(comparison.cautions())
         if len(runs) == 1:
             out = write_report(runs[0], out)
         else:
@@ -119,6 +123,9 @@ def report(
         print_json({"report": out, "settings": figures})
     elif len(runs) > 1:
         show_table(table.title, table.header, table.rows)
+    if as_json or len(runs) > 1:
+        for caution in cautions:
+            log.warning("%s", caution.text)
     notify(f"The report is {out}.")
 
 

@@ -60,7 +60,7 @@ class Comparison:
 
     def page(self) -> str:
         made = [
-            Section("results", "Results", [*self._cautions(), self.table()]),
+            Section("results", "Results", [*self.cautions(), self.table()]),
             Section("learning", "Learning", list(self._curves())),
             Section("settings", "What differs", list(self._differences())),
             Section("runs", "The runs", [self._each_run()]),
@@ -91,7 +91,7 @@ class Comparison:
             for n, (first, *more) in enumerate(alike, 1)
         ]
 
-    def _cautions(self) -> Iterator[Block]:
+    def cautions(self) -> Iterator[Text]:
         if left := len(self._runs) - len(self._finished):
             yield Text(
                 f"{count(left, 'run')} did not finish. The means are without them.", "warning"
