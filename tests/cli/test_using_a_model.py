@@ -69,6 +69,10 @@ def test_predictions_go_to_a_new_file_only(cli, run, new, tmp_path):
     assert runs.files(tmp_path) == before
 
 
+def test_a_missing_folder_for_predictions_is_refused_before_the_work(cli, run):
+    assert "no folder gone" in cli("predict", run, "unread.csv", "--out", "gone/out.csv").err
+
+
 def test_a_kept_column_does_not_take_a_predictions_name(cli, run, new):
     write_csv(new, [row | {"prediction": "old"} for row in patients("west")])
     first = table(cli("predict", run, new, "--keep", "prediction").out)[0]

@@ -176,3 +176,5 @@ def _check_target(out: Path, as_json: bool) -> None:
     if out.suffix.lower() not in (".csv", ".parquet"):
         raise InputError(f"--out should end in .csv or .parquet, which {out} does not.")
     require_new(out)
+    if not out.parent.is_dir():  # now, as predicting may take hours
+        raise InputError(f"Cannot write {out}: there is no folder {out.parent}.")
