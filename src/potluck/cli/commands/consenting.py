@@ -4,7 +4,15 @@ from typing import Annotated, get_args
 
 from typer import Argument, Option
 
-from potluck.cli.commands.options import AsJson, Code, HomePath, RunId, home_option, split_commas
+from potluck.cli.commands.options import (
+    AsJson,
+    Code,
+    HomePath,
+    RunId,
+    home_option,
+    importing,
+    split_commas,
+)
 from potluck.cli.commands.owning import open_owner
 from potluck.cli.output import print_json
 from potluck.core.errors import InputError, suggest
@@ -81,9 +89,10 @@ def demand(
 
     Earlier demands stay. It then shows them all, and the privacy spent so far.
     """
-    from potluck.engine.privacy.settings import Unit
-    from potluck.network.site.spending import describe_spending, open_ledger
-    from potluck.tracking.terminal import say
+    with importing():
+        from potluck.engine.privacy.settings import Unit
+        from potluck.network.site.spending import describe_spending, open_ledger
+        from potluck.tracking.terminal import say
 
     given = {
         "min_cohort": min_cohort,
@@ -115,9 +124,10 @@ def demand(
 
 def pending(as_json: AsJson = False, home: HomePath = None) -> None:
     """Show the runs that wait for you, and what would leave the site."""
-    from potluck.network.site.explanation import explain
-    from potluck.network.site.policy import read_policy
-    from potluck.tracking.terminal import notify, say
+    with importing():
+        from potluck.network.site.explanation import explain
+        from potluck.network.site.policy import read_policy
+        from potluck.tracking.terminal import notify, say
 
     owner = open_owner(home)
     requests, policy = owner.pending(), read_policy(owner.home)
@@ -204,8 +214,9 @@ def pins(
     home: HomePath = None,
 ) -> None:
     """List the other members' keys, and which of them you have pinned."""
-    from potluck.network.site.pins import list_pins
-    from potluck.tracking.terminal import say
+    with importing():
+        from potluck.network.site.pins import list_pins
+        from potluck.tracking.terminal import say
 
     owner = open_owner(home)
     if require is not None:

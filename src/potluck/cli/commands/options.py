@@ -1,8 +1,12 @@
 """The arguments that several commands take."""
 
+import gc
 import os
 import shlex
+import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -74,6 +78,20 @@ def require(path: Path, what: str) -> None:
 def require_new(out: Path) -> None:
     if os.path.lexists(out):
         raise InputError(f"{out} exists. Give another --out, or delete it.")
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """PyTorch's import makes many objects that last. Searching them for garbage takes a second."""
+    if "torch" in sys.modules:
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def home_option(home: Path | None) -> str:

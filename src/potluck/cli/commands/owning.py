@@ -17,6 +17,7 @@ from potluck.cli.commands.options import (
     RunId,
     Tethered,
     end_with_input,
+    importing,
     split_commas,
 )
 from potluck.cli.output import print_json
@@ -148,8 +149,9 @@ def export(run: RunId, folder: NewFolder, merge: Merge = False, home: HomePath =
 
 
 def open_owner(home: Path | None) -> "Owner":
-    from potluck.network.home import Home
-    from potluck.network.site.owner import Owner
+    with importing():
+        from potluck.network.home import Home
+        from potluck.network.site.owner import Owner
 
     return Owner(Home(home))
 

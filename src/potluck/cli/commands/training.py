@@ -1,11 +1,8 @@
 """From data to a model, on one machine."""
 
-import gc
 import logging
-import sys
 import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,6 +13,7 @@ from potluck.cli.commands.options import (
     Changes,
     Columns,
     RecipePath,
+    importing,
     require,
     require_new,
     split_commas,
@@ -144,22 +142,8 @@ def run(
     notify(f"The model, its metrics and report.html are in {out}.")
 
 
-@contextmanager
-def _importing() -> Iterator[None]:
-    """PyTorch's import makes many objects that last. Searching them for garbage takes a second."""
-    if "torch" in sys.modules:
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
 def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> Mapping[str, Any]:
-    with _importing():
+    with importing():
         from potluck.engine.recipes.reading import load_recipe, parse_assignments
         from potluck.engine.results.folder import RunFolder
         from potluck.simulation.population import read_population
@@ -171,7 +155,7 @@ def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> Mapp
 
 
 def _rehearse(path: Path, out: Path, changes: list[str]) -> Mapping[str, Any]:
-    with _importing():
+    with importing():
         from potluck.engine.recipes.reading import load_recipe, parse_assignments
         from potluck.network.rehearsal import rehearse
         from potluck.simulation.machine import Machines
