@@ -113,6 +113,13 @@ def test_a_run_that_diverges_is_status_1(cli, clinics):
     assert "Traceback" not in done.err
 
 
+def test_ctrl_c_is_status_130_and_says_how_to_go_on(cli, clinics):
+    clinics.with_name("stop.py").write_text("def stop(*_):\n    raise KeyboardInterrupt\n")
+    stopped = cli("run", clinics, "--workers", 1, "--set", "evaluate.metrics=stop.py:stop")
+    assert stopped.status == 130
+    assert "The same command goes on" in stopped.err
+
+
 def test_init_leads_from_spreadsheets_to_a_model_that_has_learned(cli, clinics, tmp_path):
     done = cli("init", *(f"clinics/{site}.csv" for site in SIZES), "--label", "ILL")
     assert (done.status, done.out.strip()) == (0, "recipe.toml")

@@ -128,9 +128,13 @@ def run(
     require(recipe, "recipe")
     if not rehearse:
         out = out or Path("runs", recipe.stem)
-        summary = _simulate(
-            recipe, out, changes or [], workers=workers, baselines=baselines, ray=ray
-        )
+        try:
+            summary = _simulate(
+                recipe, out, changes or [], workers=workers, baselines=baselines, ray=ray
+            )
+        except KeyboardInterrupt:
+            notify("Stopped. The same command goes on from the last finished round.")
+            raise
     elif workers is None and ray is None and not baselines:
         out = out or Path("runs", f"{recipe.stem}-rehearsal")
         summary = _rehearse(recipe, out, changes or [])
