@@ -5,12 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 import torch
+from promises.names import members
 from support import runs
 from torch import nn
 
 import potluck
 from potluck import Batch, InputError, Objective, Task
 from potluck.tasks.contract import Joined
+from potluck.tasks.internals import ObjectiveInternals
 
 
 @dataclass
@@ -75,10 +77,34 @@ def test_rows_with_one_leader_stay_on_one_side_of_the_split(tmp_path):
 
 
 def test_a_setting_may_not_hide_a_method():
-    with pytest.raises(TypeError, match=r"Scans\.image_column would hide"):
+    with pytest.raises(TypeError, match=r"Scans\.leaders would hide"):
 
         class Scans(Task):
-            image_column: str
+            leaders: str
+
+
+def test_all_names_but_the_promised_ones_are_free_for_a_subclass(clinics):
+    for kind in (Objective, Task):
+        named = {name for name in vars(kind) if not name.startswith(("__", "_abc"))}
+        assert named - {"model_config"} <= {member.name for member in members(kind)}
+
+    class Crowded(Echo):
+        def __init__(self):
+            for name in ("of", *vars(ObjectiveInternals)):
+                if not name.startswith("__"):
+                    setattr(self, name, "mine")
+
+    class Busy(Task):
+        outside: bool = True
+        verbatim_columns: int = 2
+        check_batch: bool = False
+
+        def objective(self, agreed, model, root):
+            return Crowded()
+
+    data = {"path": clinics.with_name("north.csv"), "train_on_validation": True}
+    recipe = {"rounds": 1, "data": data, "task": Busy(), "local": {"lr": 0.01}}
+    assert potluck.run(recipe).summary["status"] == "done"
 
 
 def test_batches_are_joined_only_where_nothing_is_lost():

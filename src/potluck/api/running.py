@@ -24,6 +24,7 @@ from potluck.engine.training.settings import OptimizerFactory
 from potluck.simulation.population import read_population
 from potluck.simulation.simulate import simulate
 from potluck.tasks.custom import Loss
+from potluck.tasks.grouped import of_group
 from potluck.tracking.progress import progress_bar
 
 
@@ -125,4 +126,4 @@ def _load_site_model(plan: Plan, run: Path | None, site: str) -> nn.Module:
         raise InputError("Sites' own models are kept in the run's folder. Give potluck.run an out.")
     folder = open_model(run, site=site).folder
     with borrowed_process():
-        return plan.objective.of(plan.groups.get(site)).load(folder).eval()
+        return of_group(plan.objective, plan.groups.get(site)).load(folder).eval()

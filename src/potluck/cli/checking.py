@@ -16,6 +16,7 @@ from potluck.simulation.population import read_population
 from potluck.simulation.simulate import prepare
 from potluck.tasks.contract import Objective
 from potluck.tasks.grouped import Member
+from potluck.tasks.internals import internals
 from potluck.tasks.text.objective import TextObjective
 from potluck.tracking.outcome import MOST_SITES_SHOWN
 from potluck.tracking.terminal import results, say, show_table, text
@@ -87,7 +88,8 @@ def _review(objective: TextObjective, host: Host, group: str | None) -> _Review:
     trainer = host.trainers[group]
     model, batch_size = trainer.replica.model, trainer.settings.batch_size
     memory = max(
-        trainer.objective.check_memory(model, own, batch_size) or 0 for own in splits["train"]
+        internals(trainer.objective).check_memory(model, own, batch_size) or 0
+        for own in splits["train"]
     )
     figures |= {"max_length": objective.max_length, "memory_bytes": round(memory)}
     return _Review(figures, objective.example(splits["train"][0]))

@@ -30,6 +30,7 @@ from potluck.engine.devices import seed_globals
 from potluck.engine.heldout import HeldOut
 from potluck.engine.rounds.attendance import NoReplies
 from potluck.tasks.contract import Agreement, Objective
+from potluck.tasks.internals import internals
 
 if TYPE_CHECKING:
     from potluck.engine.recipes.recipe import Recipe
@@ -90,7 +91,7 @@ class Contributions(Screening):
         batches = (
             piece.to(site.device)
             for indices in rows.split(self._recipe.evaluate.batch_size)
-            for piece in trainer.objective.pieces(examples.batch(indices))
+            for piece in internals(trainer.objective).pieces(examples.batch(indices))
         )
         with torch.no_grad(), trainer.compute.autocast():  # the base class generates no text
             tally = Objective.tally(trainer.objective, site.load(weights), batches, None)

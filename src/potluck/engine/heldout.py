@@ -13,6 +13,7 @@ from potluck.engine.sites.data import SiteData
 from potluck.engine.sites.splits import drop_unlabelled, read_source
 from potluck.engine.sites.states import SiteStates
 from potluck.tasks.contract import Agreement
+from potluck.tasks.internals import internals
 
 if TYPE_CHECKING:
     from potluck.engine.recipes.recipe import Recipe
@@ -23,7 +24,7 @@ _NAME = "(coordinator)"
 class HeldOut:
     def __init__(self, recipe: "Recipe", source: str) -> None:
         self._recipe = recipe
-        rows = read_source(source, recipe.data, recipe.task.verbatim_columns())
+        rows = read_source(source, recipe.data, internals(recipe.task).verbatim_columns())
         self.fingerprint = fingerprint(rows.table)
         self._data = SiteData({"validation": drop_unlabelled(rows, recipe.task, recipe.data)[0]})
 

@@ -24,6 +24,7 @@ from potluck.network.bundles import Bundle
 from potluck.network.grouping import require_datasets_of
 from potluck.network.orders import SignedOrder
 from potluck.network.protocol import RELEASE, Dataset
+from potluck.tasks.internals import internals
 
 # How a file is laid out is its owner's to say: `header_row` could make a row of data the header.
 TRAVELLING_DATA_KEYS = frozenset(
@@ -53,7 +54,7 @@ def pack_recipe(recipe: Recipe) -> tuple[dict[str, Any], Bundle | None]:
         tables["model"]["name"] = _travelling_name(folder)
     if folder := init_folder(recipe):
         tables["model"]["init"] = _travelling_name(folder)
-    files_outside = [wanted for wanted in recipe.task.outside() if "://" not in wanted]
+    files_outside = [wanted for wanted in internals(recipe.task).outside() if "://" not in wanted]
     for table, key in _texts({name: part.get("task") for name, part in _parts(tables).items()}):
         if table[key] in files_outside:
             table[key] = Path(table[key]).name
@@ -151,7 +152,8 @@ class Allowed:
                 raise InputError(f"The strategy's {paths[0]!r} is a path, which a run cannot name.")
             return [*services_of(recipe), *([file] if file else []), *recipe.strategy.files()]
         own = recipe.hub and recipe.hub.peer_address(self.site)
-        return [*recipe.of(recipe.group_of(self.site)).task.outside(), *([own] if own else [])]
+        task = recipe.of(recipe.group_of(self.site)).task
+        return [*internals(task).outside(), *([own] if own else [])]
 
 
 class ReceivedRecipe:
@@ -194,7 +196,11 @@ class ReceivedRecipe:
         task = self.preview.of(self.preview.group_of(site)).task
         for part, columns in dataset.parts.items():
             known = set(map(fold, columns))
-            needed = task.named_columns() if part == "train" else task.held_out_columns()
+            needed = (
+                internals(task).named_columns()
+                if part == "train"
+                else internals(task).held_out_columns()
+            )
             for column in [] if self.own_task else needed:
                 if fold(column) not in known:
                     raise InputError(

@@ -41,6 +41,7 @@ from potluck.network.site.desk import Desk
 from potluck.network.site.owner import Owner
 from potluck.network.site.policy import Pin, changing_policy
 from potluck.network.site.requests import needs_a_decision, run_folder
+from potluck.tasks.internals import internals
 
 MAX_SITES = 32
 """Each is a process with its own PyTorch."""
@@ -171,7 +172,7 @@ class _Stage:
             policy.pins[SUBMITTER] = pin
             policy.code = [self._bundle.digest] if self._bundle else []
             policy.models = self._models
-            for wanted in recipe.task.outside():
+            for wanted in internals(recipe.task).outside():
                 file = None if "://" in wanted else recipe.data.root / Path(wanted).expanduser()
                 policy.outside[file.name if file else wanted] = file
             own = recipe.hub and recipe.hub.peer_address(home.name), recipe.tracking.wandb_address

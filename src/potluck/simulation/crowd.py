@@ -18,6 +18,7 @@ from potluck.data.rows import Indices, Rows
 from potluck.engine.sites.data import SPLITS, Counts, SiteData
 from potluck.engine.sites.host import LazySites
 from potluck.tasks.contract import Examples, Objective
+from potluck.tasks.internals import internals
 from potluck.tasks.objective import SupervisedObjective, TensorExamples
 
 MOST_SITES_APART = 256
@@ -105,7 +106,10 @@ class Crowd(LazySites):
     def encoded(self, objective: Objective) -> "Crowd":
         """Tables and images are encoded once, row by row. Other rows wait for their site's turn."""
         source = self.source
-        by_row = type(objective).encode is SupervisedObjective.encode and not objective.leaders
+        by_row = (
+            type(objective).encode is SupervisedObjective.encode
+            and not internals(objective).leaders
+        )
         if isinstance(source, Rows) and by_row:
             examples: TensorExamples = objective.encode(source)  # type: ignore[assignment]
             source = TensorExamples(_on_disk(examples.inputs), _on_disk(examples.targets))

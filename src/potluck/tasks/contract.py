@@ -187,57 +187,6 @@ class Objective(ABC):
         model.load_state_dict(load_file(folder / MODEL_FILE))
         return model
 
-    leads = True
-    """Internal. False on all but a site's first rank, which does what is done only once."""
-    leaders: Callable[[Rows], Indices] | None = None
-    """Internal. The task's `leaders`, set only where training must keep each record together."""
-    scores_rows_apart = True
-    """Internal. False if a row's score depends on its site's other rows, so no pool stands in."""
-
-    @property
-    def gains_from_bf16(self) -> bool:
-        """Internal. Whether the model is wide enough for bf16 to pay on a CPU that has it."""
-        return False
-
-    def of(self, group: str | None) -> "Objective":
-        """Internal. The objective of one of the recipe's groups. Without groups, this one."""
-        return self
-
-    def place(self, model: nn.Module, half: torch.dtype | None) -> None:  # noqa: B027
-        """Internal. Fit a new model, now on its device, to the precision that it will run in."""
-
-    def check_memory(self, model: nn.Module, examples: Examples, batch_size: int) -> float | None:
-        """Internal. Roughly the bytes that training takes, if known. Raises if they are lacking."""
-        return None
-
-    def pieces(self, batch: Batch) -> list[Batch]:
-        """Internal. A training batch as the parts that go through the model one after another."""
-        return [batch]
-
-    def share(self, examples: Examples, indices: Tensor, rows: slice) -> list[Batch]:
-        """Internal. The pieces of some rows of a training batch, which several ranks divide."""
-        return self.pieces(examples.batch(indices[rows].contiguous()))
-
-    def pool(self, parts: Sequence[Examples]) -> Examples:
-        """Internal. Several sites' examples as one site's, for the pooled baseline."""
-        return Joined(parts)
-
-    def hold_out(self, examples: Examples, training: Iterable[Examples]) -> Examples:
-        """Internal. Held-out examples, with any training ones that they are compared with."""
-        return examples
-
-    def alarms(self, metrics: Mapping[str, float]) -> list[str]:
-        """Internal. What a trained model's metrics show to have gone wrong."""
-        return []
-
-    def verbatim_columns(self) -> list[str]:
-        """Internal. Columns of a file to predict on that stay text, though they look numeric."""
-        return []
-
-    def merge(self, model: nn.Module) -> nn.Module:
-        """Internal. A loaded model with any adapter folded into its weights."""
-        return model
-
 
 class Task(Settings):
     """What is learned. Fields are settings, which a recipe gives under `[task]`."""
@@ -286,30 +235,3 @@ class Task(Settings):
         By default each row is a record. Splits, partitions and record privacy keep a record whole.
         """
         return np.arange(len(rows))
-
-    def needs(self) -> str:
-        """Internal. What `usable` looks for in a row, with its article, for messages."""
-        return "a label"
-
-    def check_batch(self, size: int, ranks: int = 1) -> None:
-        """Internal. Refuse a `local.batch_size` that is too small, once ranks share it."""
-
-    def outside(self) -> list[str]:
-        """Internal. The URLs and paths, apart from `model.name`, that a site would open."""
-        return []
-
-    def named_columns(self) -> list[str]:
-        """Internal. The columns that the settings name. Training rows need them all."""
-        return []
-
-    def held_out_columns(self) -> list[str]:
-        """Internal. Those of them that a separate validation or test source needs."""
-        return self.named_columns()
-
-    def verbatim_columns(self) -> list[str]:
-        """Internal. Columns that stay text, though they may look like numbers."""
-        return []
-
-    def image_column(self, rows: Rows) -> str | None:
-        """Internal. The column of images that the task reads. An unreadable one is unusable."""
-        return None

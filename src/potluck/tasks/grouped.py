@@ -17,6 +17,7 @@ from potluck.models.pretrained import quiet
 from potluck.models.settings import ModelSettings
 from potluck.models.sharing import SiteModel, outline
 from potluck.tasks.contract import Agreement, Batch, Examples, Objective, Observer, Tally, Task
+from potluck.tasks.internals import ObjectiveInternals, TaskInternals, internals
 from potluck.tasks.text.objective import TextObjective
 
 Equip = Callable[[SiteModel], None]
@@ -32,7 +33,7 @@ folder is as they started with it. For a whole model, use `potluck export RUN DI
 """
 
 
-class Grouped(Task):
+class Grouped(Task, TaskInternals):
     """The task of a recipe with `[groups]`."""
 
     kind: str = "grouped"
@@ -46,7 +47,7 @@ class Grouped(Task):
         return min(each, key=lambda defaults: defaults["local"]["batch_size"])
 
     def outside(self) -> list[str]:
-        return [wanted for task in self.tasks.values() for wanted in task.outside()]
+        return [wanted for task in self.tasks.values() for wanted in internals(task).outside()]
 
     def agree(self, fed: Federation) -> Agreement:
         agreed = {}
@@ -103,7 +104,7 @@ def _among(fed: Any, group: str) -> Any:
     return few
 
 
-class Member(Objective):
+class Member(Objective, ObjectiveInternals):
     """One group's objective, on a model whose encoder the other groups share."""
 
     def __init__(self, group: str, own: TextObjective, equip: Equip | None) -> None:
@@ -164,9 +165,6 @@ class Together(Member):
         super().__init__(first.group, first.own, first._equip)
         self.members = members
 
-    def of(self, group: str | None) -> Objective:
-        return self if group is None else self.members[group]
-
     def metrics(self, tally: Tally) -> dict[str, float]:
         measured = (group for group in self.members if group in tally)
         return across({group: self.members[group].metrics(tally) for group in measured})
@@ -194,6 +192,13 @@ class Together(Member):
     def warnings(self) -> list[str]:
         members = self.members.items()
         return [f"In groups.{name}: {text}" for name, m in members for text in m.own.warnings()]
+
+
+def of_group(objective: Objective, group: str | None) -> Objective:
+    """The objective of one of the recipe's groups. Without groups, the whole one."""
+    if group is not None and isinstance(objective, Together):
+        return objective.members[group]
+    return objective
 
 
 def _without_labels(config: Any) -> Any:

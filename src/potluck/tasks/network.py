@@ -18,6 +18,7 @@ from potluck.models.probe import count_features, probe
 from potluck.models.settings import ModelSettings
 from potluck.tasks.contract import MODEL_FILE, Objective
 from potluck.tasks.inputs import Inputs
+from potluck.tasks.internals import ObjectiveInternals
 from potluck.tasks.starting import EarlierModel
 from potluck.tasks.targets import Target
 
@@ -53,7 +54,7 @@ outputs = model(inputs)
 """
 
 
-class NetworkObjective(Objective):
+class NetworkObjective(Objective, ObjectiveInternals):
     """Without a target, the network is an encoder: it returns features."""
 
     def __init__(

@@ -18,13 +18,14 @@ from potluck.models.settings import ModelSettings
 from potluck.tasks import features, pictures
 from potluck.tasks.contract import Agreement, DataSite, Objective, Task
 from potluck.tasks.inputs import agreed_inputs
+from potluck.tasks.internals import TaskInternals
 from potluck.tasks.objective import SupervisedObjective
 from potluck.tasks.targets import agreed_target
 from potluck.tasks.text.labelling import LabellingObjective
 from potluck.tasks.text.settings import Columns, Length, text_defaults
 
 
-class SupervisedTask(Task):
+class SupervisedTask(Task, TaskInternals):
     label: Columns = Field(default_factory=lambda: ["label"])
     """The column to predict, or several."""
     features: Columns | None = None

@@ -13,6 +13,7 @@ from potluck.engine.results.checkpoints import Best
 from potluck.engine.rounds.attendance import NoReplies
 from potluck.engine.rounds.plan import Plan
 from potluck.engine.sites.data import COMMON_TEST
+from potluck.tasks.internals import internals
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +58,7 @@ class Examiner:
     def warn(self, round: int, scores: Mapping[str, Scores]) -> None:
         """Of each of the task's alarms, once."""
         for score in scores.values():
-            for alarm in self._plan.objective.alarms(score["pooled"]):
+            for alarm in internals(self._plan.objective).alarms(score["pooled"]):
                 if alarm not in self._alarms:
                     self._alarms.add(alarm)
                     log.warning("Round %d: %s", round, alarm)

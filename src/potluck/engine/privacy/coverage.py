@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from potluck.core.messages import Message
 from potluck.engine.privacy.accounting import epsilon, parse
 from potluck.engine.privacy.settings import PrivacySettings
+from potluck.tasks.internals import internals
 
 if TYPE_CHECKING:
     from potluck.engine.recipes.recipe import Recipe
@@ -25,7 +26,7 @@ def statement(recipe: "Recipe", settings: PrivacySettings) -> dict[str, Any]:
         not_covered.append("What the model that the run starts from has learned already.")
     if recipe.task.kind == "self-supervised":
         not_covered.append("The training images among which held-out ones look for neighbours.")
-    if recipe.task.outside():
+    if internals(recipe.task).outside():
         not_covered.append("Held-out prompts and answers that go to a judge.")
     if settings.unit == "record":
         protects = "Any one training record at a site: a row, or a whole conversation."

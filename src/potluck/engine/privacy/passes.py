@@ -28,6 +28,7 @@ from potluck.engine.training.trainer import Trainer
 from potluck.models import packing
 from potluck.tasks.contract import Batch
 from potluck.tasks.custom import DatasetObjective
+from potluck.tasks.internals import internals
 from potluck.tasks.objective import SupervisedObjective
 from potluck.tasks.text.decoding import DecoderObjective
 
@@ -104,7 +105,7 @@ class Passes:
 
     def _pieces(self, records: Records, drawn: Indices) -> Iterator[list[Batch]]:
         for record in drawn[:, None]:
-            pieces = self._trainer.objective.pieces(records.batch(record))
+            pieces = internals(self._trainer.objective).pieces(records.batch(record))
             yield [piece.to(self._trainer.compute.device) for piece in pieces]
 
     def _lay_out(self, records: Records, part: Indices) -> tuple[Batch, Layout]:

@@ -18,6 +18,7 @@ from potluck.engine.torchrun.ranks import Ranks
 from potluck.engine.training.replica import Replica
 from potluck.engine.training.trainer import Trainer
 from potluck.tasks.contract import Objective, Task
+from potluck.tasks.internals import internals
 from potluck.tasks.text.objective import TextObjective
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ def make_trainer(
     if recipe.privacy and recipe.privacy.unit == "record":
         kind = PrivateTrainer
         if type(recipe.task).leaders is not Task.leaders or isinstance(objective, TextObjective):
-            objective.leaders = recipe.task.leaders
+            internals(objective).leaders = recipe.task.leaders
     return kind(objective, replica, compute, recipe.local, recipe.rounds, ranks)
 
 

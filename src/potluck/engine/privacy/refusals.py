@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from potluck.core.errors import InputError
 from potluck.engine.privacy.settings import PrivacySettings
 from potluck.engine.privacy.training import INSTEAD_OF_BATCH_NORM
+from potluck.tasks.text.settings import DecoderTask
 
 if TYPE_CHECKING:
     from potluck.engine.recipes.recipe import Recipe
@@ -67,7 +68,7 @@ def _of_records(recipe: "Recipe", has_private_parts: bool) -> Iterator[str]:
         )
     if recipe.local.drop_last:
         yield "batches are drawn at random, and none is the last. Remove local.drop_last."
-    if getattr(task, "trim", None):
+    if isinstance(task, DecoderTask) and task.trim:
         yield "task.trim would let one record's length cut another. Lower task.max_length instead."
     if getattr(strategy, "samples", None) or getattr(strategy, "seconds", None):
         yield (

@@ -4,6 +4,8 @@ import inspect
 
 from potluck.engine.hub.settings import SCHEME
 from potluck.engine.recipes.recipe import Recipe
+from potluck.tasks.internals import internals
+from potluck.tasks.selfsupervised.task import SelfSupervised
 
 
 def sent_by(recipe: Recipe, part: str) -> list[str]:
@@ -14,7 +16,7 @@ def sent_by(recipe: Recipe, part: str) -> list[str]:
         for name, step in steps
         if recipe.strategy.calls(f"{part}.{name}")
     ]
-    outside = recipe.task.outside() if part == "task" else []
+    outside = internals(recipe.task).outside() if part == "task" else []
     return lines + [f"Rows or generated text may go to {url}." for url in outside if "://" in url]
 
 
@@ -41,7 +43,7 @@ def passed_on(recipe: Recipe, site: str | None = None) -> list[str]:
                 "Each site publishes its own copy of the model, with its optimiser and private "
                 "parts."
             )
-        if hub.peers and (keys := getattr(recipe.task, "queue", None)):
+        if hub.peers and isinstance(recipe.task, SelfSupervised) and (keys := recipe.task.queue):
             lines[-1] += f" MoCo's queue is one, with features of up to {keys:,} of its images."
         if hub.peers and site:
             lines[-1] += f" Yours goes to {hub.peer_address(site) or 'a folder on this machine'}."

@@ -17,6 +17,7 @@ from potluck.strategies.diloco import DiLoCo
 from potluck.tasks import TASKS
 from potluck.tasks.contract import Task
 from potluck.tasks.grouped import Grouped
+from potluck.tasks.internals import internals
 
 
 def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
@@ -29,7 +30,7 @@ def parse_recipe(given: Mapping[str, Any], folder: Path) -> Recipe:
     _add_strategy(tables, root)
     recipe = validate(Recipe, tables)
     recipe._written = written
-    recipe.task.check_batch(recipe.local.batch_size)
+    internals(recipe.task).check_batch(recipe.local.batch_size)
     recipe = with_lora_average(recipe)
     _check_last_fits(recipe)
     check_protections(recipe)
@@ -92,7 +93,7 @@ def _check_last_fits(recipe: Recipe) -> None:
     except InputError as error:
         raise InputError(f"personal.finetune takes the keys of [local]. {error}") from None
     try:
-        recipe.task.check_batch(tuned.batch_size)
+        internals(recipe.task).check_batch(tuned.batch_size)
     except InputError as error:
         raise InputError(f"In personal.finetune: {error}") from None
     if not (isinstance(strategy, DiLoCo) and (strategy.samples or strategy.seconds)):

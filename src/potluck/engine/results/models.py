@@ -29,6 +29,8 @@ from potluck.engine.training.replica import Replica
 from potluck.models.settings import ModelSettings
 from potluck.tasks import TASKS
 from potluck.tasks.contract import CARD, Objective
+from potluck.tasks.grouped import of_group
+from potluck.tasks.internals import internals
 from potluck.tasks.text.writing import WritingObjective
 
 
@@ -46,7 +48,7 @@ def save_model(
     and it names no group's labels. `built` keeps each group's model from one site to the next.
     """
     group = plan.groups.get(site, plan.recipe.group_of(site)) if site else None
-    objective = plan.objective.of(group)
+    objective = of_group(plan.objective, group)
     own = plan.of(group or next(iter(plan.recipe.groups), None))
     recipe = own.recipe
     built = {} if built is None else built
@@ -118,7 +120,7 @@ class TrainedModel:
     def read(self, source: str, changes: Mapping[str, Any]) -> Rows:
         """Read a file as the training data was read, apart from `changes` to those settings."""
         reading = dict(self.card["reading"])
-        reading["verbatim"] = [*reading["verbatim"], *self.objective.verbatim_columns()]
+        reading["verbatim"] = [*reading["verbatim"], *internals(self.objective).verbatim_columns()]
         if "opener" in reading:
             reading["opener"] = str(self.folder.resolve() / reading["opener"])
         headers = [reading.pop("columns", None)]
@@ -167,7 +169,8 @@ class TrainedModel:
 
     def _write_merged(self, folder: Path) -> None:
         folder.mkdir()
-        self.objective.save(self.objective.merge(self.objective.load(self.folder)), folder)
+        merged = internals(self.objective).merge(self.objective.load(self.folder))
+        self.objective.save(merged, folder)
         for name in {"task", "opener"} & {path.name for path in self.folder.iterdir()}:
             shutil.copytree(self.folder / name, folder / name)
         model = {key: value for key, value in self.card["model"].items() if key != "lora"}

@@ -20,6 +20,7 @@ from potluck.engine.results.folder import RunFolder
 from potluck.engine.results.identity import code_digests
 from potluck.engine.rounds.plan import Plan
 from potluck.engine.sites.data import COMMON_TEST
+from potluck.tasks.internals import internals
 
 
 class Summary:
@@ -121,7 +122,7 @@ class Summary:
             results["personal"] = True
         if headline and "shared" in headline:
             results["global"] = headline["shared"]["pooled"]
-        if headline and (alarms := plan.objective.alarms(headline["pooled"])):
+        if headline and (alarms := internals(plan.objective).alarms(headline["pooled"])):
             results["warnings"] = alarms
         if plan.recipe.data.train_on_validation:
             results["trained_on_validation"] = True

@@ -9,6 +9,8 @@ from potluck.core.steps import Reply, step
 from potluck.data.groups import Groups
 from potluck.data.rows import Rows
 from potluck.tasks.contract import Examples, Objective
+from potluck.tasks.grouped import of_group
+from potluck.tasks.internals import internals
 
 if TYPE_CHECKING:
     from potluck.engine.sites.visit import Visit
@@ -75,18 +77,20 @@ class SiteData:
         return {split: part for split, part in self.splits.items() if not isinstance(part, Rows)}
 
     def encoded(self, objective: Objective) -> "SiteData":
-        objective = objective.of(self.group)
+        objective = of_group(objective, self.group)
         encoded = {split: objective.encode(rows) for split, rows in self.rows.items()}
         examples = self.examples | encoded
         training = [examples["train"]] if "train" in examples else []
         for split in encoded.keys() - {"train"}:
-            examples[split] = objective.hold_out(examples[split], training)
+            examples[split] = internals(objective).hold_out(examples[split], training)
         if len(self._training) > 1:  # joined as examples, since two files' ids may collide
-            examples["train"] = objective.pool([examples[split] for split in self._training])
+            examples["train"] = internals(objective).pool(
+                [examples[split] for split in self._training]
+            )
         records = None
-        if objective.leaders and "train" in encoded:
+        if (leaders := internals(objective).leaders) and "train" in encoded:
             rows = self.rows["train"]
-            records = Groups.of(objective.leaders(rows)[objective.origins(rows)])
+            records = Groups.of(leaders(rows)[objective.origins(rows)])
         return SiteData(
             examples, self.dropped, train_rows=self.size, records=records, group=self.group
         )
@@ -101,7 +105,7 @@ def compare_common_test(
     for split, examples in common.examples.items():
         seen = (sites[name] for name in sites if name not in unseen)
         training = (data.examples["train"] for data in seen if "train" in data.splits)
-        splits[split] = objective.hold_out(examples, training)
+        splits[split] = internals(objective).hold_out(examples, training)
     sites[COMMON_TEST] = replace(common, splits=splits)
 
 

@@ -31,6 +31,8 @@ from potluck.engine.training.private_parts import set_apart
 from potluck.engine.training.replica import Replica
 from potluck.engine.training.trainer import Trainer
 from potluck.tasks.contract import Agreement, Objective
+from potluck.tasks.grouped import of_group
+from potluck.tasks.internals import internals
 
 log = logging.getLogger(__name__)
 
@@ -77,10 +79,12 @@ class Host:
         """Build the model, and turn every site's rows into examples."""
         recipe, self.agreed = self.recipe, agreed
         objective = recipe.task.objective(agreed, recipe.model, recipe.data.root)
-        compute = Compute.choose(recipe.device, recipe.precision, objective.gains_from_bf16)
+        compute = Compute.choose(
+            recipe.device, recipe.precision, internals(objective).gains_from_bf16
+        )
         if self.ranks:
             self.ranks.check_device(compute.device)
-            recipe.task.check_batch(recipe.local.batch_size, self.ranks.size)
+            internals(recipe.task).check_batch(recipe.local.batch_size, self.ranks.size)
         groups = [data.group for data in self.sites.values()] if recipe.groups else [None]
         self.trainers = {g: self._trainer(g, objective, compute) for g in dict.fromkeys(groups)}
         self.trainer = self.trainers[groups[0]]
@@ -102,9 +106,9 @@ class Host:
         speed_up_convolutions(model, compute, lambda: self.trainer.objective.loss(model, probe))
 
     def _trainer(self, group: str | None, whole: Objective, compute: Compute) -> Trainer:
-        recipe, objective = self.recipe.of(group), whole.of(group)
+        recipe, objective = self.recipe.of(group), of_group(whole, group)
         if self.ranks:
-            objective.leads = self.ranks.rank == 0
+            internals(objective).leads = self.ranks.rank == 0
         replica = Replica(objective, recipe.seed, compute.device)
         trainer = make_trainer(recipe, objective, replica, compute, self.ranks)
         set_apart(replica, objective, recipe.personal.private)

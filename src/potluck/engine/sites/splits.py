@@ -14,6 +14,7 @@ from potluck.data.rows import Indices, Rows
 from potluck.data.settings import DataSettings
 from potluck.engine.sites.data import SiteData
 from potluck.tasks.contract import Task
+from potluck.tasks.internals import internals
 
 log = logging.getLogger(__name__)
 
@@ -27,13 +28,13 @@ def drop_unlabelled(rows: Rows, task: Task, data: DataSettings) -> tuple[Rows, R
     """The rows that have labels and no unreadable image, and the others."""
     labelled = np.asarray(task.usable(rows) if len(rows) else [], bool)
     if not labelled.any():
-        problem = f"no row with {task.needs()}" if len(rows) else "no rows"
+        problem = f"no row with {internals(task).needs()}" if len(rows) else "no rows"
         raise InputError(f"{rows.origin} has {problem}. Fill it, or take it out of the recipe.")
     if len(lacking := np.flatnonzero(~labelled)):
-        needed = task.needs().partition(" ")[2]
+        needed = internals(task).needs().partition(" ")[2]
         problem = f"{len(lacking)} of {len(rows)} rows have no {needed}: {rows.locate(lacking)}."
         _report_dropped(problem, "Fill them in", data)
-    column = task.image_column(rows)
+    column = internals(task).image_column(rows)
     if column and (faults := images.find_unreadable(rows, column)):
         named = abbreviate(list(faults.values()))
         problem = f"{len(faults)} of {len(rows)} images cannot be read: {named}."

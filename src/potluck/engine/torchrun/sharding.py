@@ -11,6 +11,7 @@ from potluck.core.weights import Weights
 from potluck.engine.devices import borrowed_process, seed_globals
 from potluck.engine.torchrun.ranks import Ranks
 from potluck.tasks.contract import Batch, Examples, Objective
+from potluck.tasks.internals import internals
 
 BUCKET_VALUES = 2**24
 """Gradients are added in runs of about this many values, which bounds the extra memory."""
@@ -24,7 +25,7 @@ def own_pieces(
     for indices in batches:
         first = (ranks.rank - dealt) % ranks.size
         if first < len(indices):
-            pieces += objective.share(examples, indices, slice(first, None, ranks.size))
+            pieces += internals(objective).share(examples, indices, slice(first, None, ranks.size))
         dealt += len(indices)
     return pieces
 

@@ -19,6 +19,7 @@ from potluck.engine.training.overseer import Overseer
 from potluck.engine.training.replica import Replica
 from potluck.engine.training.settings import LocalSettings
 from potluck.tasks.contract import Batch, Examples, Objective
+from potluck.tasks.internals import internals
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Trainer:
         self.rounds = rounds
         self.ranks = ranks
         with compute.autocast():
-            objective.place(replica.model, compute.half)
+            internals(objective).place(replica.model, compute.half)
 
     def fit(
         self,
@@ -93,7 +94,7 @@ class Trainer:
         course = course or Course(self.settings, range(1, self.rounds + 1))
         settings, model, ranks = course.settings, self.replica.model, self.ranks
         own_rows = math.ceil(settings.batch_size / ranks.size) if ranks else settings.batch_size
-        self.objective.check_memory(model, examples, own_rows)
+        internals(self.objective).check_memory(model, examples, own_rows)
         self.replica.write(weights)
         if not model.training:
             model.train()
@@ -174,7 +175,11 @@ class Trainer:
         if self.ranks:
             pieces = sharding.own_pieces(self.ranks, objective, examples, batches)
         else:
-            pieces = [p for indices in batches for p in objective.pieces(examples.batch(indices))]
+            pieces = [
+                p
+                for indices in batches
+                for p in internals(objective).pieces(examples.batch(indices))
+            ]
         return [piece.to(self.compute.device) for piece in pieces]
 
     def _backward(

@@ -20,6 +20,7 @@ from potluck.engine.calls import Answers, Note
 from potluck.engine.privacy.ledger import StoredSpend
 from potluck.engine.rounds.plan import Plan
 from potluck.network.protocol import Digest, Short, Wire
+from potluck.tasks.grouped import of_group
 
 MAX_HEADER_BYTES = 32 * 2**20
 MAX_DEPTH = 32
@@ -166,7 +167,7 @@ def measuring_trial(plan: Plan) -> Trial:
     def trial(fields: Mapping[str, Any]) -> None:
         try:
             (group,) = fields["tally"] if plan.recipe.groups else [None]
-            metrics = objective.of(group).metrics(fields["tally"])
+            metrics = of_group(objective, group).metrics(fields["tally"])
             names = {name: float(value) for name, value in metrics.items()}.keys()  # none complex
         except Exception:
             raise BadReply("its tally is not one of this task") from None

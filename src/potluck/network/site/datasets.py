@@ -21,6 +21,7 @@ from potluck.engine.sites.data import SiteData
 from potluck.engine.sites.splits import add_split, make_site, read_source
 from potluck.network.protocol import Dataset, Part, validate
 from potluck.network.site.policy import Registered
+from potluck.tasks.internals import internals
 
 log = logging.getLogger(__name__)
 
@@ -75,7 +76,7 @@ def read_dataset(registered: Registered, recipe: Recipe, site: str) -> tuple[Sit
     if "validation" in registered.sources or registered.demands.largest_epsilon:
         data = data.model_copy(update={"validation": 0.0})
     rows = {
-        part: read_source(source, data, task.verbatim_columns())
+        part: read_source(source, data, internals(task).verbatim_columns())
         for part, source in registered.sources.items()
     }
     prints = sorted((part, fingerprint(read.table)) for part, read in rows.items())

@@ -30,6 +30,7 @@ from potluck.simulation.machine import Machines
 from potluck.strategies.diloco import DiLoCo
 from potluck.strategies.fedavg import FedAvg
 from potluck.tasks.contract import Examples
+from potluck.tasks.internals import internals
 
 POOL = "(pooled)"
 View = Callable[[Coordinator, str], AbstractContextManager[Coordinator]]
@@ -67,7 +68,7 @@ class Baselines:
         self._keeps_optimizer = isinstance(plan.recipe.strategy, DiLoCo)
         # One pass over the pool is far quicker than one for each site, and gives the same
         # metrics, except for the user's own, which may be means over sites.
-        pools = plan.objective.scores_rows_apart and not plan.recipe.evaluate.metrics
+        pools = internals(plan.objective).scores_rows_apart and not plan.recipe.evaluate.metrics
         self._judges = [POOL] if pools else list(plan.sizes(plan.headline_split))
 
     def alone(self, tables: LoneTables | None = None, personal: bool = False) -> Scores:
@@ -114,7 +115,9 @@ class Baselines:
 
     def _with_pool(self, sites: Mapping[str, SiteData]) -> dict[str, SiteData]:
         pool: dict[str, Examples] = {
-            split: self._plan.objective.pool([sites[site].examples[split] for site in members])
+            split: internals(self._plan.objective).pool(
+                [sites[site].examples[split] for site in members]
+            )
             for split in ("train", self._plan.headline_split)
             if (members := self._plan.sizes(split))
         }

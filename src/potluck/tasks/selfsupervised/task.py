@@ -16,6 +16,7 @@ from potluck.models.settings import ModelSettings
 from potluck.tasks import cells, labels, pictures
 from potluck.tasks.contract import Agreement, DataSite, Objective, Task
 from potluck.tasks.inputs import ImageInputs
+from potluck.tasks.internals import TaskInternals
 from potluck.tasks.selfsupervised.augmentation import Augmentation
 from potluck.tasks.selfsupervised.methods import Byol, Method, Moco, SimClr, SimSiam
 from potluck.tasks.selfsupervised.objective import EncoderObjective
@@ -36,7 +37,7 @@ _KINDS: dict[str, type[Method]] = {
 }
 
 
-class SelfSupervised(Task):
+class SelfSupervised(Task, TaskInternals):
     """Learn features of images without labels, by making two views of each image agree."""
 
     kind: str = "self-supervised"

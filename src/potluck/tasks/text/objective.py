@@ -21,6 +21,7 @@ from potluck.data.tokencache import cached
 from potluck.models import adapters, memory
 from potluck.models.pretrained import Pretrained
 from potluck.tasks.contract import Batch, Examples, Objective
+from potluck.tasks.internals import ObjectiveInternals
 from potluck.tasks.text.examples import COMMON_FIELDS, Sample, TextExamples, chunks, tabulate
 
 DEFAULT_LENGTH = 512
@@ -44,7 +45,7 @@ tokenizer = AutoTokenizer.from_pretrained(".")
 """
 
 
-class TextObjective(Objective):
+class TextObjective(Objective, ObjectiveInternals):
     def __init__(self, pretrained: Pretrained, max_length: int | None, columns: list[str]) -> None:
         self.pretrained = pretrained
         self._max_length = max_length

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from potluck.core.settings import Count, OneOrMore, Positive, Settings
 from potluck.tasks.contract import Task
+from potluck.tasks.internals import TaskInternals
 from potluck.tasks.text.judge import JudgeSettings
 
 Columns = Annotated[OneOrMore[str], Field(min_length=1)]
@@ -29,7 +30,7 @@ def text_defaults(model: Mapping[str, Any], name: str, batch_size: int) -> dict[
     }
 
 
-class TextTask(Task):
+class TextTask(Task, TaskInternals):
     max_length: Length | None = None
     """The most tokens in a sample. The default is 512, or the model's limit if that is lower."""
 
