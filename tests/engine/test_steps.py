@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from promises.names import members
 from support import hard_strategies, lines, runs
 
 import potluck
@@ -154,3 +155,19 @@ def test_a_strategy_logs_numbers_and_leaves_findings(tmp_path):
     assert [line["value"] for line in runs.records(tmp_path, metric="half", site=None)] == [0.5, 1]
     assert len(runs.records(tmp_path, metric="rank", site=next(iter(lines.SIZES)))) == 2
     assert (tmp_path / "findings" / "last.json").read_text() == '{"round": 2}'
+
+
+def test_all_names_but_the_promised_ones_are_free_for_a_strategy():
+    named = {name for name in vars(potluck.Strategy) if not name.startswith(("__", "_abc"))}
+    assert named - {"model_config"} <= {member.name for member in members(potluck.Strategy)}
+
+    class Busy(strategy_of(lambda site, weights: Reply(value=1))):
+        calls: int = 0
+        files: int = 2
+        exposes: str = "nothing"
+
+    assert "nothing" not in lines.train(rounds=1, strategy=Busy()).summary["sent"]
+    with pytest.raises(TypeError, match=r"Late\.start would hide a method of Strategy"):
+
+        class Late(Busy):
+            start: int = 3

@@ -1,5 +1,6 @@
 """The base of every part's settings."""
 
+import inspect
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -42,3 +43,12 @@ class Settings(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        for base in (base for base in cls.__mro__[1:] if issubclass(base, Settings)):
+            for name in inspect.get_annotations(cls):
+                if inspect.isfunction(vars(base).get(name)):
+                    raise TypeError(
+                        f"{cls.__name__}.{name} would hide a method of {base.__name__}. Rename it."
+                    )

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -170,13 +170,6 @@ class Strategy(Settings):
     sites_per_round: Count | None = None
     """How many sites are drawn for each round. The default is all."""
 
-    exposes: ClassVar[str] = ""
-    """Internal. How it gives rows away, if it does. Each owner then has to approve each run."""
-
-    def files(self) -> list[str]:
-        """Internal. The paths that the coordinator reads. A real one's owner registers them."""
-        return []
-
     def check(self, setup: Setup) -> None:
         """Raise `InputError` if the settings do not fit the run. No site has trained yet."""
 
@@ -202,20 +195,6 @@ class Strategy(Settings):
     def own_model(self, site: Site, weights: Weights) -> Weights:
         """A site's own model, if the site keeps one. `weights` is what `model_for` gave."""
         return weights
-
-    @property
-    def keeps_models(self) -> bool:
-        """Internal. Whether the coordinator keeps a model for each site."""
-        return type(self).model_for is not Strategy.model_for
-
-    @property
-    def personalises(self) -> bool:
-        """Internal. Whether each site is measured on a model of its own, and is left with it."""
-        return self.keeps_models or type(self).own_model is not Strategy.own_model
-
-    def calls(self, step: str) -> bool:
-        """Internal. Whether these settings ever call a step, such as "strategy.train"."""
-        return True
 
     def to_publish(self, state: State) -> State:
         """What `[hub]` passes on. The sites of a run that starts from it may have no state."""

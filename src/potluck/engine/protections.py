@@ -20,6 +20,7 @@ from potluck.engine.privacy.records import RecordPrivacy
 from potluck.engine.privacy.sites import SitePrivacy
 from potluck.engine.secure import refusals as secure_refusals
 from potluck.engine.secure.sites import Secure
+from potluck.strategies.internals import strategy_internals
 from potluck.strategies.products import averages_a_delta, averaging_products
 
 if TYPE_CHECKING:
@@ -90,7 +91,11 @@ def check_protections(recipe: "Recipe") -> None:
     if recipe.aggregation.secure:
         secure_refusals.check_recipe(recipe)
     _check_screening(recipe)
-    called = [step for step in declarations(recipe) if recipe.strategy.calls(step.name)]
+    called = [
+        step
+        for step in declarations(recipe)
+        if strategy_internals(recipe.strategy).calls(step.name)
+    ]
     for protection in protections_of(recipe):
         protection.check([step for step in called if protection.wraps(step)])
 
@@ -103,7 +108,7 @@ def _check_hub(recipe: "Recipe") -> None:
             "hub.peers publishes each site's own model, which [privacy] and aggregation.secure "
             "exist to hide. Remove hub.peers: the global model can still be published."
         )
-    if hub.peers and recipe.strategy.exposes:
+    if hub.peers and strategy_internals(recipe.strategy).exposes:
         raise InputError(
             f"hub.peers publishes each site's state, which under {recipe.strategy.name} gives "
             "other sites' rows away. Remove hub.peers: the global model can still be published."

@@ -24,6 +24,7 @@ from potluck.network.bundles import Bundle
 from potluck.network.grouping import require_datasets_of
 from potluck.network.orders import SignedOrder
 from potluck.network.protocol import RELEASE, Dataset
+from potluck.strategies.internals import strategy_internals
 from potluck.tasks.internals import internals
 
 # How a file is laid out is its owner's to say: `header_row` could make a row of data the header.
@@ -59,7 +60,7 @@ def pack_recipe(recipe: Recipe) -> tuple[dict[str, Any], Bundle | None]:
         if table[key] in files_outside:
             table[key] = Path(table[key]).name
     for table, key in _texts(tables["strategy"]):
-        if table[key] in recipe.strategy.files():
+        if table[key] in strategy_internals(recipe.strategy).files():
             table[key] = Path(table[key]).name
     if file := held_out_file(recipe):
         tables["contributions"]["held_out"] = file.name
@@ -148,9 +149,17 @@ class Allowed:
             file = recipe.contributions and recipe.contributions.held_out
             if file and file != Path(file).name:
                 raise InputError("contributions.held_out is a path, which a run cannot name.")
-            if paths := [path for path in recipe.strategy.files() if path != Path(path).name]:
+            if paths := [
+                path
+                for path in strategy_internals(recipe.strategy).files()
+                if path != Path(path).name
+            ]:
                 raise InputError(f"The strategy's {paths[0]!r} is a path, which a run cannot name.")
-            return [*services_of(recipe), *([file] if file else []), *recipe.strategy.files()]
+            return [
+                *services_of(recipe),
+                *([file] if file else []),
+                *strategy_internals(recipe.strategy).files(),
+            ]
         own = recipe.hub and recipe.hub.peer_address(self.site)
         task = recipe.of(recipe.group_of(self.site)).task
         return [*internals(task).outside(), *([own] if own else [])]

@@ -41,6 +41,7 @@ from potluck.network.site.desk import Desk
 from potluck.network.site.owner import Owner
 from potluck.network.site.policy import Pin, changing_policy
 from potluck.network.site.requests import needs_a_decision, run_folder
+from potluck.strategies.internals import strategy_internals
 from potluck.tasks.internals import internals
 
 MAX_SITES = 32
@@ -143,7 +144,10 @@ class _Stage:
         stack.callback(self.store.database.close)
         models = [f"--model={name}={path or ''}" for name, path in self._models.items()]
         outside = [f"--outside={address}" for address in services_of(recipe)]
-        files = [recipe.data.root / Path(file).expanduser() for file in recipe.strategy.files()]
+        files = [
+            recipe.data.root / Path(file).expanduser()
+            for file in strategy_internals(recipe.strategy).files()
+        ]
         for file in filter(None, [held_out_file(recipe), *files]):
             outside.append(f"--outside={file.name}={file}")
         self._start("serve", f"--store={self.store.path}", "--port=0", *models, *outside)

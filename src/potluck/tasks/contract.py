@@ -1,6 +1,5 @@
 """What a task is: the settings that sites start from, and the objective that they agree on."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -193,12 +192,6 @@ class Task(Settings):
 
     kind: str = ""
     """A built-in task, or "file.py:Class"."""
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        super().__init_subclass__(**options)
-        for name in inspect.get_annotations(cls):
-            if inspect.isfunction(vars(Task).get(name)):
-                raise TypeError(f"{cls.__name__}.{name} would hide a method of Task. Rename it.")
 
     @abstractmethod
     def objective(self, agreed: Agreement, model: ModelSettings, root: Path) -> Objective:

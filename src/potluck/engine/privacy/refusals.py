@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from potluck.core.errors import InputError
 from potluck.engine.privacy.settings import PrivacySettings
 from potluck.engine.privacy.training import INSTEAD_OF_BATCH_NORM
+from potluck.strategies.diloco import DiLoCo
 from potluck.tasks.text.settings import DecoderTask
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ def check_recipe(recipe: "Recipe", settings: PrivacySettings) -> None:
 
 def _of_either(recipe: "Recipe") -> Iterator[str]:
     data = recipe.data
-    if getattr(recipe.strategy, "shared_corpus", False):
+    if isinstance(recipe.strategy, DiLoCo) and recipe.strategy.shared_corpus:
         yield (
             "each site counts what it spends, but under strategy.shared_corpus all hold the same "
             "rows. Give each site rows of its own."
@@ -70,7 +71,7 @@ def _of_records(recipe: "Recipe", has_private_parts: bool) -> Iterator[str]:
         yield "batches are drawn at random, and none is the last. Remove local.drop_last."
     if isinstance(task, DecoderTask) and task.trim:
         yield "task.trim would let one record's length cut another. Lower task.max_length instead."
-    if getattr(strategy, "samples", None) or getattr(strategy, "seconds", None):
+    if isinstance(strategy, DiLoCo) and (strategy.samples or strategy.seconds):
         yield (
             "the noise is calibrated for a known number of steps. Give local.steps in place of "
             "strategy.samples and strategy.seconds."

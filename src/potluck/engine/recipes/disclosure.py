@@ -4,6 +4,7 @@ import inspect
 
 from potluck.engine.hub.settings import SCHEME
 from potluck.engine.recipes.recipe import Recipe
+from potluck.strategies.internals import strategy_internals
 from potluck.tasks.internals import internals
 from potluck.tasks.selfsupervised.task import SelfSupervised
 
@@ -14,7 +15,7 @@ def sent_by(recipe: Recipe, part: str) -> list[str]:
     lines = [
         " ".join((inspect.getdoc(step) or ", ".join(step.reducers)).split("\n\n")[0].split())
         for name, step in steps
-        if recipe.strategy.calls(f"{part}.{name}")
+        if strategy_internals(recipe.strategy).calls(f"{part}.{name}")
     ]
     outside = internals(recipe.task).outside() if part == "task" else []
     return lines + [f"Rows or generated text may go to {url}." for url in outside if "://" in url]
@@ -59,5 +60,5 @@ def passed_on(recipe: Recipe, site: str | None = None) -> list[str]:
 def all_sent(recipe: Recipe) -> list[str]:
     tasks = [recipe.of(group) for group in recipe.groups] or [recipe]
     lines = sent_by(recipe, "strategy") + [line for own in tasks for line in sent_by(own, "task")]
-    lines += [*always_sent(recipe), recipe.strategy.exposes, *passed_on(recipe)]
+    lines += [*always_sent(recipe), strategy_internals(recipe.strategy).exposes, *passed_on(recipe)]
     return [line for line in dict.fromkeys(lines) if line]

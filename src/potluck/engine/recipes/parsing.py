@@ -14,6 +14,7 @@ from potluck.engine.recipes.groups import parse_groups
 from potluck.engine.recipes.recipe import Recipe
 from potluck.strategies import STRATEGIES
 from potluck.strategies.diloco import DiLoCo
+from potluck.strategies.internals import StrategyInternals
 from potluck.tasks import TASKS
 from potluck.tasks.contract import Task
 from potluck.tasks.grouped import Grouped
@@ -79,7 +80,8 @@ def _add_strategy(tables: dict[str, Any], root: Path) -> None:
     strategy = _choose(tables, "strategy", "name", Strategy, STRATEGIES, root, "fedavg")
     tables["strategy"] = strategy
     if isinstance(task := tables["task"], Grouped):
-        tables["task"] = task.model_copy(update={"equip": getattr(strategy, "equip", None)})
+        equip = strategy.equip if isinstance(strategy, StrategyInternals) else None
+        tables["task"] = task.model_copy(update={"equip": equip})
     written = {name: _table(tables, name) for name in ("data", "local")}
     for name, defaults in strategy.adapt(written | {"task": dict(task)}).items():
         tables[name] = defaults | written[name]

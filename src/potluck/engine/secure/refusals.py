@@ -8,6 +8,7 @@ from potluck.aggregation.secure.protocol import FEWEST
 from potluck.core.errors import InputError
 from potluck.core.strategy import Strategy
 from potluck.engine.sites.data import COMMON_TEST, SPLITS, Counts
+from potluck.strategies.atc.strategy import ATC
 
 if TYPE_CHECKING:
     from potluck.engine.recipes.recipe import Recipe
@@ -58,7 +59,7 @@ def _check_strategy(strategy: Strategy) -> None:
             "pgfed hands the coordinator each site's own gradient, which aggregation.secure "
             'hides. For models of the sites\' own, use "ditto", or "fedavg" with [personal].'
         )
-    if strategy.name.startswith("atc") and any(map(dict(strategy).get, ("assign", "contrast"))):
+    if isinstance(strategy, ATC) and (strategy.assign or strategy.contrast):
         raise InputError(
             f"{strategy.name} compares the sites' own updates, which aggregation.secure hides. "
             'Use its vanilla form: name = "atc", with assign = false and contrast = false.'

@@ -30,6 +30,7 @@ from potluck.engine.training.layouts import speed_up_convolutions
 from potluck.engine.training.private_parts import set_apart
 from potluck.engine.training.replica import Replica
 from potluck.engine.training.trainer import Trainer
+from potluck.strategies.internals import strategy_internals
 from potluck.tasks.contract import Agreement, Objective
 from potluck.tasks.grouped import of_group
 from potluck.tasks.internals import internals
@@ -138,7 +139,9 @@ class Host:
         if owner == "task" and self.recipe.groups:
             found = self.recipe.of(self.sites[site].group).task
         step: Callable[..., Reply] = getattr(found, method, None)  # type: ignore[assignment]
-        if not hasattr(step, "reducers") or not self.recipe.strategy.calls(name):
+        if not hasattr(step, "reducers") or not strategy_internals(self.recipe.strategy).calls(
+            name
+        ):
             raise RunError(f"This recipe has no step {name!r}.")
         return step
 

@@ -42,14 +42,19 @@ class Personal:
 
     def differs_in_rounds(self, objective: Objective) -> bool:
         """Whether the sites' models differ already before any fine-tuning."""
-        return self.strategy.personalises or not self.has_global_model(objective)
+        at_sites = type(self.strategy).own_model is not Strategy.own_model
+        return at_sites or self._kept_by_coordinator or not self.has_global_model(objective)
+
+    @property
+    def _kept_by_coordinator(self) -> bool:
+        return type(self.strategy).model_for is not Strategy.model_for
 
     def differs(self, objective: Objective) -> bool:
         return self.settings.finetune is not None or self.differs_in_rounds(objective)
 
     def arguments(self, state: State, **others: Any) -> Mapping[str, Any]:
         """Those of `Federation.call` for a step that starts from each site's own `weights`."""
-        if not self.strategy.keeps_models:
+        if not self._kept_by_coordinator:
             return {"send": {"weights": state.weights, **others}}
         return {
             "send": others,

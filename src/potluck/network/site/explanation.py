@@ -12,6 +12,7 @@ from potluck.network.protocol import EVERYONE
 from potluck.network.site.policy import Policy
 from potluck.network.site.requests import Request
 from potluck.network.site.spending import describe_spending
+from potluck.strategies.internals import strategy_internals
 
 _SHOWN_TABLES = (
     "task",
@@ -67,8 +68,8 @@ def explain(request: Request, policy: Policy) -> dict[str, list[str]]:
         ]
     if demands := policy.datasets[request.dataset].demands.describe():
         sections["What you demand, and it offers"] = demands
-    if recipe.strategy.exposes:
-        sections["It gives your rows away"] = [recipe.strategy.exposes]
+    if strategy_internals(recipe.strategy).exposes:
+        sections["It gives your rows away"] = [strategy_internals(recipe.strategy).exposes]
     if bundle := request.signed.bundle:
         sections["Its own code"] = [
             "It can read and send anything that this account can. Read it before you approve.",

@@ -29,11 +29,12 @@ from potluck.strategies.atc.pretext import PARTS, PretextLoss
 from potluck.strategies.atc.replies import change_of, fitting, is_count, is_loss, shaped
 from potluck.strategies.atc.settings import AssignSettings, ContrastSettings, Pretext
 from potluck.strategies.atc.synthetic import Synthetic, from_text, model_with, passages
+from potluck.strategies.internals import StrategyInternals
 
 log = logging.getLogger(__name__)
 
 
-class ATC(Strategy):
+class ATC(StrategyInternals, Strategy):
     """Keeps a model for each site, which moves with the sites whose updates are like its own."""
 
     name: str = "atc"
