@@ -5,6 +5,7 @@ from support.byhand import order
 from support.federation import until
 
 from potluck.core.errors import InputError, RunError
+from potluck.engine.calls import Call, Errand
 from potluck.network.bundles import Bundle
 from potluck.network.identity import fingerprint
 from potluck.network.protocol import Job, Verdict, Work
@@ -119,6 +120,20 @@ def test_a_model_address_or_file_that_the_owner_has_not_allowed_keeps_a_run_wait
     ]:
         verdict = verdict_on(fed, signed)
         assert (verdict.state, reason in verdict.reason) == ("pending", True), verdict
+
+
+def test_a_site_tells_nothing_of_a_column_that_the_approved_run_does_not_use(fed):
+    north = fed.owner("north")
+    request = north.desk.request(fed.submit(task={"features": ["age"]}))
+    host = Participation(request, read_policy(north.home), {"device": "cpu"})._host
+
+    def measure(column):
+        call = Call("task.measure", 0, 1, {"centres": {column: 0.0}, "categorical": []})
+        return host.answer(call, Errand("north", None, None, {})).fields["columns"]
+
+    assert measure("age")["age"]["count"] == 48
+    with pytest.raises(InputError, match="no column 'dose'"):
+        measure("dose")
 
 
 def test_a_job_is_not_done_for_a_run_that_is_unapproved_declined_or_over(fed):

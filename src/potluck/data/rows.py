@@ -1,6 +1,7 @@
 """A table that remembers where its rows came from, so that messages can point at them."""
 
 import unicodedata
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Self
@@ -65,6 +66,12 @@ class Rows:
     def without(self, name: str) -> Self:
         """Internal. The rows without a column."""
         return replace(self, table=self.table.drop_columns([self._names[fold(name)]]))
+
+    def only(self, names: Iterable[str]) -> Self:
+        """Internal. The rows with no other columns than these."""
+        wanted = set(map(fold, names))
+        kept = [name for name in self.table.column_names if fold(name) in wanted]
+        return replace(self, table=self.table.select(kept))
 
     def locate(self, indices: Indices) -> str:
         """Internal. Name some rows for a message: "rows 3, 8 of zurich.csv"."""

@@ -79,6 +79,10 @@ class TaskInternals:
         """The columns that the settings name. Training rows need them all."""
         return []
 
+    def only_columns(self) -> list[str] | None:
+        """All the columns that it may read, if the settings say so and an agreement names some."""
+        return None
+
     def held_out_columns(self) -> list[str]:
         """Those of them that a separate validation or test source needs."""
         return self.named_columns()

@@ -72,6 +72,9 @@ class SupervisedTask(Task, TaskInternals):
     def named_columns(self) -> list[str]:
         return [*self.label, *(self.text or self.features or self.categorical)]
 
+    def only_columns(self) -> list[str] | None:
+        return self.named_columns() if self.text or self.features else None
+
     def verbatim_columns(self) -> list[str]:
         return list(self.text or self.categorical)
 

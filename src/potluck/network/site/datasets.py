@@ -80,6 +80,8 @@ def read_dataset(registered: Registered, recipe: Recipe, site: str) -> tuple[Sit
         for part, source in registered.sources.items()
     }
     prints = sorted((part, fingerprint(read.table)) for part, read in rows.items())
+    if approved := internals(task).only_columns():  # so that no call can ask about another
+        rows = {part: read.only(approved) for part, read in rows.items()}
     made = SiteData({})
     if "train" in rows:
         made = make_site(rows.pop("train"), task, data, recipe.seed, site)

@@ -102,6 +102,9 @@ class SelfSupervised(Task, TaskInternals):
     def named_columns(self) -> list[str]:
         return [self.features] if self.features else []
 
+    def only_columns(self) -> list[str] | None:
+        return [self.features, self.label or "label"] if self.features else None
+
     def image_column(self, rows: Rows) -> str | None:
         return pictures.image_column(rows, self.named_columns() or rows.table.column_names)
 
