@@ -58,3 +58,10 @@ def test_a_state_is_replaced_and_never_changed():
         state.velocity = 3
     with pytest.raises(AttributeError, match=r"Strategy\.start"):
         _ = state.momentum
+    with pytest.raises(TypeError, match=r"no 'weight'\. Did you mean 'weights'"):
+        state.replace(weight=state.weights)
+
+
+def test_a_change_can_be_reversed():
+    change = weights([1.0, -2.0], 4)
+    assert [tensor.tolist() for tensor in (-change).values()] == [[-1, 2], -4]

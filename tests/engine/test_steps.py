@@ -143,6 +143,9 @@ def test_a_round_that_breaks_a_rule_fails_the_run(tmp_path, play, message):
 
 def test_a_strategy_logs_numbers_and_leaves_findings(tmp_path):
     class Observant(potluck.Strategy):
+        def start(self, weights):
+            return potluck.State(weights, last=None)
+
         def round(self, state, fed):
             fed.log("half", fed.round / 2)
             fed.log("rank", 7, site=fed.sites[0])

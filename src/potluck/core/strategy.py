@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from potluck.core.errors import suggest
 from potluck.core.messages import Message
 from potluck.core.settings import Count, Settings
 from potluck.core.setup import Setup
@@ -27,14 +28,24 @@ class State:
         vars(self).update(others, weights=weights)
 
     def replace(self, **changes: Message) -> "State":
-        """A new state with these values changed or added."""
-        return State(**vars(self) | changes)
+        """A new state with these values changed. `Strategy.start` must have given each one."""
+        if new := changes.keys() - vars(self).keys():
+            raise TypeError(
+                f"The state has no {min(new)!r}. {suggest(min(new), vars(self))} "
+                "A new name needs a value in Strategy.start."
+            )
+        return extended(self, **changes)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"The state has no {name!r}. Give it a value in Strategy.start.")
 
     def __setattr__(self, name: str, value: object) -> None:
         raise AttributeError(f"A state never changes. Return state.replace({name}=...).")
+
+
+def extended(state: State, /, **values: Message) -> State:
+    """A new state with these values changed or added."""
+    return State(**vars(state) | values)
 
 
 @dataclass

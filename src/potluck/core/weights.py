@@ -111,6 +111,9 @@ class Weights(Mapping[str, Tensor]):
 
     __rmul__ = __mul__
 
+    def __neg__(self) -> "Weights":
+        return self * -1
+
     def __truediv__(self, divisor: float) -> "Weights":
         return self.map(lambda tensor: _like(tensor, tensor / divisor))
 

@@ -11,7 +11,7 @@ from potluck.aggregation.screening import Screening
 from potluck.aggregation.settings import AggregationSettings
 from potluck.core.errors import InputError
 from potluck.core.messages import Message
-from potluck.core.strategy import State
+from potluck.core.strategy import State, extended
 from potluck.engine.calls import declaration
 from potluck.engine.contributions import Contributions
 from potluck.engine.evaluation.measuring import Evaluation
@@ -91,11 +91,8 @@ def check_protections(recipe: "Recipe") -> None:
     if recipe.aggregation.secure:
         secure_refusals.check_recipe(recipe)
     _check_screening(recipe)
-    called = [
-        step
-        for step in declarations(recipe)
-        if strategy_internals(recipe.strategy).calls(step.name)
-    ]
+    calls = strategy_internals(recipe.strategy).calls
+    called = [step for step in declarations(recipe) if calls(step.name)]
     for protection in protections_of(recipe):
         protection.check([step for step in called if protection.wraps(step)])
 
@@ -162,7 +159,7 @@ def memories_in(state: State) -> Memories:
 
 
 def with_memories(state: State, memories: Mapping[str, Message]) -> State:
-    return state.replace(**{_MEMORIES: memories}) if memories else state
+    return extended(state, **{_MEMORIES: memories}) if memories else state
 
 
 def without_memories(state: State) -> State:

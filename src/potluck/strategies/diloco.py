@@ -15,7 +15,7 @@ from potluck.core.progress import Goal
 from potluck.core.settings import Count, Positive, Share
 from potluck.core.setup import Setup
 from potluck.core.steps import Federation, Reply, step
-from potluck.core.strategy import Site, State, Strategy
+from potluck.core.strategy import Site, State, Strategy, extended
 from potluck.core.weights import Weights
 
 log = logging.getLogger(__name__)
@@ -78,7 +78,8 @@ class DiLoCo(Strategy):
         if self.shared_corpus:
             shards = _deal(fed, dealt := getattr(state, "dealt", 0))
             out = fed.call(self.train, list(shards), send=send, each=shards.__getitem__, until=goal)
-            state = state.replace(dealt=dealt + len(shards) * int(max(out.weights.values())))
+            dealt += len(shards) * int(max(out.weights.values()))
+            state = extended(state, dealt=dealt)
         else:
             out = fed.call(self.train, fed.sample(), send=send, until=goal)
         if self.samples or self.seconds:
