@@ -74,8 +74,10 @@ def test_baselines_can_be_added_later_and_leave_the_federated_model_as_it_was(cl
     run = tmp_path / "run"
     potluck.run(clinics, out=run)
     model = runs.model_bytes(run)
-    potluck.run(clinics, out=run, baselines=True)
+    added = potluck.run(clinics, out=run, baselines=True).summary["baselines"]
     assert runs.model_bytes(run) == model
+    assert potluck.run(clinics, out=run).summary["baselines"] == added
+    assert "baselines" not in potluck.run(clinics, out=run, rounds=4).summary
 
     raised = potluck.run(clinics, out=run, baselines=True, rounds=5)
     direct = potluck.run(clinics, baselines=True, rounds=5)

@@ -78,6 +78,7 @@ def simulate(
     """Start or resume the run in `out`, and return its summary."""
     _check_options(recipe, baselines, has_workers=bool(workers or ray))
     folder, machines = RunFolder(out), Machines(1 if Team.current else workers, ray)
+    baselines = baselines or folder.has_baselines(recipe.rounds)
     keep_freed_memory()
     rows = population.sites
     agreed = folder.agreement(recipe, population.fingerprints)

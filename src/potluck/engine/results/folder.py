@@ -75,6 +75,13 @@ class RunFolder:
         finally:
             lock.release()
 
+    def has_baselines(self, rounds: int) -> bool:
+        """Whether the run has ended after so many rounds, with baselines."""
+        with suppress(InputError):  # a run needs no summary
+            summary = read_stored(self._summary)
+            return "baselines" in summary and summary.get("rounds_done") == rounds
+        return False
+
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         with disk.replacing(self._summary) as draft, draft.open("w", encoding="utf-8") as file:
             json.dump(summary, file, indent=2)
