@@ -208,5 +208,10 @@ def test_your_own_metric_from_a_file(clinics):
         assert metrics["right"] == pytest.approx(metrics["accuracy"])
 
 
+def test_a_metric_that_forgets_to_return_is_refused(clinics):
+    with pytest.raises(potluck.InputError, match="'mine' returns nothing"):
+        potluck.run(clinics, evaluate={"metrics": {"mine": lambda targets, predictions: None}})
+
+
 def test_read_table_gives_what_a_run_reads(clinics):
     assert potluck.read_table(clinics.with_name("west.csv")).to_pylist() == patients("west")

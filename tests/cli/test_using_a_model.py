@@ -114,6 +114,7 @@ def test_an_export_predicts_as_the_run_does(cli, run, new, tmp_path, flags, fold
     assert runs.model_bytes(tmp_path / "shared") == runs.model_bytes(run, folder)
     assert cli("predict", "shared/model", new).out == cli("predict", run, new, *flags).out != ""
     assert cli("export", run, "shared", *flags).status == 2
+    assert "Leave out --best" in cli("predict", "shared/model", new, "--best").err
 
 
 def test_an_exports_readme_loads_it_without_potluck(cli, run, tmp_path):

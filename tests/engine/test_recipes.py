@@ -48,6 +48,8 @@ def load(tmp_path):
         ("evaluate.rounds=[31]", "evaluate.rounds has 31, but there are 30 rounds"),
         ("evaluate.report=group_avg", "groups"),
         ("device=gpu", '"cuda"'),
+        ("strategy.name=mine.py", '"mine.py:Name"'),
+        ("data.partition={by='dirichlet', sites=2, alpha=1e308}", "alpha is 1e+308"),
         ("rounds", "--set takes KEY=VALUE"),
         ("=3", "--set takes KEY=VALUE"),
         ("task.features=[a, b]", "Quote its texts"),

@@ -1,4 +1,4 @@
-"""PGFed and Ditto, against numbers worked out by hand and in NumPy."""
+"""PGFed and Ditto, against numbers worked out independently, some in NumPy."""
 
 import json
 from types import SimpleNamespace

@@ -1,10 +1,10 @@
 """Divide one source's rows among simulated sites."""
 
 from collections.abc import Callable, Iterable
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
 import numpy as np
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from potluck.core.errors import InputError
 from potluck.core.settings import Count, Positive, Settings
@@ -28,7 +28,7 @@ class Partition(Settings):
     """The number of sites."""
     rows: Count | None = None
     """For "iid": each site draws this many rows from the whole source, so sites may share rows."""
-    alpha: Positive | None = None
+    alpha: Annotated[Positive, Field(le=10**6)] | None = None
     """The Dirichlet concentration: the smaller, the more sites differ. The default is 0.5."""
     capped: bool | None = None
     """Whether a site that holds an equal share of the rows gets no further classes."""

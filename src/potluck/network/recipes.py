@@ -149,17 +149,10 @@ class Allowed:
             file = recipe.contributions and recipe.contributions.held_out
             if file and file != Path(file).name:
                 raise InputError("contributions.held_out is a path, which a run cannot name.")
-            if paths := [
-                path
-                for path in strategy_internals(recipe.strategy).files()
-                if path != Path(path).name
-            ]:
+            files = strategy_internals(recipe.strategy).files()
+            if paths := [path for path in files if path != Path(path).name]:
                 raise InputError(f"The strategy's {paths[0]!r} is a path, which a run cannot name.")
-            return [
-                *services_of(recipe),
-                *([file] if file else []),
-                *strategy_internals(recipe.strategy).files(),
-            ]
+            return [*services_of(recipe), *([file] if file else []), *files]
         own = recipe.hub and recipe.hub.peer_address(self.site)
         task = recipe.of(recipe.group_of(self.site)).task
         return [*internals(task).outside(), *([own] if own else [])]

@@ -144,10 +144,8 @@ class _Stage:
         stack.callback(self.store.database.close)
         models = [f"--model={name}={path or ''}" for name, path in self._models.items()]
         outside = [f"--outside={address}" for address in services_of(recipe)]
-        files = [
-            recipe.data.root / Path(file).expanduser()
-            for file in strategy_internals(recipe.strategy).files()
-        ]
+        named = strategy_internals(recipe.strategy).files()
+        files = [recipe.data.root / Path(file).expanduser() for file in named]
         for file in filter(None, [held_out_file(recipe), *files]):
             outside.append(f"--outside={file.name}={file}")
         self._start("serve", f"--store={self.store.path}", "--port=0", *models, *outside)

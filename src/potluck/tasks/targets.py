@@ -117,6 +117,8 @@ class Classes(Target):
         if self._positive:
             return {"Label": f"{self._column}: 1 for {abbreviate(self._positive)}, otherwise 0"}
         classes = f"{len(self._labels)} classes ({abbreviate(self._labels, 20)})"
+        if len(self._labels) == 2:
+            classes += f"; f1 is that of {self._labels[1]}, unless task.positive names the other"
         return {"Label": f"{self._column}: {classes}"}
 
     def instructions(self) -> str:

@@ -1,4 +1,4 @@
-"""ATC's formulas, against numbers worked by hand."""
+"""ATC's formulas, against numbers worked out independently."""
 
 import pytest
 import torch

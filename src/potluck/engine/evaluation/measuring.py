@@ -114,7 +114,9 @@ class Evaluation:
         targets, predictions = (_concatenate(side) for side in zip(*seen, strict=True))
         sums = {}
         for name, metric in self._own.items():
-            values = np.asarray(metric(targets, predictions), dtype=np.float64)
+            if (given := metric(targets, predictions)) is None:  # NumPy would make it NaN
+                raise InputError(f"The metric {name!r} returns nothing. Have it return its value.")
+            values = np.asarray(given, dtype=np.float64)
             if values.shape not in ((), (len(targets),)):
                 raise InputError(
                     f"The metric {name!r} should give one number, or one for each of the "

@@ -145,6 +145,8 @@ def _choose(
             raise InputError(f"{name}.{key}: {choice} is no subclass of potluck.{base.__name__}.")
         if lacking := vars(kind)["__abstractmethods__"]:
             raise InputError(f"{choice} needs a {min(lacking)} method.")
+    elif choice.endswith(".py"):
+        raise InputError(f'{name}.{key} needs the name of a class too: "{choice}:Name".')
     elif (kind := built_in.get(choice)) is None:
         raise InputError(f"{name}.{key} cannot be {choice!r}. {suggest(choice, built_in)}")
     chosen: S = validate(kind, table | {key: choice}, name, Recipe)

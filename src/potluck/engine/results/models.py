@@ -90,7 +90,9 @@ class TrainedModel:
         """`path` is a run's folder or a model's."""
         refuse_newer_run(path)
         folder = path / ("best" if best else "model")
-        if (path / CARD).exists() and not best:
+        if (path / CARD).exists():
+            if best:
+                raise InputError(f"{path} is one model, not a run. Leave out --best.")
             folder = path
         elif best and not folder.exists() and (path / "model").exists():
             raise InputError(f"{path} has no best model, as it had no validation rows.")

@@ -139,9 +139,8 @@ class Host:
         if owner == "task" and self.recipe.groups:
             found = self.recipe.of(self.sites[site].group).task
         step: Callable[..., Reply] = getattr(found, method, None)  # type: ignore[assignment]
-        if not hasattr(step, "reducers") or not strategy_internals(self.recipe.strategy).calls(
-            name
-        ):
+        is_called = strategy_internals(self.recipe.strategy).calls(name)
+        if not (hasattr(step, "reducers") and is_called):
             raise RunError(f"This recipe has no step {name!r}.")
         return step
 

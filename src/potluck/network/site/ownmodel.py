@@ -1,4 +1,4 @@
-"""A real site's own model. It outlasts the run, and no other party ever has it."""
+"""A real site's own model. It outlasts the run, and stays at the site."""
 
 from pathlib import Path
 
