@@ -1,4 +1,5 @@
-"""Made `format1/`: one recipe's run, both finished and killed in its third round.
+"""Made `format1/`: one recipe's run, both finished and killed in its third round; and a run of
+the user's own code in `own/`.
 
     PYTHONPATH=tests python -m promises.make_run_folders FOLDER
 
@@ -9,6 +10,7 @@ folder beside it.
 import json
 import multiprocessing
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -72,9 +74,14 @@ def make(folder):
     predicted = potluck.predict(folder / "finished", folder / "west.csv")
     (folder / "predictions.json").write_text(json.dumps(predicted.to_pydict()) + "\n")
 
-    (folder / "finished" / "report.html").unlink()  # which is large, and never read
-    for saved in folder.glob("*/recipe.toml"):
-        saved.write_text(saved.read_text().replace(str(folder), ".."))
+    own = Path(__file__).with_name("format1") / "own"
+    shutil.copytree(own, folder / "own", ignore=shutil.ignore_patterns("run"))
+    potluck.run(folder / "own" / "recipe.toml", out=folder / "own" / "run")
+
+    for run in (folder / "finished", folder / "stopped", folder / "own" / "run"):
+        (run / "report.html").unlink(missing_ok=True)  # which is large, and never read
+        saved = run / "recipe.toml"
+        saved.write_text(saved.read_text().replace(str(run.parent), ".."))
     for path in filter(Path.is_file, folder.rglob("*")):
         assert os.fsencode(folder) not in path.read_bytes(), f"{path} holds a path"
 

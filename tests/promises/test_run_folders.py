@@ -6,6 +6,7 @@ If one of these fails, the code must learn to read the old folder. Never make th
 import json
 import shutil
 from pathlib import Path
+from statistics import fmean
 
 import pytest
 import torch
@@ -62,6 +63,16 @@ def test_a_finished_run_is_known_as_done_and_goes_on_when_asked(cli):
     longer = potluck.run("recipe.toml", out="finished", rounds=5).summary
     assert longer["round_seconds"][:4] == runs.summary(WRITTEN / "finished")["round_seconds"]
     assert longer["rounds_done"] == 5
+
+
+def test_a_users_own_code_still_predicts_and_its_run_goes_on():
+    """Each round goes half of the remaining way to the mean age."""
+    tables = [potluck.read_table(f"{site}.csv") for site in ("north", "south")]
+    mean = fmean(age for table in tables for age in table["age"].to_pylist())
+    assert potluck.predict("own/run", "west.csv")["age"][0].as_py() == pytest.approx(mean * 3 / 4)
+    longer = potluck.run("own/recipe.toml", out="own/run", rounds=3)
+    assert longer.model.weight.item() == pytest.approx(mean * 7 / 8)
+    assert longer.summary["round_seconds"][:2] == runs.summary(WRITTEN / "own/run")["round_seconds"]
 
 
 def test_a_new_run_starts_from_its_model():
