@@ -23,20 +23,6 @@ def fitting(options, local, rounds=2, **settings):
     return lines.slope(result)
 
 
-def by_hand(make_optimizer, stages, loss=nn.functional.mse_loss):
-    """Whole-batch training with one optimiser for each stage, which lists shares of its rate."""
-    model, (x, y) = lines.line(), lines.datasets("c")["c"].tensors
-    for shares in stages:
-        optimizer = make_optimizer(model.parameters())
-        peak = optimizer.param_groups[0]["lr"]
-        for share in shares:
-            optimizer.param_groups[0]["lr"] = peak * share
-            optimizer.zero_grad()
-            loss(model(x)[:, 0], y).backward()
-            optimizer.step()
-    return model.weight.detach().numpy()[0]
-
-
 def adamw(parameters):
     return torch.optim.AdamW(parameters, 0.1, weight_decay=0)
 
@@ -56,7 +42,7 @@ def rmsprop(parameters):
 def test_a_kept_optimiser_goes_on_across_rounds_and_restarts(local, make, tmp_path):
     for rounds in (1, 3):
         found = fitting(lambda site: {"keep": "inner"}, local | {"epochs": 2}, rounds, out=tmp_path)
-    np.testing.assert_allclose(found, by_hand(make, [[1] * 6]), rtol=1e-10)
+    np.testing.assert_allclose(found, lines.plain_loop(make, [[1] * 6]), rtol=1e-10)
 
 
 def test_each_stage_has_a_schedule_and_an_optimiser_of_its_own():
@@ -64,7 +50,7 @@ def test_each_stage_has_a_schedule_and_an_optimiser_of_its_own():
         return {"keep": "inner", "stage": range(1, 3) if site.round < 3 else range(3, 4)}
 
     local = {"optimizer": "adamw", "lr": 0.1, "epochs": 2, "schedule": "linear"}
-    expected = by_hand(adamw, [[1, 0.75, 0.5, 0.25], [1, 0.5]])
+    expected = lines.plain_loop(adamw, [[1, 0.75, 0.5, 0.25], [1, 0.5]])
     np.testing.assert_allclose(fitting(options, local, 3), expected, rtol=1e-10)
 
 
@@ -74,7 +60,9 @@ def test_a_fit_may_replace_settings_and_the_loss():
 
     options = {"local": {"epochs": 3, "lr": 0.1}, "loss": absolute}
     found = fitting(lambda site: options, {"optimizer": "adamw", "steps": 7}, 1)
-    np.testing.assert_allclose(found, by_hand(adamw, [[1] * 3], nn.functional.l1_loss), rtol=1e-10)
+    np.testing.assert_allclose(
+        found, lines.plain_loop(adamw, [[1] * 3], loss=nn.functional.l1_loss), rtol=1e-10
+    )
     with pytest.raises(InputError, match=r"local\.lr is -1"):
         fitting(lambda site: {"local": {"lr": -1}}, {})
 
@@ -86,7 +74,7 @@ def test_a_fit_may_train_on_other_examples():
     def mirrored(outputs, targets):
         return nn.functional.mse_loss(outputs, -targets)
 
-    expected = by_hand(lambda p: torch.optim.SGD(p, 0.1), [[1]], mirrored)
+    expected = lines.plain_loop(lambda p: torch.optim.SGD(p, 0.1), [[1]], loss=mirrored)
     np.testing.assert_allclose(found, expected, rtol=1e-10)
 
 

@@ -71,22 +71,6 @@ def test_drop_last_is_ignored_with_a_warning_at_a_site_smaller_than_a_batch(capl
     assert "site-1" in caplog.text
 
 
-def plain_loop(make_optimizer, rates, clip=None):
-    """Whole-batch training at site c. `rates` holds each round's shares of the learning rate."""
-    model, (x, y) = lines.line(), lines.datasets("c")["c"].tensors
-    for shares in rates:
-        optimizer = make_optimizer(model.parameters())
-        peak = optimizer.param_groups[0]["lr"]
-        for share in shares:
-            optimizer.param_groups[0]["lr"] = peak * share
-            optimizer.zero_grad()
-            nn.functional.mse_loss(model(x)[:, 0], y).backward()
-            if clip:
-                nn.utils.clip_grad_norm_(model.parameters(), clip)
-            optimizer.step()
-    return model.weight.detach().numpy()[0]
-
-
 def at_site_c(local, **settings):
     local = {"epochs": 4} | local
     return lines.slope(lines.train(sites=lines.datasets("c"), rounds=2, local=local, **settings))
@@ -107,7 +91,7 @@ def sgd(parameters):
     ],
 )
 def test_optimisers_match_torch_and_start_afresh_each_round(name, kind, settings):
-    expected = plain_loop(lambda parameters: kind(parameters, **settings), [[1] * 4] * 2)
+    expected = lines.plain_loop(lambda parameters: kind(parameters, **settings), [[1] * 4] * 2)
     np.testing.assert_allclose(at_site_c({"optimizer": name, **settings}), expected, rtol=1e-10)
 
 
@@ -121,7 +105,7 @@ def test_optimisers_match_torch_and_start_afresh_each_round(name, kind, settings
     ],
 )
 def test_a_schedule_spans_the_whole_run(local, shares):
-    expected = plain_loop(sgd, [shares[:4], shares[4:]])
+    expected = lines.plain_loop(sgd, [shares[:4], shares[4:]])
     np.testing.assert_allclose(at_site_c(local), expected, rtol=1e-10)
 
 
@@ -129,20 +113,20 @@ def test_your_own_optimiser_follows_the_schedule():
     def rmsprop(parameters):
         return torch.optim.RMSprop(parameters, lr=0.02)
 
-    expected = plain_loop(rmsprop, np.linspace(1, 1 / 8, 8).reshape(2, 4))
+    expected = lines.plain_loop(rmsprop, np.linspace(1, 1 / 8, 8).reshape(2, 4))
     found = at_site_c({"schedule": "linear"}, optimizer=rmsprop)
     np.testing.assert_allclose(found, expected, rtol=1e-10)
 
 
 def test_clip_limits_the_norm_of_each_gradient():
     found = at_site_c({"clip": 0.1})
-    np.testing.assert_allclose(found, plain_loop(sgd, [[1] * 4] * 2, clip=0.1), rtol=1e-6)
+    np.testing.assert_allclose(found, lines.plain_loop(sgd, [[1] * 4] * 2, clip=0.1), rtol=1e-6)
     assert np.linalg.norm(found - lines.START) <= 8 * 0.05 * 0.1
 
 
 def test_accumulating_uneven_batches_equals_one_large_batch():
     found = at_site_c({"batch_size": 4, "accumulate": 4})  # 14 rows: 4, 4, 4 and 2
-    np.testing.assert_allclose(found, plain_loop(sgd, [[1] * 4] * 2), rtol=1e-10)
+    np.testing.assert_allclose(found, lines.plain_loop(sgd, [[1] * 4] * 2), rtol=1e-10)
 
 
 def test_hooks_add_a_loss_then_edit_gradients_then_follow_the_step(tmp_path):

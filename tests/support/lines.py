@@ -36,6 +36,22 @@ def line(dtype=torch.float64):
     return model
 
 
+def plain_loop(make_optimizer, stages, *, loss=nn.functional.mse_loss, clip=None):
+    """Whole-batch training at site c. Each stage has an optimiser, and lists shares of its rate."""
+    model, (x, y) = line(), datasets("c")["c"].tensors
+    for shares in stages:
+        optimizer = make_optimizer(model.parameters())
+        peak = optimizer.param_groups[0]["lr"]
+        for share in shares:
+            optimizer.param_groups[0]["lr"] = peak * share
+            optimizer.zero_grad()
+            loss(model(x)[:, 0], y).backward()
+            if clip:
+                nn.utils.clip_grad_norm_(model.parameters(), clip)
+            optimizer.step()
+    return model.weight.detach().numpy()[0]
+
+
 def slope(result):
     return result.model.weight.detach().double().numpy()[0]
 
