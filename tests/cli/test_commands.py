@@ -181,3 +181,26 @@ def test_init_gives_images_a_convolutional_model(cli, tmp_path):
     cli("init", "images.npz")
     assert tomllib.loads((tmp_path / "recipe.toml").read_text())["model"]["name"] == "lenet"
     assert cli("run", "recipe.toml", "--set", "rounds=1").status == 0
+
+
+@pytest.mark.parametrize(
+    ("harmless", "slip", "warning"),
+    [
+        (
+            "data.verbatim=Dose",
+            "data.verbatim=doze",
+            "data.verbatim lists 'doze', which north.csv lacks. Did you mean 'dose'?",
+        ),
+        (
+            "data.sites.west=west.csv",
+            "data.sites.west=north.csv",
+            "data.sites.west holds the same rows as data.sites.north.",
+        ),
+    ],
+)
+def test_a_slip_that_does_not_stop_a_run_gets_a_warning(cli, clinics, harmless, slip, warning):
+    assert cli("check", clinics, "--set", harmless).err == ""
+
+    slipped = cli("check", clinics, "--set", slip)
+    assert slipped.status == 0
+    assert warning in " ".join(slipped.err.split())

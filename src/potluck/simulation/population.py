@@ -1,5 +1,6 @@
 """Make simulated sites from a recipe's sources."""
 
+import logging
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
@@ -24,6 +25,8 @@ from potluck.engine.sites.splits import (
 from potluck.simulation.crowd import MOST_SITES_APART, Crowd, RowIndex
 from potluck.tasks.grouped import in_group
 from potluck.tasks.internals import internals
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -89,11 +92,20 @@ class _Reader:
         self._data = recipe.data
         self._seed = recipe.seed
         self._site_column = recipe.data.partition and recipe.data.partition.column
+        self._first_holders: dict[str, str] = {}
 
     def add_site(self, site: str, source: str, key: str) -> None:
         made = make_site(self._read(source, key), self._task, self._data, self._seed, site)
         self.population.sites[site] = made
         self.population.dropped += made.dropped
+        first = self._first_holders.setdefault(self.population.fingerprints[key], key)
+        if first != key:
+            log.warning(
+                "%s holds the same rows as %s. They count twice, and each site trains on rows "
+                "that the other holds out, so validation scores will be too good.",
+                key,
+                first,
+            )
 
     def add_partition(self, source: str, partition: Partition, prefix: str | None) -> None:
         task, data, seed = self._task, self._data, self._seed

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from potluck.core.errors import InputError, abbreviate
+from potluck.core.errors import InputError, abbreviate, suggest
 from potluck.core.seeds import generator
 from potluck.data import images
 from potluck.data.groups import Groups
@@ -21,7 +21,12 @@ log = logging.getLogger(__name__)
 
 def read_source(source: str, data: DataSettings, verbatim: list[str]) -> Rows:
     settings = data.model_copy(update={"verbatim": [*data.verbatim, *verbatim]})
-    return read_rows(source, data.root, settings)
+    rows = read_rows(source, data.root, settings)
+    for name in data.verbatim:
+        if not rows.has(name):  # no error, since another source may have it
+            hint = suggest(name, rows.table.column_names)
+            log.warning("data.verbatim lists %r, which %s lacks. %s", name, rows.origin, hint)
+    return rows
 
 
 def drop_unlabelled(rows: Rows, task: Task, data: DataSettings) -> tuple[Rows, Rows]:
