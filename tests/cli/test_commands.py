@@ -199,8 +199,9 @@ def test_init_gives_images_a_convolutional_model(cli, tmp_path):
     ],
 )
 def test_a_slip_that_does_not_stop_a_run_gets_a_warning(cli, clinics, harmless, slip, warning):
-    assert cli("check", clinics, "--set", harmless).err == ""
+    fine, slipped = (cli("check", clinics, "--json", "--set", one) for one in (harmless, slip))
 
-    slipped = cli("check", clinics, "--set", slip)
+    assert (fine.err, json.loads(fine.out)["warnings"]) == ("", [])
     assert slipped.status == 0
+    assert any(warning in given for given in json.loads(slipped.out)["warnings"])
     assert warning in " ".join(slipped.err.split())

@@ -1,5 +1,6 @@
 """`potluck check`."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -8,6 +9,7 @@ from rich.filesize import decimal
 
 from potluck.cli.output import print_json
 from potluck.core.errors import abbreviate
+from potluck.engine.recipes.reading import load_recipe, parse_assignments
 from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.rounds.plan import Plan
 from potluck.engine.sites.data import SPLITS
@@ -22,7 +24,25 @@ from potluck.tracking.outcome import MOST_SITES_SHOWN
 from potluck.tracking.terminal import results, say, show_table, text
 
 
-def check_recipe(recipe: Recipe, as_json: bool) -> None:
+class _Warnings(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self.given: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.given.append(record.getMessage())
+
+
+def check_recipe(path: Path, changes: list[str], as_json: bool) -> None:
+    logger, warnings = logging.getLogger("potluck"), _Warnings()
+    logger.addHandler(warnings)
+    try:
+        _check(load_recipe(path, parse_assignments(changes)), warnings, as_json)
+    finally:
+        logger.removeHandler(warnings)
+
+
+def _check(recipe: Recipe, warnings: _Warnings, as_json: bool) -> None:
     population = read_population(recipe)
     plan, host = prepare(recipe, population, states=Path())  # no step here keeps state
     private = host.trainer.replica.private
@@ -37,7 +57,7 @@ def check_recipe(recipe: Recipe, as_json: bool) -> None:
             "dropped_rows": population.dropped,
             "parameters": parameters,
             "agreed": plan.agreed,
-            "warnings": plan.objective.warnings(),
+            "warnings": warnings.given,
         }
         if groups:
             report["groups"] = {name: {"text": own.figures} for name, own in groups.items()}

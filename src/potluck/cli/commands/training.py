@@ -93,9 +93,8 @@ def check(recipe: RecipePath, changes: Changes = None, as_json: AsJson = False) 
     """Read all of a recipe's data and report on it, without training."""
     require(recipe, "recipe")
     from potluck.cli.checking import check_recipe
-    from potluck.engine.recipes.reading import load_recipe, parse_assignments
 
-    check_recipe(load_recipe(recipe, parse_assignments(changes or [])), as_json)
+    check_recipe(recipe, changes or [], as_json)
 
 
 def run(
