@@ -34,7 +34,7 @@ def finished(tiny, tmp_path_factory):
     (folder / "test.jsonl").write_text("\n".join(lines[:9]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("POTLUCK_CACHE", str(folder / "cache"))
-        changes = {"groups": {"colours": {"data": {"test": "test.jsonl"}}}}
+        changes = {"groups": {"colours": {"data": {"test": "test.jsonl"}}}, "precision": "fp32"}
         changes["evaluate"] = {"report": ["avg", "group_avg"], "best": "questions/perplexity"}
         potluck.run(recipe, out=folder / "run", workers=1, baselines=True, **changes)
     return folder / "run"

@@ -106,7 +106,8 @@ def test_a_federation_killed_between_exchanges_ends_as_its_simulation(
             datasets = read_datasets(owner.home, {"train": [source]}, {}, None)
             owner.add(datasets, {"base": tmp_path / "base"}, {})
             owner.allow("ada", None, RIGHTS, standing=True, key=None)
-            deployment._launch(site, "site", "start", "--home", owner.home.path, "--threads", 1)
+            options = "--home", owner.home.path, "--threads", 1, "--device", "cpu"
+            deployment._launch(site, "site", "start", *options)
         run = client.submit(chosen)
         for _ in range(2):
             processes = deployment.processes
