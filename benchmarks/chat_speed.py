@@ -114,7 +114,7 @@ def main():
 
     recipe = parse_recipe(RECIPE, Path())
     objective = recipe.task.objective({}, recipe.model, Path())
-    rows = read_source(options.dolly, recipe.data, recipe.task.task_traits().verbatim_columns)
+    rows = read_source(options.dolly, recipe.data, recipe.task.task_traits())
     examples = objective.encode(rows.take(np.arange(ROWS)))
     train = forms[options.form](recipe, objective, examples, options)
     started, used = time.perf_counter(), time.process_time()

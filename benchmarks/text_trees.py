@@ -41,9 +41,7 @@ def scale(count: int) -> None:
 def leaks(path: str) -> None:
     task = Chat(role="role", text="text", id="message_id", parent="parent_id")
     data = DataSettings(root=Path())
-    rows, _ = drop_unlabelled(
-        read_source(path, data, task.task_traits().verbatim_columns), task, data
-    )
+    rows, _ = drop_unlabelled(read_source(path, data, task.task_traits()), task, data)
     shared = 0
     for seed in range(SEEDS):
         sides = split_rows(rows, task, data, seed, "site").values()

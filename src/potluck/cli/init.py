@@ -16,7 +16,9 @@ from potluck.cli.init_text import guess_text_task, is_free_text, text_input_colu
 from potluck.core.errors import InputError, abbreviate
 from potluck.data.arrow_types import is_image_type
 from potluck.data.id_columns import mark_id_columns, person_column
+from potluck.data.imaging.paths import image_path_columns, with_image_paths
 from potluck.data.readers import ReadSettings, source_path
+from potluck.data.readers.image_files import PATIENT_COLUMN
 from potluck.data.readers.quantities import DATE
 from potluck.data.rows import Rows, normalize_name
 from potluck.engine.recipes.parsing import parse_recipe
@@ -42,6 +44,7 @@ _QUICK_MODELS = ("linear", "mlp", TREES)
 _LABEL_NAMES = ("label", "target", "class", "outcome", "diagnosis", "y")
 _SITE_NAMES = ("site", "hospital", "clinic", "centre", "center", "bank", "lab", "client")
 _TEST_NAME = re.compile(r"(^|[^a-z])(test|t10k)([^a-z]|$)", re.IGNORECASE)
+_MASK_NAME = re.compile(r"mask|label|seg|outline|contour|annot|truth", re.IGNORECASE)
 
 _ALWAYS_WRITTEN: dict[str, list[str]] = {
     "seed": [],
@@ -76,7 +79,12 @@ _COMMENTS = {
 def write_recipe(files: Sequence[str], given: Mapping[str, Any], out: Path) -> None:
     """Write a recipe for these files. `given` holds the user's settings; the rest is guessed."""
     contents = _read_files(files, given)
-    tables = overlay(_guess_recipe(files, contents, given, out.parent), given)
+    path_columns = _guess_path_columns(contents[0], given.get("task", {}))
+    contents = [with_image_paths(rows, path_columns.values()) for rows in contents]
+    tables = _guess_recipe(files, contents, given, out.parent)
+    if "mask" in path_columns and tables["task"]["kind"] != "segmentation":
+        del path_columns["mask"]
+    tables = overlay(overlay(tables, {"task": path_columns}), given)
     if "group" not in tables["data"] and (person := _guess_person_column(contents, tables["task"])):
         tables["data"]["group"] = person
     if _prefers_trees(tables, contents, given, out.parent):
@@ -126,6 +134,22 @@ def _read_files(files: Sequence[str], given: Mapping[str, Any]) -> list[Rows]:
     return [read_without_recipe(file, reading) for file in files]
 
 
+def _guess_path_columns(rows: Rows, chosen: Mapping[str, Any]) -> dict[str, str]:
+    """Guess `task.image` for a table with paths of images, and `task.mask` if it has two such."""
+    if chosen.keys() & {"features", "text"}:
+        return {}
+    named = {key: chosen[key] for key in ("image", "mask") if isinstance(chosen.get(key), str)}
+    taken = set(map(normalize_name, named.values()))
+    found = [name for name in image_path_columns(rows) if normalize_name(name) not in taken]
+    masks = [name for name in found if _MASK_NAME.search(name)]
+    if "image" not in named and (others := [name for name in found if name not in masks]):
+        named["image"] = others[0]
+        print_notice(f"The input is taken to be the images whose paths are in {others[0]!r}.")
+    if "image" in named and masks and chosen.get("kind", "segmentation") == "segmentation":
+        named.setdefault("mask", masks[0])
+    return named
+
+
 def _why_it_cannot_run(recipe: Recipe, contents: Sequence[Rows]) -> str | None:
     """Try to set the recipe up, and return the error if that fails.
 
@@ -166,7 +190,8 @@ def _guess_recipe(
         return {"data": data, "task": task, "model": {"lora": {"rank": 8}} if uses_lora else {}}
 
     images = _has_images(contents[0])
-    default_kind = "self-supervised" if images and contents[0].table.num_columns == 1 else None
+    has_labels = len(set(contents[0].table.column_names) - {PATIENT_COLUMN}) > 1
+    default_kind = "self-supervised" if images and not has_labels else None
     if chosen.get("kind", default_kind) == "self-supervised":
         data = _guess_sources(files, contents[0], None, folder, images)
         return {"data": data, "task": {"kind": "self-supervised"}}

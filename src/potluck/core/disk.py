@@ -11,6 +11,12 @@ from typing import Any
 _BACKUP_SUFFIX = ".replaced"
 
 
+def cache_folder() -> Path:
+    """Return $POTLUCK_CACHE, or else Potluck's folder in the user's cache."""
+    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "potluck")
+    return Path(os.environ.get("POTLUCK_CACHE") or base)
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write a file or folder to, which takes the place of `path` once it is whole.

@@ -51,6 +51,12 @@ class Examples(Protocol):
         """Return the examples at these indices, which are a tensor of integers on the CPU."""
 
 
+def prefetch(examples: Examples, order: Sequence[Tensor]) -> None:
+    """Tell examples which batches come next, if they have a method `prefetch_batches`."""
+    if method := getattr(examples, "prefetch_batches", None):
+        method(order)
+
+
 class ConcatenatedExamples:
     """Several sets of examples, joined into one set.
 
@@ -63,6 +69,12 @@ class ConcatenatedExamples:
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    def prefetch_batches(self, order: Sequence[Tensor]) -> None:
+        for part, start in zip(self._parts, self._starts.tolist(), strict=False):
+            if hasattr(part, "prefetch_batches"):
+                shifted = (indices - start for indices in order)
+                prefetch(part, [own[(own >= 0) & (own < len(part))] for own in shifted])
 
     def batch(self, indices: Tensor) -> Batch:
         owners = np.searchsorted(self._starts, indices.numpy(), side="right") - 1

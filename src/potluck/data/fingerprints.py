@@ -2,12 +2,15 @@
 
 import hashlib
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from potluck.data.imaging import dicom_series, nifti
+from potluck.data.imaging.paths import PICTURE_SUFFIXES
 from potluck.data.people import table_with_people
 from potluck.data.rows import Rows
 
@@ -15,7 +18,8 @@ from potluck.data.rows import Rows
 def table_fingerprint(table: pa.Table) -> str:
     """Return a SHA-256 digest of the column names and values, however Arrow lays them out.
 
-    For an image that is given by its path, only the file's name and size are hashed.
+    For a picture that is given by its path, only the file's name and size are hashed. DICOM and
+    NIfTI files keep their size when they are edited, so their content is hashed.
     """
     digest = hashlib.sha256()
     for name, column in zip(table.column_names, table.columns, strict=True):
@@ -30,6 +34,29 @@ def table_fingerprint(table: pa.Table) -> str:
 def rows_fingerprint(rows: Rows) -> str:
     """Return the `table_fingerprint` of rows, which also covers the person of each."""
     return table_fingerprint(table_with_people(rows, "(person)"))
+
+
+def _image_file_bytes(path: Path) -> Iterator[bytes]:
+    """Yield what identifies the image at a path, which may be that of a DICOM series."""
+    yield f"{path.name}:{path.is_file() and path.stat().st_size}".encode(errors="replace")
+    if not path.name or path.name.lower().endswith(PICTURE_SUFFIXES):
+        return
+    try:
+        if folder := dicom_series.series_folder(path):
+            files = dicom_series.dicom_files_in(folder)
+        else:
+            is_scan = nifti.is_nifti(path) or dicom_series.is_dicom(path)
+            files = nifti.channel_files(path) if is_scan else []
+        for file in files:
+            yield _content_digest(file, (stat := file.stat()).st_size, stat.st_mtime_ns)
+    except OSError:  # the image is named as unreadable when it is decoded
+        yield b"unreadable"
+
+
+@lru_cache(maxsize=2**14)
+def _content_digest(path: Path, size: int, modified: int) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def _combine_chunks(column: pa.ChunkedArray) -> pa.Array:
@@ -68,8 +95,7 @@ def _value_bytes(array: pa.Array) -> Iterator[bytes | memoryview]:
     elif pa.types.is_struct(kind) and kind.names == ["bytes", "path"]:
         yield from _value_bytes(array.field("bytes"))
         for path in array.filter(array.field("bytes").is_null()).field("path").to_pylist():
-            file = Path(path or "")
-            yield f"{file.name}:{file.is_file() and file.stat().st_size}".encode(errors="replace")
+            yield from _image_file_bytes(Path(path or ""))
     elif pa.types.is_list(kind) or pa.types.is_fixed_size_list(kind):
         yield from _value_bytes(pc.list_value_length(array))
         yield from _value_bytes(array.flatten())

@@ -1,33 +1,37 @@
-"""Turn a column of images, given as arrays or as files, into one tensor of one shape."""
+"""Turn a column of images into a network's inputs: tensors of one shape, made when needed."""
 
-import io
+import math
 import warnings
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
-import pyarrow as pa
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from potluck.core.errors import InputError
-from potluck.data.arrow_types import is_image_type
-from potluck.data.rows import Rows
+from potluck.data.imaging import pictures
+from potluck.data.imaging.cells import ImageColumn, is_picture
+from potluck.data.imaging.intensity import Intensity, scale_between
+from potluck.data.imaging.lazy import LazyArrays
+from potluck.data.imaging.scan import Pixels
+from potluck.data.rows import Indices, Rows
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_PIXELS = 80_000_000
-"""The most pixels that an image file may have to be decoded."""
-
-_GRAY_MODES = ("1", "L", "LA", "La", "I", "F", "I;16", "I;16B", "I;16L", "I;16N")
-_EXIF_ORIENTATION, _QUARTER_TURNS = 0x0112, (5, 6, 7, 8)
 LUMA_WEIGHTS = (0.299, 0.587, 0.114)
 """The shares of red, green and blue in a pixel's brightness."""
+MEMORY_BYTES = 64 * 2**20
+"""The most bytes of decoded images that a process keeps in memory. Others are decoded on demand."""
+SMALL_IMAGE_BYTES = 4096
+"""Images of up to this size, such as CIFAR's, always stay in memory, where they train faster."""
+
+_in_memory = weakref.WeakValueDictionary[int, Tensor]()
+"""The tensors that count against `MEMORY_BYTES`, by their ids."""
 
 
 class ImageShape(NamedTuple):
@@ -38,120 +42,178 @@ class ImageShape(NamedTuple):
     width: int
 
 
-class _UnreadableImage(InputError):
-    """An image cannot be decoded. `fault` says which one, and why."""
+@dataclass(frozen=True)
+class PixelFormat:
+    """The form in which a network takes its images, which all sites have agreed on."""
 
-    def __init__(self, fault: str) -> None:
-        super().__init__(f"Cannot read the image {fault}. Replace or remove it.")
-        self.fault = fault
+    shape: ImageShape
+    intensity: Intensity = field(default_factory=Intensity)
+    slices: int | None = None
+    """The number of slices that volumes are resized to. The slices then count as channels."""
+    resize: Mapping[str, Any] | None = None
+    """A pretrained network's own resizing, after which the middle is cropped to `shape`.
 
+    Its "to" is a height and a width, or the length of the shorter side. Its "filter" is the name of
+    one of Pillow's.
+    """
 
-def holds_arrays(rows: Rows, name: str) -> bool:
-    """Return whether the column `name` holds its images as arrays of pixels, not as files."""
-    return isinstance(rows.column(name).type, pa.FixedShapeTensorType)
+    @classmethod
+    def from_agreement(cls, inputs: Mapping[str, Any]) -> Self:
+        shape = ImageShape(*(inputs[side] for side in ImageShape._fields))
+        intensity = Intensity.from_agreement(inputs)
+        return cls(shape, intensity, inputs.get("slices"), inputs.get("resize"))
 
-
-def count_shapes(rows: Rows, name: str) -> Counter[ImageShape]:
-    """Count how many images have each shape. Files are not decoded for this."""
-    column = _checked_image_column(rows, name)
-    if holds_arrays(rows, name):
-        return Counter({_array_shape(column.type.shape): len(rows)})
-    shapes: Counter[ImageShape] = Counter()
-    for index, cell in enumerate(column):
-        with _open_image(rows, index, cell.as_py()) as image:
-            width, height = image.size
-            if "exif" in image.info and image.getexif().get(_EXIF_ORIENTATION) in _QUARTER_TURNS:
-                width, height = height, width
-            shapes[ImageShape(1 if image.mode in _GRAY_MODES else 3, height, width)] += 1
-    return shapes
-
-
-def find_unreadable(rows: Rows, name: str) -> dict[int, str]:
-    """Find the images that are missing or do not decode, and return the reason for each, by row."""
-    column = rows.column(name)
-    empty = np.flatnonzero(column.is_null().to_numpy()).tolist()
-    faults = {index: f"in {rows.locate(np.array([index]))}: it is empty" for index in empty}
-    for index, cell in enumerate([] if holds_arrays(rows, name) else column):
-        try:
-            if index not in faults:
-                with _open_image(rows, index, cell.as_py()) as image:
-                    image.draft(None, (1, 1))  # a JPEG is read whole, but decoded small
-                    _decode_image(image, ImageShape(1, 1, 1))
-        except _UnreadableImage as error:
-            faults[index] = error.fault
-    return dict(sorted(faults.items()))
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type of decoded files: uint8, or float32 if the sites agreed on an intensity."""
+        return torch.uint8 if self.intensity.rule == "8-bit" else torch.float32
 
 
-def read_pixels(rows: Rows, name: str, shape: ImageShape) -> Tensor:
+class LazyPixels:
+    """Images that are decoded on demand. It has those methods of a tensor that batches need."""
+
+    def __init__(
+        self,
+        parts: Sequence[LazyArrays | Tensor],
+        dtype: torch.dtype,
+        positions: Indices | None = None,
+    ) -> None:
+        """`positions` selects images from the parts, counting through one part after another."""
+        self.dtype = dtype
+        self._parts = parts
+        self._starts = np.cumsum([0, *map(len, parts)])
+        self._positions = np.arange(self._starts[-1]) if positions is None else positions
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def __getitem__(self, indices: Tensor) -> Tensor:
+        return self.index_select(0, indices)
+
+    def index_select(self, axis: int, indices: Tensor) -> Tensor:
+        """Decode the images at these indices. `axis` must be 0."""
+        images: dict[int, Tensor] = {}
+        for part, places, own in self._by_part(indices):
+            if isinstance(part, Tensor):
+                loaded = list(part[own])
+            else:
+                loaded = [torch.from_numpy(pixels) for (pixels,) in part.load(own)]
+            images.update(zip(places.tolist(), loaded, strict=True))
+        return torch.stack([_as_type(images[place], self.dtype) for place in range(len(indices))])
+
+    def split(self, size: int) -> Iterator[Tensor]:
+        """Yield all the images in order, `size` at a time."""
+        order = torch.arange(len(self)).split(size)
+        self.prefetch_batches(order)
+        return map(self.__getitem__, order)
+
+    def prefetch_batches(self, order: Sequence[Tensor]) -> None:
+        """Say which batches come next, so that each is decoded while the one before is used."""
+        for part, _, own in self._by_part(torch.cat(list(order))) if order else ():
+            if isinstance(part, LazyArrays):
+                part.expect(own)
+
+    def _by_part(self, indices: Tensor) -> Iterator[tuple[LazyArrays | Tensor, Indices, Indices]]:
+        """Yield each part, the places in `indices` that it serves, and its own indices for them."""
+        positions = self._positions[indices.numpy()]
+        owners = np.searchsorted(self._starts, positions, side="right") - 1
+        for owner in np.unique(owners):
+            places = np.flatnonzero(owners == owner)
+            yield self._parts[owner], places, positions[places] - self._starts[owner]
+
+
+def take_pixels(pixels: Tensor | LazyPixels, indices: Tensor) -> Tensor | LazyPixels:
+    """Return the images at these indices, without decoding any."""
+    if isinstance(pixels, Tensor):
+        return pixels.index_select(0, indices)
+    return LazyPixels(pixels._parts, pixels.dtype, pixels._positions[indices.numpy()])
+
+
+def join_pixels(sets: Sequence[Tensor | LazyPixels]) -> Tensor | LazyPixels:
+    """Join sets of images without decoding any. If some are floats, all become floats."""
+    dtype = torch.uint8 if all(own.dtype is torch.uint8 for own in sets) else torch.float32
+    if len(tensors := [own for own in sets if isinstance(own, Tensor)]) == len(sets):
+        return torch.cat([_as_type(own, dtype) for own in tensors])
+    parts: list[LazyArrays | Tensor] = []
+    positions = []
+    for own in sets:
+        lazy = own if isinstance(own, LazyPixels) else LazyPixels([own], own.dtype)
+        positions.append(lazy._positions + sum(map(len, parts)))
+        parts += lazy._parts
+    return LazyPixels(parts, dtype, np.concatenate(positions))
+
+
+def open_pixels(column: ImageColumn, form: PixelFormat) -> Tensor | LazyPixels:
+    """Return a column's images as `read_pixels` does if they are small, and else lazily."""
+    column.require_all()
+    image_bytes = math.prod(form.shape) * form.dtype.itemsize
+    if image_bytes <= SMALL_IMAGE_BYTES or (column.holds_arrays and not form.resize):
+        return _read_all(column, form)
+    held = sum(tensor.nbytes for tensor in list(_in_memory.values()))
+    if held + len(column) * image_bytes > MEMORY_BYTES:
+        return LazyPixels([LazyArrays(len(column), partial(_decode, column, form))], form.dtype)
+    pixels = _read_all(column, form)
+    _in_memory[id(pixels)] = pixels
+    # Wrapped all the same, so that free memory never decides how a run computes.
+    return LazyPixels([pixels], form.dtype)
+
+
+def read_pixels(rows: Rows, name: str, form: PixelFormat | ImageShape) -> Tensor:
     """Return the images as [rows, channels, height, width], in uint8 or as float32 in [0, 1].
 
     The tensor may share the table's memory, so it must not be changed.
     """
-    column = _checked_image_column(rows, name)
-    if holds_arrays(rows, name):
-        return _resize(
-            _convert_channels(_arrays_to_tensor(rows, column), shape.channels, rows), shape
-        )
-    pixels = np.empty((len(rows), 1 if shape.channels == 1 else 3, *shape[1:]), np.uint8)
-    for index, cell in enumerate(column):
-        with _open_image(rows, index, cell.as_py()) as image:
-            pixels[index] = np.atleast_3d(_decode_image(image, shape)).transpose(2, 0, 1)
-    return _convert_channels(torch.from_numpy(pixels), shape.channels, rows)
+    column = ImageColumn(rows, name)
+    column.require_all()
+    return _read_all(column, form if isinstance(form, PixelFormat) else PixelFormat(form))
 
 
-def _checked_image_column(rows: Rows, name: str) -> pa.ChunkedArray:
-    """Return a column, or raise an error unless each of its cells is an image."""
-    column = rows.column(name)
-    if not is_image_type(column.type):
-        raise InputError(f"Column {name!r} of {rows.origin} holds {column.type}, not images.")
-    if holds_arrays(rows, name) and not _is_numeric_type(kind := column.type.value_type):
-        raise InputError(f"The arrays in column {name!r} of {rows.origin} hold {kind}, not pixels.")
-    if column.null_count:
-        empty = np.flatnonzero(column.is_null().to_numpy())
-        raise InputError(f"There is no image in {rows.locate(empty)}. Add it, or remove the row.")
-    return column
+def is_conventional(values: Pixels) -> bool:
+    """Return whether arrays hold pixels in a usual range: from 0 to 255, or floats from 0 to 1."""
+    if values.dtype in (np.uint8, bool):
+        return True
+    low, high = values.min(initial=0), values.max(initial=0)
+    if values.dtype.kind == "f":
+        return bool(low >= 0 and (0.25 <= high <= 1.1 or 64 <= high <= 255))
+    return bool(values.dtype != np.uint16 and 0 <= low <= high <= 255)
 
 
-def _is_numeric_type(kind: pa.DataType) -> bool:
-    return any(
-        test(kind) for test in (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean)
-    )
+def _read_all(column: ImageColumn, form: PixelFormat) -> Tensor:
+    if column.holds_arrays and not form.resize and not form.slices:
+        pixels = _convert_channels(_scale_arrays(column, form), form.shape.channels, column.rows)
+        return _resize(pixels, form.shape[1:])
+    pixels = torch.empty(len(column), *form.shape, dtype=form.dtype)
+    images = pixels.numpy()
+    for index, (image,) in enumerate(column.for_each(partial(_decode, column, form))):
+        images[index] = image
+    return pixels
 
 
-def _is_channels_last(dimensions: list[int]) -> bool:
-    """Guess whether an array of this shape is [height, width, channels]."""
-    return len(dimensions) == 3 and (dimensions[2] in (1, 3) or dimensions[2] < min(dimensions[:2]))
-
-
-def _array_shape(dimensions: list[int]) -> ImageShape:
-    if _is_channels_last(dimensions):
-        return ImageShape(dimensions[2], *dimensions[:2])
-    return ImageShape(*[1, *dimensions][-3:])
-
-
-def _arrays_to_tensor(rows: Rows, column: pa.ChunkedArray) -> Tensor:
-    chunk = column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
-    values = chunk.storage.flatten().to_numpy(zero_copy_only=False)
-    values = values.reshape(len(rows), *column.type.shape)
-    if values.dtype != np.uint8:
-        values = _rescale_pixels(rows, values)
+def _scale_arrays(column: ImageColumn, form: PixelFormat) -> Tensor:
+    """Return all the images of a column of arrays as uint8, or as float32 in [0, 1]."""
+    values, intensity = column.arrays, form.intensity
+    if intensity.rule == "8-bit":
+        values = _scale_by_type(values, column.rows)
+    elif intensity.rule == "per-image":
+        values = np.stack([intensity.apply(column.read(index)) for index in range(len(column))])
+    elif not (values.dtype == np.uint8 and intensity.keeps_8_bit()):
+        values = scale_between(values, intensity.low, intensity.high)
     with warnings.catch_warnings(action="ignore"):  # PyTorch warns that the array is read-only
-        pixels = torch.from_numpy(values)
-    if _is_channels_last(column.type.shape):
-        return pixels.permute(0, 3, 1, 2)
-    return pixels.view(len(rows), *_array_shape(column.type.shape))
+        return torch.from_numpy(values)
 
 
-def _rescale_pixels(rows: Rows, values: NDArray[Any]) -> NDArray[Any]:
-    """Return pixels of any numeric type as uint8, or as float32 in [0, 1]."""
+def _scale_by_type(values: Pixels, rows: Rows) -> Pixels:
+    """Return arrays as uint8, or as float32 in [0, 1], for a model without an agreed intensity."""
+    if values.dtype == np.uint8:
+        return values
     if values.dtype == np.uint16:
         return values.astype(np.float32) / 65535
     low, high = values.min(axis=None, initial=0), values.max(axis=None, initial=0)
     if not 0 <= low <= high <= 255:
         inside = ((values >= 0) & (values <= 255)).reshape(len(rows), -1).all(axis=1)
         raise InputError(
-            f"Pixels are missing or outside 0 to 255 in {rows.locate(np.flatnonzero(~inside))}. "
-            "Save images as uint8, uint16, or floats from 0 to 1."
+            f"Pixels are missing or outside 0 to 255 in {rows.locate(np.flatnonzero(~inside))}, "
+            "unlike those of the training images. Scale them alike, or train with task.intensity."
         )
     if values.dtype.kind in "iu":
         return values.astype(np.uint8)
@@ -159,6 +221,84 @@ def _rescale_pixels(rows: Rows, values: NDArray[Any]) -> NDArray[Any]:
     if high <= 1:
         return floats
     return floats / 255 if high >= 2 else floats.clip(max=1)  # resampling overshoots a little
+
+
+def _decode(column: ImageColumn, form: PixelFormat, index: int) -> tuple[Pixels]:
+    """Return one image in the agreed form."""
+    if form.intensity.keeps_8_bit() and not (column.holds_arrays or form.slices):
+        with column.reading(index):
+            if is_picture(file := column.file(index)):
+                with pictures.open_picture(file) as image:
+                    if form.dtype is torch.uint8 or not pictures.is_deep(image):
+                        return (_fit_picture(image, form, column.rows),)
+    scan = column.read(index)
+    if (len(scan.size) == 3) != bool(form.slices):
+        found, taken = ("flat", "volumes") if form.slices else ("a volume", "flat images")
+        raise InputError(
+            f"The image {column.locate(index)} is {found}, but the model takes {taken}."
+        )
+    if column.holds_arrays and form.dtype is torch.uint8:
+        own_row = column.rows.take(np.array([index]))
+        pixels = _as_type(torch.tensor(_scale_by_type(scan.pixels[None], own_row)), torch.float32)
+    else:
+        pixels = torch.from_numpy(form.intensity.apply(scan))[None]
+    if form.slices:
+        pixels = _fit_volume(pixels[0], form, column.rows)
+    elif form.resize:
+        pixels = _fit_floats(pixels[0], form, column.rows)
+    else:
+        pixels = _convert_channels(pixels, form.shape.channels, column.rows)
+        pixels = _resize(pixels, form.shape[1:])[0]
+    return (_as_type(pixels, form.dtype).numpy(),)
+
+
+def _fit_picture(image: "Image", form: PixelFormat, rows: Rows) -> Pixels:
+    """Return a picture as 8-bit grey or colour, resized by Pillow."""
+    channels = form.shape.channels
+    pixels = np.atleast_3d(_resize_picture(pictures.to_8_bit(image, channels), form))
+    pixels = pixels.transpose(2, 0, 1)
+    if len(pixels) != channels:
+        raise _other_channels(len(pixels), channels, rows)
+    return pixels if form.dtype is torch.uint8 else scale_between(pixels, 0, 255)
+
+
+def _fit_floats(pixels: Tensor, form: PixelFormat, rows: Rows) -> Tensor:
+    """Resize floats of [channels, height, width] by Pillow, as a pretrained network asks."""
+    from PIL import Image
+
+    channels = [_resize_picture(Image.fromarray(channel.numpy()), form) for channel in pixels]
+    resized = torch.from_numpy(np.stack(channels).clip(0, 1))
+    return _convert_channels(resized[None], form.shape.channels, rows)[0]
+
+
+def _fit_volume(pixels: Tensor, form: PixelFormat, rows: Rows) -> Tensor:
+    """Resize a volume of [channels, depth, height, width], and make its slices channels."""
+    assert form.slices is not None
+    channels, height, width = form.shape
+    by_slice = _convert_channels(pixels.transpose(0, 1), channels // form.slices, rows)
+    lines = _resize(by_slice, (height, width)).transpose(0, 1).flatten(2)
+    return _resize(lines[None], (form.slices, height * width)).reshape(form.shape)
+
+
+def _resize_picture(image: "Image", form: PixelFormat) -> Pixels:
+    from PIL.Image import Resampling
+
+    _, height, width = form.shape
+    if not form.resize:
+        return np.asarray(image.resize((width, height), Resampling.BILINEAR))
+    if isinstance(to := form.resize["to"], int):
+        shorter = min(image.size)
+        to = [int(to * side / shorter) for side in (image.height, image.width)]
+    image = image.resize((to[1], to[0]), Resampling[form.resize["filter"].upper()])
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return np.asarray(image.crop((left, top, left + width, top + height)))
+
+
+def _as_type(pixels: Tensor, dtype: torch.dtype) -> Tensor:
+    """Convert pixels between uint8 and floats in [0, 1]."""
+    if pixels.dtype is dtype:
+        return pixels
+    return (pixels * 255).round().byte() if dtype is torch.uint8 else pixels.float() / 255
 
 
 def _convert_channels(pixels: Tensor, channels: int, rows: Rows) -> Tensor:
@@ -171,62 +311,18 @@ def _convert_channels(pixels: Tensor, channels: int, rows: Rows) -> Tensor:
     if (found, channels) == (3, 1):
         gray = torch.einsum("nchw,c->nhw", pixels.float(), torch.tensor(LUMA_WEIGHTS)).unsqueeze(1)
         return gray if pixels.is_floating_point() else gray.round().byte()
-    raise InputError(
+    raise _other_channels(found, channels, rows)
+
+
+def _other_channels(found: int, channels: int, rows: Rows) -> InputError:
+    return InputError(
         f"The images in {rows.origin} have {found} channels, but the model takes {channels}. "
         "Save all images with the same channels."
     )
 
 
-def _resize(pixels: Tensor, shape: ImageShape) -> Tensor:
-    if pixels.shape[2:] == shape[1:]:
+def _resize(pixels: Tensor, size: tuple[int, ...]) -> Tensor:
+    if pixels.shape[2:] == size:
         return pixels
-    resized: Tensor = torch.nn.functional.interpolate(
-        pixels, shape[1:], mode="bilinear", antialias=True
-    )
+    resized: Tensor = torch.nn.functional.interpolate(pixels, size, mode="bilinear", antialias=True)
     return resized.contiguous()
-
-
-@contextmanager
-def _open_image(rows: Rows, index: int, cell: bytes | dict[str, Any]) -> Iterator["Image"]:
-    """Open the image file in a cell, which is in row `index` of `rows`.
-
-    Any failure to read the image becomes an error that names its file and its row.
-    """
-    from PIL import Image, UnidentifiedImageError
-
-    data, path = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
-    try:
-        if not (data or (path and Path(path).is_file())):
-            raise ValueError("there is no such file" if path and data is None else "it is empty")
-        file = io.BytesIO(data) if data else str(path)
-        with warnings.catch_warnings(action="ignore"), Image.open(file) as image:
-            if image.width * image.height > MAX_PIXELS:
-                raise Image.DecompressionBombError
-            yield image
-    except Exception as error:  # Pillow's decoders raise many kinds
-        reason = {
-            UnidentifiedImageError: "it is in no known format",
-            Image.DecompressionBombError: f"it is over the limit of {MAX_PIXELS:,} pixels",
-        }.get(type(error), str(error))
-        where = rows.locate(np.array([index]))
-        which = f"{path} ({where})" if path else f"in {where}"
-        raise _UnreadableImage(f"{which}: {reason}") from error
-
-
-def _decode_image(image: "Image", shape: ImageShape) -> NDArray[np.uint8]:
-    """Return an image's pixels, turned upright and resized to this shape.
-
-    Transparent parts of the image become white.
-    """
-    from PIL import Image, ImageOps
-
-    ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
-    elif image.mode == "F" and (floats := np.asarray(image)).max() <= 1:
-        image = Image.fromarray((floats.clip(min=0) * 255).round().astype(np.uint8))
-    elif image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    image = image.convert("L" if shape.channels == 1 else "RGB")
-    return np.asarray(image.resize((shape.width, shape.height), Image.Resampling.BILINEAR))

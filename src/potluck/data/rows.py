@@ -4,6 +4,7 @@ import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from pathlib import Path
 from typing import Self, TypedDict
 
 import numpy as np
@@ -83,6 +84,8 @@ class Rows:
     """Internal. The normalised names of the columns that the data's owner says hold no ids."""
     prepared: tuple[StepRows, ...] = ()
     """Internal. The steps of `[prepare]` that the whole source has been through."""
+    folder: Path | None = None
+    """Internal. The folder that paths of images start from and must not leave, if there is one."""
 
     def __len__(self) -> int:
         return len(self.numbers)

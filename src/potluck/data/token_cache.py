@@ -12,6 +12,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
+from potluck.core.disk import cache_folder
+
 log = logging.getLogger(__name__)
 
 KEEP_SECONDS = 30 * 24 * 3600
@@ -38,8 +40,7 @@ def cached_tokens(key: str, tokenize: Callable[[], pa.RecordBatch]) -> pa.Record
 
 def token_cache_folder() -> Path:
     """Return the folder `tokens` in $POTLUCK_CACHE, or else in the user's cache for Potluck."""
-    base = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "potluck")
-    return Path(os.environ.get("POTLUCK_CACHE") or base, "tokens")
+    return cache_folder() / "tokens"
 
 
 def _read(path: Path) -> pa.RecordBatch:

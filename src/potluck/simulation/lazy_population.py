@@ -17,6 +17,7 @@ from torch import Tensor
 
 from potluck.core.markers import encodes_row_by_row
 from potluck.data.examples import Examples
+from potluck.data.images import take_pixels
 from potluck.data.rows import Indices, Rows
 from potluck.data.sites import SPLITS, LazySites, RowCounts, SiteData, SitePreparer
 from potluck.tasks.network import TensorExamples
@@ -129,7 +130,9 @@ class LazyPopulation(LazySites):
         if prepare.records_of or not encodes_row_by_row.is_on(prepare.objective.encode):
             return prepared
         examples = cast(TensorExamples, prepare.objective.encode(self.source))
-        source = TensorExamples(_move_to_disk(examples.inputs), _move_to_disk(examples.targets))
+        inputs = examples.inputs
+        inputs = _move_to_disk(inputs) if isinstance(inputs, Tensor) else inputs
+        source = TensorExamples(inputs, _move_to_disk(examples.targets))
         return replace(
             prepared, source=source, kept_rows=self.source if prepare.keeps_rows else None
         )
@@ -174,7 +177,7 @@ class LazyPopulation(LazySites):
             whole = len(indices) == len(self.source)  # they are sorted, and none is there twice
             return self.source if whole else self.source.take(indices)
         inputs, targets = self.source.inputs, self.source.targets
-        return TensorExamples(inputs.index_select(0, rows), targets.index_select(0, rows))
+        return TensorExamples(take_pixels(inputs, rows), targets.index_select(0, rows))
 
 
 def _move_to_disk(tensor: Tensor) -> Tensor:

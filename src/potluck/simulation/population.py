@@ -292,9 +292,8 @@ class _PopulationReader:
 
     def _read(self, source: str, key: str, site: str | None) -> Rows:
         """Read a source, prepare it as a site would, and record its fingerprint."""
-        verbatim = self._task.task_traits().verbatim_columns
         preparation = Preparation.at(site, self._prepare)
-        rows = read_source(source, self._data, verbatim, preparation=preparation)
+        rows = read_source(source, self._data, self._task.task_traits(), preparation=preparation)
         if rows.prepared and site in (None, COMMON_TEST):
             self.population.prepared[key] = list(rows.prepared)
         self.population.fingerprints[key] = rows_fingerprint(rows)

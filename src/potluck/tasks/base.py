@@ -252,6 +252,10 @@ class TaskTraits:
     """
     verbatim_columns: Sequence[str] = ()
     """The columns that are read as text, even if they look numeric."""
+    image_columns: Sequence[str] = ()
+    """The columns that hold images or masks. If one is text, its cells are read as paths."""
+    mask_column: str | None = None
+    """The column of the masks that belong to the images. A row without its mask is unusable."""
     checked_columns: CheckedColumns | None = None
     """The columns to compare across sites, for their units, spellings and missing-value codes."""
     row_requirement: str = "a label"

@@ -11,6 +11,8 @@ from potluck.core.run_warnings import warn
 from potluck.core.setup import Agreement
 from potluck.data import images
 from potluck.data.arrow_types import is_image_type
+from potluck.data.imaging.cells import ImageColumn
+from potluck.data.imaging.paths import image_path_columns
 from potluck.data.readers.quantities import DATE, PERCENT
 from potluck.data.rows import Rows, normalize_name
 from potluck.tasks.tabular import cells, unfamiliar, yes_no
@@ -28,6 +30,10 @@ class ModelInputs(ABC):
     @abstractmethod
     def encode(self, rows: Rows) -> Tensor:
         """Return the rows as one tensor, of float32 or of uint8 pixels."""
+
+    def encode_lazily(self, rows: Rows) -> Tensor | images.LazyPixels:
+        """Return the result of `encode`, or else large images that are decoded on demand."""
+        return self.encode(rows)
 
     @abstractmethod
     def describe(self) -> dict[str, str]:
@@ -193,15 +199,22 @@ class ImageInputs(ModelInputs):
 
     def __init__(self, agreed: Agreement) -> None:
         self._column: str = agreed["column"]
-        self.shape = self._shape = images.ImageShape(
-            *(agreed[side] for side in images.ImageShape._fields)
-        )
+        self._format = images.PixelFormat.from_agreement(agreed)
+        self.shape = self._shape = self._format.shape
 
     def encode(self, rows: Rows) -> Tensor:
-        """Return the pixels of the agreed column, or else of a file's only image column."""
-        image_columns = [item.name for item in rows.table.schema if is_image_type(item.type)]
-        renamed = len(image_columns) == 1 and not rows.has(self._column)
-        return images.read_pixels(rows, image_columns[0] if renamed else self._column, self._shape)
+        return images.read_pixels(rows, self._column_in(rows), self._format)
+
+    def encode_lazily(self, rows: Rows) -> Tensor | images.LazyPixels:
+        return images.open_pixels(ImageColumn(rows, self._column_in(rows)), self._format)
+
+    def _column_in(self, rows: Rows) -> str:
+        """Name the agreed column, or else the only column of images that these rows have."""
+        if rows.has(self._column):
+            return self._column
+        found = [item.name for item in rows.table.schema if is_image_type(item.type)]
+        found = found or image_path_columns(rows)
+        return found[0] if len(found) == 1 else self._column
 
     def signature(self) -> object:
         return self._shape.channels

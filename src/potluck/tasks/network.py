@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from potluck.core import markers
 from potluck.core.errors import InputError
 from potluck.data.examples import Batch, Examples
+from potluck.data.images import LazyPixels, join_pixels
 from potluck.data.rows import Rows
 from potluck.models.networks import NETWORKS
 from potluck.models.settings import ModelSettings
@@ -100,7 +101,7 @@ class NetworkObjective(Objective):
         """Return the model's outputs for all the rows, on the CPU."""
         model.to(device).eval()
         self.inputs.warn_of_unfamiliar(rows)
-        parts = self.inputs.encode(rows).split(PREDICT_ROWS)
+        parts = self.inputs.encode_lazily(rows).split(PREDICT_ROWS)
         with torch.no_grad():
             return torch.cat(
                 [forward(model, as_floats(part.contiguous()).to(device)).cpu() for part in parts]
@@ -187,9 +188,9 @@ def forward(model: nn.Module, inputs: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class TensorExamples:
-    """Examples that are held in memory as one tensor of inputs and one of targets."""
+    """Examples as one tensor of inputs and one of targets. Large images are decoded on demand."""
 
-    inputs: Tensor
+    inputs: Tensor | LazyPixels
     """The inputs: float32, or uint8 pixels that each batch scales to [0, 1]."""
     targets: Tensor
 
@@ -199,6 +200,10 @@ class TensorExamples:
     def batch(self, indices: Tensor) -> Batch:
         inputs = as_floats(self.inputs.index_select(0, indices))
         return Batch(inputs, self.targets.index_select(0, indices), indices.shape[0])
+
+    def prefetch_batches(self, order: Sequence[Tensor]) -> None:
+        if isinstance(self.inputs, LazyPixels):
+            self.inputs.prefetch_batches(order)
 
 
 class SupervisedObjective(NetworkObjective):
@@ -212,13 +217,13 @@ class SupervisedObjective(NetworkObjective):
 
     @markers.encodes_row_by_row
     def encode(self, rows: Rows) -> TensorExamples:
-        return TensorExamples(self.inputs.encode(rows), self.target.encode(rows))
+        return TensorExamples(self.inputs.encode_lazily(rows), self.target.encode(rows))
 
     def concatenate_examples(self, parts: Sequence[Examples]) -> Examples:
         tensors = [part for part in parts if isinstance(part, TensorExamples)]
         if len(tensors) < len(parts) or len({part.inputs.dtype for part in tensors}) > 1:
             return super().concatenate_examples(parts)
-        inputs = torch.cat([part.inputs for part in tensors])
+        inputs = join_pixels([part.inputs for part in tensors])
         return TensorExamples(inputs, torch.cat([part.targets for part in tensors]))
 
     @markers.loss_of_outputs

@@ -10,14 +10,16 @@ from pydantic import Field, model_validator
 
 from potluck.core.errors import InputError
 from potluck.core.reducers import Gather, Sum
+from potluck.core.run_warnings import warn
 from potluck.core.settings import OneOrMore
 from potluck.core.setup import Agreement
 from potluck.core.steps import Federation, Reply, step
+from potluck.data.imaging.paths import holds_image_paths
 from potluck.data.rows import RowMask, Rows, normalize_name
 from potluck.data.text_columns import rows_with_text
 from potluck.models.huggingface.pretrained import DEFAULT_ENCODER
 from potluck.models.settings import TREES, ModelSettings
-from potluck.tasks.base import CheckedColumns, DataSite, Objective, Task, TaskTraits
+from potluck.tasks.base import CheckedColumns, DataSite, Objective, TaskTraits
 from potluck.tasks.inputs import agreed_inputs
 from potluck.tasks.learner import Learner
 from potluck.tasks.network import SupervisedObjective
@@ -27,13 +29,14 @@ from potluck.tasks.text.sequence_classification import SequenceClassificationObj
 from potluck.tasks.text.settings import Columns, TokenCount, text_defaults
 from potluck.tasks.trees.learner import TreeLearner
 from potluck.tasks.vision import image_shape
+from potluck.tasks.vision.image_task import ImageInputTask
 
 DEFAULT_TREE_ROUNDS = 100
 ENCODING_VERSION = 2
 """Tells the coordinator that a site can tame wild columns, and merge spellings of yes and no."""
 
 
-class SupervisedTask(Task):
+class SupervisedTask(ImageInputTask):
     """The base of the tasks that predict labels.
 
     This class makes the sites agree on how to encode the inputs. A subclass makes them agree on how
@@ -67,6 +70,12 @@ class SupervisedTask(Task):
             raise ValueError(
                 "task.text is the only input. Remove features, categorical and image_size."
             )
+        if self.image and (self.text or self.features or self.categorical):
+            raise ValueError("task.image is the only input. Remove text, features and categorical.")
+        if self.image and normalize_name(self.image) in _normalized(self.label):
+            raise ValueError("task.image names the label. Give it the column of images.")
+        if self.intensity and self.text:
+            raise ValueError("task.intensity is only for images. Remove it.")
         if set(_normalized(self.text)) & set(_normalized(self.label)):
             raise ValueError("task.text names the label. Give it the column to predict from.")
         if self.max_length and not self.text:
@@ -96,24 +105,30 @@ class SupervisedTask(Task):
 
     def task_traits(self) -> TaskTraits:
         """Declare the columns that the settings name."""
-        named = [*self.label, *(self.text or self.features or self.categorical)]
+        image = [self.image] if self.image else []
+        named = [*self.label, *(self.text or self.features or self.categorical), *image]
         return replace(
             super().task_traits(),
             required_columns=named,
-            readable_columns=named if self.text or self.features else None,
+            readable_columns=named if self.text or self.features or image else None,
+            image_columns=image,
             verbatim_columns=list(self.text or self.categorical),
             checked_columns=self._checked_columns(),
             row_requirement="a text with a label" if self.text else "a label",
         )
 
     def _checked_columns(self) -> CheckedColumns:
-        return CheckedColumns(inputs=[] if self.text else self.features, labels=self.label)
+        return CheckedColumns(
+            inputs=[] if self.text or self.image else self.features, labels=self.label
+        )
 
     def find_image_column(self, rows: Rows) -> str | None:
         """Name the input column that holds images, if one does."""
         return None if self.text else image_shape.image_column(rows, self._input_columns(rows))
 
     def _input_columns(self, rows: Rows) -> list[str]:
+        if self.image:
+            return [self.image]
         if self.features:
             return self.features
         labels = set(_normalized(self.label))
@@ -151,7 +166,7 @@ class SupervisedTask(Task):
         """For a table: the names of the input columns, how many cells of each are numbers and how
         many are text, the sum of each number column, its unit (such as dates or $), and whether it
         looks like ids. For images: the name of their column, and how many have each height, width
-        and number of colour channels.
+        and number of colour channels or slices, and how many are 8-bit.
         """
         train = site.rows.get("train")
         rows = train or next(iter(site.rows.values()))
@@ -162,7 +177,10 @@ class SupervisedTask(Task):
             self._check_only_input(image, rows)
             shapes = image_shape.count_sizes(train, image) if train else {}
             return Reply(header={"image": image}, columns={}, images=shapes)
+        if self.image:
+            raise InputError(f"task.image: column {self.image!r} of {rows.origin} holds no images.")
         if not self.features:
+            _warn_of_unused_paths(rows, columns)
             features.refuse_repeated_names(columns, rows.origin)
         header = {"table": columns, "encoding": ENCODING_VERSION}
         return Reply(header=header, columns=features.survey_columns(site, columns), images={})
@@ -200,9 +218,11 @@ class SupervisedTask(Task):
             )
         if images:
             column = next(iter(images.values()))
-            return image_shape.choose_shape(column, survey["images"], self.image_size)
-        if self.image_size:
-            raise InputError("task.image_size is set, but the data has no images. Remove it.")
+            shape = image_shape.choose_shape(column, survey["images"], self.image_size)
+            return shape | self._agree_on_intensity_if_needed(fed, survey["images"])
+        for key in ("image_size", "intensity"):
+            if getattr(self, key):
+                raise InputError(f"task.{key} is set, but the data has no images. Remove it.")
 
         plan = features.FeaturePlan(features.shared_columns(tables, fed.sizes))
         plan.training_rows = sum(fed.sizes.values())
@@ -215,6 +235,12 @@ class SupervisedTask(Task):
             plan.classify(column, total, listed=bool(self.features), forced=name in forced)
         send = {"centres": plan.centers, "categorical": plan.categorical}
         return plan.agreement(fed.call(self.measure, fed.sites, send=send)["columns"])
+
+
+def _warn_of_unused_paths(rows: Rows, columns: list[str]) -> None:
+    for name in columns:
+        if holds_image_paths(rows, name):
+            warn(f"Column {name!r} holds paths of images. To use them, name it in task.image.")
 
 
 def _normalized(columns: list[str] | None) -> list[str]:

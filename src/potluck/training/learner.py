@@ -15,7 +15,7 @@ from potluck.core.errors import InputError
 from potluck.core.reducers import Sum
 from potluck.core.seeds import derive_seed
 from potluck.core.weights import Weights
-from potluck.data.examples import Batch, Examples
+from potluck.data.examples import Batch, Examples, prefetch
 from potluck.data.groups import RowGroups
 from potluck.data.people import join_by_person
 from potluck.data.rows import Rows
@@ -247,7 +247,9 @@ class TorchLearner(Learner):
         trainer = self.trainer
 
         def batches() -> Iterator[Batch]:
-            for part in indices.split(self._config.evaluation_batch_size):
+            order = indices.split(self._config.evaluation_batch_size)
+            prefetch(examples, order)
+            for part in order:
                 trainer.callback.check()
                 yield examples.batch(part).to(trainer.compute.device)
 

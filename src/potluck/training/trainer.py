@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from potluck.core.messages import Message, is_finite
 from potluck.core.strategy import Fit, Iteration
 from potluck.core.weights import Weights
-from potluck.data.examples import Batch, Examples
+from potluck.data.examples import Batch, Examples, prefetch
 from potluck.tasks.base import Objective
 from potluck.training import optimizers, sharding
 from potluck.training.callbacks import TrainingCallback
@@ -125,6 +125,7 @@ class Trainer:
         steps = math.ceil(len(order) / settings.accumulate)
         iteration = Iteration(model, self.replica.parameters, optimizer)
         losses: list[tuple[Tensor, float]] = []
+        prefetch(examples, order[config.first_step * settings.accumulate :])
         for number in range(config.first_step, steps):
             iteration.number = number
             self.callback.check()

@@ -4,12 +4,15 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
 import pyarrow as pa
 
 from potluck.core.errors import InputError
+from potluck.data.imaging.dicom_series import is_dicom
+from potluck.data.imaging.paths import IMAGE_SUFFIXES
 from potluck.data.readers import (
     arrays,
     cifar,
@@ -19,6 +22,7 @@ from potluck.data.readers import (
     idx,
     image_folder,
     json,
+    mask_folders,
     opener,
     parquet,
     plain_text,
@@ -51,7 +55,7 @@ _READER_BY_SUFFIX: dict[str, FormatReader] = {
     **dict.fromkeys([".npy", ".npz"], arrays),
     **dict.fromkeys(statistical.FUNCTION_BY_SUFFIX, statistical),
 }
-_READERS_WITH_PARTS: list[FormatReader] = [excel, json, arrays, huggingface, cifar]
+_READERS_WITH_PARTS: list[FormatReader] = [excel, json, arrays, huggingface, cifar, mask_folders]
 """The formats in which a source may name a sheet, split or key after `#`."""
 
 
@@ -59,7 +63,11 @@ def read_rows(source: str, root: Path, settings: ReadSettings) -> Rows:
     """Read a file, folder or Hub data set. A relative path starts at `root`."""
     with _explain_read_errors(source):
         resolved = resolve_source(source, root, settings)
-        return standardize_rows(_choose_reader(resolved).read(resolved), settings)
+        rows = standardize_rows(_choose_reader(resolved).read(resolved), settings)
+    if resolved.on_hub:
+        return replace(rows, folder=root.absolute() / (settings.image_folder or ""))
+    own_folder = resolved.path if resolved.path.is_dir() else resolved.path.parent
+    return replace(rows, folder=own_folder / (settings.image_folder or ""))
 
 
 def read_columns(source: str, root: Path, settings: ReadSettings) -> list[str]:
@@ -76,12 +84,17 @@ def read_in_memory(table: object, settings: ReadSettings) -> Rows:
     origin = f"the {type(table).__name__}"
     source = ResolvedSource(origin, Path(), None, on_hub=False, root=Path(), settings=settings)
     try:
-        return standardize_rows(opener.to_rows(table, source), settings)
+        rows = standardize_rows(opener.to_rows(table, source), settings)
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(
             f"Cannot read {origin}: {error}. Give a path, a DataFrame, a pyarrow Table, a dict of "
             "columns or a list of dicts."
         ) from error
+    return (
+        replace(rows, folder=Path(settings.image_folder).absolute())
+        if settings.image_folder
+        else rows
+    )
 
 
 def _choose_reader(source: ResolvedSource) -> FormatReader:
@@ -92,8 +105,10 @@ def _choose_reader(source: ResolvedSource) -> FormatReader:
         reader = opener
     elif cifar.is_cifar(source.path):
         reader = cifar
+    elif source.path.is_dir() and huggingface.is_saved_dataset(source.path):
+        reader = huggingface
     elif source.path.is_dir():
-        reader = huggingface if huggingface.is_saved_dataset(source.path) else image_folder
+        reader = mask_folders if mask_folders.has_mask_layout(source.path) else image_folder
     else:
         reader = _choose_file_reader(source)
     if source.part and (reader not in _READERS_WITH_PARTS or source.path.suffix.lower() == ".npy"):
@@ -116,6 +131,8 @@ def _choose_file_reader(source: ResolvedSource) -> FormatReader:
             f"{source.origin} is an old or password-protected Office file. "
             "Save it as .xlsx with no password, or as CSV."
         )
+    if source.path.name.lower().endswith(IMAGE_SUFFIXES) or is_dicom(source.path):
+        return image_folder
     if idx.is_idx(start):
         return idx
     if start.startswith(b"PAR1") and suffix in ("", ".parq"):
@@ -130,8 +147,9 @@ def _choose_file_reader(source: ResolvedSource) -> FormatReader:
         return csv
     raise InputError(
         f"Cannot read {source.origin}: {suffix} is not a known format. Use CSV, TSV, Parquet, "
-        "JSON, JSON Lines, xlsx, SPSS, Stata, SAS, NumPy, IDX, CIFAR, .txt or a folder of images; "
-        "set data.delimiter if it is delimited text; or read it with data.opener."
+        "JSON, JSON Lines, xlsx, SPSS, Stata, SAS, NumPy, IDX, CIFAR, .txt, an image or a "
+        "folder of images; set data.delimiter if it is delimited text; or read it with "
+        "data.opener."
     )
 
 

@@ -1,93 +1,72 @@
 """Read a folder of images, with a subfolder for each class, or flat and without labels."""
 
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
 
-from potluck.core.errors import InputError
+from potluck.core.errors import InputError, abbreviate
 from potluck.core.run_warnings import warn
-from potluck.data.arrow_types import IMAGE_FILE
-from potluck.data.readers import limits
+from potluck.data.imaging.paths import image_cells
+from potluck.data.readers import image_files
 from potluck.data.readers.source import ResolvedSource
 from potluck.data.rows import Rows
 
-_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
-_UNSUPPORTED_SUFFIXES = {
-    ".avif",
-    ".dcm",
-    ".heic",
-    ".heif",
-    ".jfif",
-    ".jp2",
-    ".jpe",
-    ".jxl",
-    ".pbm",
-    ".tga",
-}
-"""Image formats that are not read. Such files are left out with a warning."""
-_SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation"}
+_LABEL_FROM_TOP_FOLDER = "data.name_pattern = '^(?P<label>[^/]+)'"
 
 
 def read(source: ResolvedSource) -> Rows:
-    unsupported: list[Path] = []
-    files = list(_labelled_images(source, unsupported))
-    if unsupported:
-        warn(
-            f"Left out {len(unsupported)} of the images in {source.origin}, such as "
-            f"{unsupported[0].name}. Save them as PNG or JPEG.",
-            redacted="Some images are left out, because their format is not read.",
-        )
-    columns = {"image": pa.array([{"path": str(path)} for path, _ in files], IMAGE_FILE)}
-    if any(label for _, label in files):
-        columns["label"] = pa.array([label for _, label in files])
+    if not source.path.is_dir():  # one image, to predict for
+        return source.to_rows(pa.table({"image": image_cells([source.path])}))
+    folders = [path.name for path in image_files.visible_entries(source.path) if path.is_dir()]
+    has_label_pattern = "(?P<label>" in (source.settings.name_pattern or "")
+    if image_files.are_split_names(folders) and not has_label_pattern:
+        raise _splits_error(source, folders, "are splits, not classes")
+    images = image_files.require_images(source.path, source)
+    columns = {"image": image_cells(image.path for image in images)}
+    places = [_folders_around(image.path, source.path) for image in images]
+    if not has_label_pattern and any(places):
+        _check_classes(places, source)
+        columns["label"] = pa.array([place[0] if place else None for place in places])
+    columns |= image_files.describing_columns(images, source.path, source)
     return source.to_rows(pa.table(columns))
 
 
 def read_column_names(source: ResolvedSource) -> list[str]:
-    labelled = any(label for _, label in _labelled_images(source, []))
-    return ["image", "label"] if labelled else ["image"]
+    return list(read(source).table.column_names)
 
 
-def _labelled_images(
-    source: ResolvedSource, unsupported: list[Path]
-) -> Iterator[tuple[Path, str | None]]:
-    """Yield each image, in order of name, with the name of the subfolder that it lies in.
+def _folders_around(image: Path, root: Path) -> tuple[str, ...]:
+    """Name the folders from `root` down to an image. A series' own folder is not among them."""
+    return image.parts[len(root.parts) : -1]
 
-    Images in formats that are not read are added to `unsupported`.
-    """
-    folders = sorted(path.name for path in _visible_entries(source.path) if path.is_dir())
-    if folders and {name.lower() for name in folders} <= _SPLIT_NAMES:
-        raise InputError(
-            f"The folders in {source.origin} ({', '.join(folders)}) are splits, not classes. "
-            f'Name one as the source, as in "{Path(source.origin, folders[-1])}".'
+
+def _check_classes(places: Sequence[tuple[str, ...]], source: ResolvedSource) -> None:
+    """Refuse top folders that repeat each other's subfolders, since those are then the classes."""
+    subfolders: dict[str, set[str]] = defaultdict(set)
+    for place in places:
+        if len(place) > 1:
+            subfolders[place[0]].add(place[1])
+    uses = Counter(name for own in subfolders.values() for name in own)
+    repeated = sorted(name for name, count in uses.items() if count > 1)
+    if len(repeated) > 1 and 2 * len(repeated) >= len(uses):
+        evidence = f"repeat the same subfolders ({abbreviate(repeated, 6)})"
+        raise _splits_error(
+            source, list(subfolders), f"{evidence}, so they are splits, not classes"
         )
-    found = False
-    for path in _walk_images(source.path, source.origin, ()):
-        if path.suffix.lower() in _UNSUPPORTED_SUFFIXES:
-            unsupported.append(path)
-            continue
-        label, *inside = path.relative_to(source.path).parts
-        found = True
-        yield path, label if inside else None
-    if not found:
-        raise InputError(
-            f"{source.origin} is a folder with no images ({', '.join(sorted(_SUFFIXES))}). "
-            "To read a table, name its file."
+    if len({place[:1] for place in places}) == 1 and len(uses) > 1:
+        warn(
+            f"All images of {source.origin} get the label {places[0][0]!r}, from its only folder. "
+            f"If the classes are the folders in that one ({abbreviate(sorted(uses), 6)}), name "
+            f'"{Path(source.origin, places[0][0])}" as the source.',
+            redacted="All of its images lie in one folder, so they get one label.",
         )
 
 
-def _walk_images(folder: Path, origin: str, ancestors: tuple[Path, ...]) -> Iterator[Path]:
-    """Yield the images at any depth. A link back to one of the `ancestors` is not followed."""
-    limits.check_limit(limits.MAX_DEPTH, len(ancestors), "levels of folders", origin)
-    real = folder.resolve()
-    for path in [] if real in ancestors else _visible_entries(folder):
-        if path.is_dir():
-            yield from _walk_images(path, origin, (*ancestors, real))
-        elif path.suffix.lower() in _SUFFIXES | _UNSUPPORTED_SUFFIXES:
-            yield path
-
-
-def _visible_entries(folder: Path) -> list[Path]:
-    paths = [path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))]
-    return sorted(paths, key=lambda path: path.name)
+def _splits_error(source: ResolvedSource, folders: Sequence[str], finding: str) -> InputError:
+    return InputError(
+        f"The folders in {source.origin} ({abbreviate(folders)}) {finding}. "
+        f'Name one as the source, as in "{Path(source.origin, folders[-1])}". '
+        f"If they are the classes after all, set {_LABEL_FROM_TOP_FOLDER}."
+    )

@@ -1,5 +1,6 @@
 """The `[data]` keys that say how files are read."""
 
+import re
 from typing import Literal
 
 from pydantic import Field, field_validator
@@ -47,6 +48,31 @@ class ReadSettings(Settings):
     """Further values that mark a missing cell in any column, such as ["unknown", -999]."""
     verbatim: OneOrMore[str] = Field(default_factory=list)
     """Columns that are kept as text, exactly as written, even if they look like numbers."""
+    image_folder: str | None = None
+    """The folder that a table's paths of images start from, relative to the table's own folder.
+
+    The default is the table's own folder. No path may lead outside it.
+    """
+    name_pattern: str | None = None
+    """A regular expression that is searched for in the path of each image in a folder.
+
+    Its named groups become columns, as "(?P<patient>[0-9]+)_" gives one for `data.group`.
+    """
+    dicom_series: bool | None = None
+    """False to read each DICOM file in a folder as one image, and not a series as one volume."""
+
+    @field_validator("name_pattern")
+    @classmethod
+    def _check_name_pattern(cls, pattern: str | None) -> str | None:
+        try:
+            groups = re.compile(pattern).groupindex if pattern is not None else None
+        except re.error as error:
+            raise ValueError(f"is no regular expression: {error}") from None
+        if groups is not None and (not groups or groups.keys() & {"image", "mask"}):
+            raise ValueError(
+                'needs a named group other than image and mask, as in "(?P<patient>[0-9]+)_"'
+            )
+        return pattern
 
     @field_validator("delimiter")
     @classmethod

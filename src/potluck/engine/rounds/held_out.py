@@ -26,9 +26,9 @@ class HeldOutValidator(HeldOutRows):
 
     def __init__(self, plan: RunPlan, source: str) -> None:
         recipe = plan.recipe
-        verbatim = recipe.task.task_traits().verbatim_columns
+        traits = recipe.task.task_traits()
         preparation = Preparation.at(COMMON_TEST, recipe.prepare)
-        rows = read_source(source, recipe.data, verbatim, preparation=preparation)
+        rows = read_source(source, recipe.data, traits, preparation=preparation)
         self.fingerprint = table_fingerprint(rows.table)
         data = SiteData({"validation": drop_unlabelled(rows, recipe.task, recipe.data)[0]})
         scoring = {"contributions": recipe.contributions}

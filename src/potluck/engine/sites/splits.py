@@ -1,24 +1,25 @@
 """Turn a site's source into its splits: drop unusable rows, apply the limit, and hold rows out."""
 
 import json
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
 
-from potluck.core.errors import InputError, abbreviate, suggest
+from potluck.core.errors import CellError, InputError, abbreviate, suggest
 from potluck.core.run_warnings import warn
 from potluck.core.seeds import generator
 from potluck.core.setup import Agreement
-from potluck.data import images
 from potluck.data.groups import RowGroups
 from potluck.data.id_columns import mark_id_columns, person_column
+from potluck.data.imaging.faults import find_faults
+from potluck.data.imaging.paths import with_image_paths
 from potluck.data.people import join_by_person, separate_people
 from potluck.data.readers import read_rows
-from potluck.data.rows import NOBODY, Indices, Rows
+from potluck.data.rows import NOBODY, Indices, RowMask, Rows
 from potluck.data.settings import DataSettings
 from potluck.data.sites import SiteData
-from potluck.tasks.base import Task
+from potluck.tasks.base import Task, TaskTraits
 from potluck.tasks.inputs import agreed_inputs
 from potluck.tasks.preparation.preparation import Preparation
 from potluck.tasks.supervised import SupervisedTask
@@ -27,20 +28,22 @@ from potluck.tasks.supervised import SupervisedTask
 def read_source(
     source: str,
     data: DataSettings,
-    verbatim: Sequence[str],
+    traits: TaskTraits,
     offered: Callable[[Rows], Rows] = lambda rows: rows,
     preparation: Preparation | None = None,
 ) -> Rows:
-    """Read one source. The columns in `verbatim` and `data.verbatim` stay as they are written.
+    """Read one source. The `traits` name the columns that stay text, and those that hold images.
 
     The column in `data.group` becomes the rows' `people`. Held-out sources may lack that column, so
     it is `require_people` that insists on it. `offered` removes the columns that a real site's
     owner does not offer, before anything else can use them.
     """
     preparation = preparation or Preparation()
-    verbatim = preparation.verbatim_columns([*data.verbatim, *verbatim])
+    verbatim = preparation.verbatim_columns([*data.verbatim, *traits.verbatim_columns])
     settings = data.model_copy(update={"verbatim": verbatim})
     rows = offered(read_rows(source, data.root, settings))
+    # Before `[prepare]`, so that no recipe can rewrite a path.
+    rows = with_image_paths(rows, preparation.names_of(traits.image_columns))
     for name in data.verbatim:
         if not any(map(rows.has, preparation.names_of([name]))):  # another source may have it
             hint = suggest(name, rows.table.column_names)
@@ -113,16 +116,36 @@ def drop_unlabelled(rows: Rows, task: Task, data: DataSettings) -> tuple[Rows, R
         if not labelled.any():
             raise InputError(f"{problem} Fill them in, or remove data.group.")
         _report_dropped(problem, f"Some rows have no {data.group!r}.", "Fill them in", data)
-    column = task.find_image_column(rows)
-    if column and (unreadable := images.find_unreadable(rows, column)):
-        named = abbreviate(list(unreadable.values()))
-        problem = f"{len(unreadable)} of {len(rows)} images cannot be read: {named}."
-        labelled = labelled & ~np.isin(np.arange(len(rows)), list(unreadable))
-        if not labelled.any():
-            raise InputError(f"{problem} That leaves {rows.origin} no rows.")
-        _report_dropped(problem, "Some images cannot be read.", "Replace them", data)
+    if column := task.find_image_column(rows):
+        labelled = _with_sound_images(rows, labelled, column, task.task_traits().mask_column, data)
     kept = rows if labelled.all() else rows.take(np.flatnonzero(labelled))
     return kept, rows.take(np.flatnonzero(~labelled))
+
+
+def _with_sound_images(
+    rows: Rows, usable: RowMask, column: str, mask_column: str | None, data: DataSettings
+) -> RowMask:
+    """Name the faulty images and masks, and return which of the `usable` rows have none."""
+    faults = find_faults(rows, column, mask_column)
+    for found, finding, fix in (
+        (faults.unreadable, "images cannot be read", "Replace them"),
+        (faults.without_mask, "images have no mask", "Add their masks"),
+        (faults.bad_masks, "masks cannot be used", "Replace them"),
+    ):
+        if found:
+            named = abbreviate(list(found.values()))
+            problem = f"{len(found)} of {len(rows)} {finding}: {named}."
+            usable = usable & ~np.isin(np.arange(len(rows)), list(found))
+            if not usable.any():
+                raise CellError(f"{problem} That leaves {rows.origin} no rows.", f"Its {finding}.")
+            _report_dropped(problem, f"Some {finding}.", fix, data)
+    if flat := [where for index, where in faults.flat.items() if usable[index]]:
+        warn(
+            f"{len(flat)} of {len(rows)} images are flat, with all pixels alike: "
+            f"{abbreviate(flat)}. They are used, but show nothing.",
+            redacted="Some images are flat, with all pixels alike.",
+        )
+    return usable
 
 
 def _report_dropped(problem: str, redacted: str, fix: str, data: DataSettings) -> None:

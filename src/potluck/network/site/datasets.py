@@ -13,6 +13,7 @@ from potluck.core.run_warnings import warn
 from potluck.core.validation import validate as validate_settings
 from potluck.data.arrow_types import is_image_type
 from potluck.data.fingerprints import rows_fingerprint, table_fingerprint
+from potluck.data.imaging.paths import image_path_columns, with_image_paths
 from potluck.data.readers import ReadSettings, source_path
 from potluck.data.rows import normalize_name
 from potluck.data.settings import DataSettings
@@ -59,7 +60,11 @@ def describe_dataset(
     known = [column for read in rows.values() for column in read.table.column_names]
     earlier = before.columns if before else OwnerColumns()
     columns = _changed_columns(earlier, column_changes or {}, list(dict.fromkeys(known)))
-    tables = {part: columns.offered(read).table for part, read in rows.items()}
+    offered = {part: columns.offered(read) for part, read in rows.items()}
+    tables = {
+        part: with_image_paths(read, image_path_columns(read)).table
+        for part, read in offered.items()
+    }
     if not all(table.num_columns for table in tables.values()):
         raise InputError(f"--keep and --drop leave a part of {name!r} without columns.")
     fingerprints = {part: table_fingerprint(table) for part, table in tables.items()}
@@ -138,7 +143,7 @@ def read_dataset(registered: RegisteredDataset, recipe: Recipe, site: str) -> tu
         part: read_source(
             source,
             data,
-            task.task_traits().verbatim_columns,
+            task.task_traits(),
             registered.columns.offered,
             preparation,
         )

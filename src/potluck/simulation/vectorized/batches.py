@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from potluck.data.examples import Batch, ConcatenatedExamples, Examples
+from potluck.data.images import join_pixels
 from potluck.data.torch_examples import DatasetExamples
 from potluck.tasks.network import TensorExamples
 
@@ -74,5 +75,5 @@ def stacked_batches(sites: Sequence[SiteBatches]) -> Iterator[tuple[Batch, list[
 def _concatenate(parts: list[TensorExamples]) -> Examples:
     if len({part.inputs.dtype for part in parts}) > 1:
         return ConcatenatedExamples(parts)
-    inputs = torch.cat([part.inputs for part in parts])
+    inputs = join_pixels([part.inputs for part in parts])
     return TensorExamples(inputs, torch.cat([part.targets for part in parts]))

@@ -11,6 +11,7 @@ from potluck.core.markers import loss_of_outputs, plain_fit, proximal_fit, repli
 from potluck.core.steps import Reply
 from potluck.core.strategy import Strategy
 from potluck.data.examples import Batch, Examples
+from potluck.data.images import LazyPixels
 from potluck.data.torch_examples import DatasetExamples
 from potluck.engine.rounds.plan import RunPlan
 from potluck.engine.sites.runtime import SiteRuntime
@@ -127,6 +128,8 @@ def _proximal_mu(strategy: Any) -> float:
 def _one_row_batch(examples: Examples) -> Batch:
     if isinstance(examples, DatasetExamples) and examples.collate_fn:
         raise CannotVectorize("a collate_fn may give each batch another shape")
+    if isinstance(getattr(examples, "inputs", None), LazyPixels):
+        raise CannotVectorize("the images are too large to hold many sites' at once")
     batch = examples.batch(torch.zeros(1, dtype=torch.int64))
     if not (isinstance(batch.inputs, Tensor) and isinstance(batch.targets, Tensor)):
         raise CannotVectorize("the inputs or the targets are not one tensor")

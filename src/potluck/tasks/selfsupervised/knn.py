@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from potluck.data.examples import Batch
+from potluck.data.images import LazyPixels, join_pixels, take_pixels
 from potluck.tasks.learner import Observer, Tally
 from potluck.tasks.network import as_floats
 
@@ -23,7 +24,7 @@ from potluck.tasks.network import as_floats
 class ImageExamples:
     """Images as examples, with their labels where they have any."""
 
-    pixels: Tensor
+    pixels: Tensor | LazyPixels
     labels: NDArray[np.str_]
     """Each image's label, or "" where it has none."""
     bank: "ImageExamples | None" = None
@@ -31,10 +32,8 @@ class ImageExamples:
 
     @classmethod
     def join(cls, parts: Sequence["ImageExamples"]) -> Self:
-        pixels = [part.pixels for part in parts]
-        if len({part.dtype for part in pixels}) > 1:
-            pixels = list(map(as_floats, pixels))
-        return cls(torch.cat(pixels), np.concatenate([part.labels for part in parts]))
+        pixels = join_pixels([part.pixels for part in parts])
+        return cls(pixels, np.concatenate([part.labels for part in parts]))
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -42,13 +41,19 @@ class ImageExamples:
     def batch(self, indices: Tensor) -> "ImageBatch":
         return ImageBatch(self.pixels.index_select(0, indices), indices, len(indices), self)
 
+    def prefetch_batches(self, order: Sequence[Tensor]) -> None:
+        if isinstance(self.pixels, LazyPixels):
+            self.pixels.prefetch_batches(order)
+
     @property
     def labeled_indices(self) -> NDArray[np.int64]:
         """The indices of the images that have a label."""
         return np.flatnonzero(self.labels != "")
 
     def take(self, indices: NDArray[np.int64]) -> "ImageExamples":
-        return ImageExamples(self.pixels[indices], self.labels[indices])
+        return ImageExamples(
+            take_pixels(self.pixels, torch.from_numpy(indices)), self.labels[indices]
+        )
 
 
 @dataclass(frozen=True, slots=True)

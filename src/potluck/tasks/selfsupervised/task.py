@@ -21,7 +21,7 @@ from potluck.data.examples import Batch, Examples
 from potluck.data.rows import Indices, Rows
 from potluck.models.settings import ModelSettings
 from potluck.tasks import labels
-from potluck.tasks.base import DataSite, Objective, Task, TaskTraits
+from potluck.tasks.base import DataSite, Objective, TaskTraits
 from potluck.tasks.inputs import ImageInputs
 from potluck.tasks.learner import Observer, Tally
 from potluck.tasks.network import NetworkObjective, as_floats
@@ -42,6 +42,7 @@ from potluck.tasks.selfsupervised.methods import (
 from potluck.tasks.tabular import cells
 from potluck.tasks.vision import image_shape
 from potluck.tasks.vision.augmentation import DRAWS_PER_VIEW, Augmentation
+from potluck.tasks.vision.image_task import ImageInputTask
 
 EVALUATION_BATCH_SIZE = 128
 """How many held-out images are compared with each other in the evaluation loss."""
@@ -69,7 +70,7 @@ _METHOD_MODELS: dict[str, type[SiameseModel]] = {
 }
 
 
-class SelfSupervised(Task):
+class SelfSupervised(ImageInputTask):
     """Learn features of images without labels.
 
     The encoder is trained to give similar features for two randomly changed views of an image.
@@ -137,19 +138,22 @@ class SelfSupervised(Task):
             "Those parts include MoCo's queue, which holds features of up to "
             f"{self.queue or 0:,} of the site's images."
         )
+        named = self._named_image_column()
         return replace(
             super().task_traits(),
-            required_columns=[self.features] if self.features else [],
-            readable_columns=[self.features, self.label or "label"] if self.features else None,
+            required_columns=named,
+            readable_columns=[*named, self.label or "label"] if named else None,
+            image_columns=named,
             compares_rows=True,
             private_state_exposure=queue if self.queue else "",
         )
 
     def find_image_column(self, rows: Rows) -> str | None:
-        """Name the column of images: `features`, or else the only one."""
-        return image_shape.image_column(
-            rows, [self.features] if self.features else rows.table.column_names
-        )
+        """Name the column of images: `image` or `features`, or else the only one."""
+        return image_shape.image_column(rows, self._named_image_column() or rows.table.column_names)
+
+    def _named_image_column(self) -> list[str]:
+        return [name for name in (self.image, self.features) if name][:1]
 
     def _label_column(self, rows: Rows) -> str | None:
         """Name the column of classes that these rows are evaluated on, if they have one."""
@@ -169,7 +173,8 @@ class SelfSupervised(Task):
     @step(columns=Sum(), shapes=Sum(), labelled=Sum())
     def survey(self, site: DataSite) -> Reply:
         """The name of the column of images, how many of the site's training images have each
-        height, width and number of colour channels, and whether the site has a label column.
+        height, width and number of colour channels, how many are 8-bit, and whether the site has a
+        label column.
         """
         train = site.rows.get("train")
         rows = train or next(iter(site.rows.values()))
@@ -191,6 +196,7 @@ class SelfSupervised(Task):
             raise InputError(f"task.label: no site has a column {self.label!r}.")
         column = min(survey["columns"])
         inputs = image_shape.choose_shape(column, survey["shapes"], self.image_size)
+        inputs |= self._agree_on_intensity_if_needed(fed, survey["shapes"])
         if not self.augment.varies(inputs["channels"]):
             raise InputError(
                 "With this task.augment, both views of an image are the same, and there is nothing "
@@ -247,7 +253,7 @@ class SelfSupervisedObjective(NetworkObjective):
         if column := self._task._label_column(rows):
             categories = cells.read_categories(rows, column)
             keys = np.array(list(map(cells.cell_key, categories.spellings)))[categories.codes]
-        return ImageExamples(self.inputs.encode(rows), keys)
+        return ImageExamples(self.inputs.encode_lazily(rows), keys)
 
     def concatenate_examples(self, parts: Sequence[Examples]) -> ImageExamples:
         return ImageExamples.join(cast(Sequence[ImageExamples], parts))
