@@ -31,6 +31,11 @@ class TreeSettings(NamedTuple):
     l2: float = 1.0
 
 
+def is_base_model(name: str) -> bool:
+    """Return whether `model.name` is a pretrained model, and not a built-in one or code."""
+    return name not in (*NETWORKS, TREES) and not is_reference(name)
+
+
 def _path_to_text(path: Any) -> Any:
     return str(path) if isinstance(path, Path) else path
 

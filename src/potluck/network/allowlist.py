@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from potluck.core.errors import InputError
-from potluck.core.usercode import is_reference
 from potluck.engine.recipes.recipe import Recipe
-from potluck.models.networks import NETWORKS
-from potluck.models.settings import TREES
+from potluck.models.settings import is_base_model
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -116,8 +114,3 @@ def service_addresses(recipe: Recipe) -> list[str]:
         recipe.tracking.wandb_address,
     ]
     return [address for address in dict.fromkeys(addresses) if address]
-
-
-def is_base_model(name: str) -> bool:
-    """Return whether `model.name` is a pretrained model, and not a built-in one or code."""
-    return name not in (*NETWORKS, TREES) and not is_reference(name)

@@ -18,7 +18,8 @@ from potluck.data.rows import normalize_name
 from potluck.engine.recipes.hub_settings import SCHEME
 from potluck.engine.recipes.parsing import parse_recipe
 from potluck.engine.recipes.recipe import Recipe
-from potluck.network.allowlist import ResourceAllowlist, is_base_model
+from potluck.models.settings import is_base_model
+from potluck.network.allowlist import ResourceAllowlist
 from potluck.network.grouping import check_order_datasets
 from potluck.network.orders import Bundle, SignedOrder
 from potluck.network.protocol import RELEASE, Dataset

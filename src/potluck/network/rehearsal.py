@@ -26,7 +26,8 @@ from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.results.site_models import SITES, site_folder
 from potluck.engine.rounds.checkpoints import RoundRecord
 from potluck.engine.rounds.coordinator import Progress
-from potluck.network.allowlist import is_base_model, service_addresses
+from potluck.models.settings import is_base_model
+from potluck.network.allowlist import service_addresses
 from potluck.network.client import RunClient
 from potluck.network.connection import CoordinatorUnreachable
 from potluck.network.coordinator.store import CoordinatorStore

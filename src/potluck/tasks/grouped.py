@@ -18,7 +18,7 @@ from potluck.core.setup import Agreement
 from potluck.core.steps import Federation
 from potluck.data.examples import Batch, Examples
 from potluck.data.rows import Rows
-from potluck.models.huggingface.pretrained import quiet_transformers
+from potluck.models.huggingface.loading import quiet_transformers
 from potluck.models.huggingface.shared_encoder import SharedEncoderModel, model_fingerprints
 from potluck.models.settings import BASE_PIN_KEY, ModelSettings
 from potluck.tasks.base import Objective, Task, TaskTraits

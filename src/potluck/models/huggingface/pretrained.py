@@ -1,9 +1,7 @@
-"""Load Hugging Face models by id or folder, from safetensors only and without their own code."""
+"""Load a Hugging Face model of text, and its tokenizer, by id or folder."""
 
 import json
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
@@ -11,16 +9,9 @@ from typing import Any, Literal
 
 import torch
 
-from potluck.core.errors import (
-    InputError,
-    PotluckError,
-    RunError,
-    abbreviate,
-    import_extra,
-    suggest,
-)
+from potluck.core.errors import InputError, abbreviate
 from potluck.core.usercode import is_reference
-from potluck.models.huggingface import adapters, encoder_decoder, memory, quantization, weight_files
+from potluck.models.huggingface import adapters, encoder_decoder, loading, memory, quantization
 from potluck.models.networks import NETWORKS
 from potluck.models.settings import BasePin, ModelSettings
 
@@ -52,31 +43,17 @@ class PretrainedLoader:
         self.head = head
         self._root = root
         self._config_changes = changes
-        folder = root / Path(settings.name).expanduser()
-        self._weights_source = str(folder.resolve()) if folder.is_dir() else settings.name
+        self._weights_source = loading.resolve_source(settings.name, root)
         self._tokenizer_source = self._weights_source
         self._check_settings()
 
     @cached_property
     def config(self) -> Any:
         """The model's configuration, with `model.args` and the task's changes applied."""
+        config = loading.read_config(self._weights_source, self.settings)
         with self._explain_load_errors() as transformers:
-            where, revision = self._weights_source, self.settings.revision
-            if Path(where, adapters.CONFIG_FILE).exists():
-                raise InputError(
-                    f"model.name: {where} holds an adapter. Make a whole model of it with "
-                    "potluck export --merge, and name that."
-                )
-            config = transformers.AutoConfig.from_pretrained(
-                where, revision=revision, trust_remote_code=False
-            )
             self._check_architecture(config, transformers)
-            self._check_args(config.to_dict())
-            if self.settings.args:  # from the file again, so that derived sizes follow the changes
-                stored, _ = config.get_config_dict(where, revision=revision)
-                config = config.from_dict(stored | self.settings.args)
         config.update(self._config_changes)
-        config._attn_implementation = None  # a repository could name a kernel to download
         return config
 
     @cached_property
@@ -126,10 +103,7 @@ class PretrainedLoader:
     def pin(self) -> BasePin:
         """Return the commit that `model.revision` stands for now, and the digest of its weights."""
         memory.check_weights_fit(self.outline(), self.settings)  # before they are downloaded
-        with self._explain_load_errors():
-            commit = weight_files.find_commit(self._weights_source, self.settings.revision)
-            digest = weight_files.weights_digest(self._weights_source, commit)
-        return BasePin(commit=commit, sha256=digest)
+        return loading.pin_weights(self._weights_source, self.settings)
 
     def outline(self, auto_class: str | None = None, **changes: Any) -> Any:
         """Return the model on PyTorch's meta device: with its shapes, but without any weights.
@@ -158,17 +132,14 @@ class PretrainedLoader:
                 f'full. Remove model.lora, or choose a model such as "{DEFAULT_SEQ2SEQ_MODEL}".'
             )
         if settings.gradient_checkpointing:
-            if not model.supports_gradient_checkpointing:
-                raise InputError(f"{settings.name} lacks model.gradient_checkpointing. Remove it.")
-            enable = getattr(model, "activation_checkpointing_enable", None)  # its newer name
-            (enable or model.gradient_checkpointing_enable)()
+            loading.enable_gradient_checkpointing(model, settings.name)
         if not settings.lora:
             return model
         return adapters.attach_lora(model, settings.lora, self.head, untrained, self._hub_revision)
 
     def save(self, model: Any, folder: Path) -> None:
         """Write the model, or only its adapter if it has one, and the tokenizer to a folder."""
-        with quiet_transformers():
+        with loading.quiet_transformers():
             if adapters.has_adapter(model):
                 model.save_pretrained(folder, save_embedding_layers=False)
             else:
@@ -237,41 +208,13 @@ class PretrainedLoader:
         with self._explain_load_errors() as transformers:
             auto = getattr(transformers, auto_class)
             self._check_vocabulary(outline)
-            if self.settings.pretrained is False:
-                return auto.from_config(config, trust_remote_code=False, dtype=dtype), []
-            self._check_digest()
-            model, report = auto.from_pretrained(
-                self._weights_source,
-                revision=self.settings.revision,
-                config=config,
-                dtype=dtype,
-                use_safetensors=True,
-                trust_remote_code=False,
-                ignore_mismatched_sizes=True,
-                output_loading_info=True,
-            )
-        mismatched = (key for key, *_ in report["mismatched_keys"])
-        return model, sorted({*report["missing_keys"], *mismatched})
+            loading.check_digest(self._weights_source, self.settings)
+            return loading.read_weights(auto, self._weights_source, config, dtype, self.settings)
 
     def _changed_config(self, changes: dict[str, Any]) -> Any:
         config = deepcopy(self.config)  # a model keeps its configuration, and changes it
         config.update(changes)
         return config
-
-    def _check_digest(self) -> None:
-        """Refuse frozen weights that differ from those which the run's adapter is trained on."""
-        settings = self.settings
-        if not (expected := settings.base_sha256):
-            return
-        if (
-            found := weight_files.weights_digest(self._weights_source, settings.revision)
-        ) != expected:
-            commit = f" (revision {settings.revision})" if settings.revision else ""
-            raise RunError(  # which a real site passes on to the coordinator
-                f"This copy of {settings.name} has other weights than the run's base model, so "
-                f"the adapter does not fit it. Its digest is {found}, and the run's is {expected}. "
-                f"Use the files that the run began with{commit}."
-            )
 
     def _check_settings(self) -> None:
         settings = self.settings
@@ -280,6 +223,8 @@ class PretrainedLoader:
                 f"model.name is {settings.name!r}, but text needs a Hugging Face id or folder, "
                 f'such as "{_SUITABLE_MODELS[self.head][2]}".'
             )
+        if settings.freeze and not settings.init:
+            raise InputError("model.freeze is not for text. Set model.lora = { rank = 8 } instead.")
         if settings.init or settings.head is not None:
             raise InputError(
                 "model.init and model.head are for tables and images. To go on from a run on text, "
@@ -307,15 +252,6 @@ class PretrainedLoader:
                 "model.quantize."
             )
 
-    def _check_args(self, config: dict[str, Any]) -> None:
-        """Refuse any of `model.args` that is not a number or a flag in the configuration."""
-        known = [key for key, value in config.items() if isinstance(value, int | float | None)]
-        for key, value in self.settings.args.items():
-            if key not in known:
-                raise InputError(f"model.args: the model has no {key!r}. {suggest(key, known)}")
-            if not isinstance(value, int | float):
-                raise InputError(f"model.args.{key} should be a number, true or false.")
-
     def _check_vocabulary(self, model: Any) -> None:
         """Refuse a tokenizer with more tokens than the model has embeddings.
 
@@ -342,51 +278,5 @@ class PretrainedLoader:
                 "false to start from scratch."
             )
 
-    @contextmanager
-    def _explain_load_errors(self) -> Iterator[Any]:
-        """Yield the `transformers` module, and turn its errors into advice on model.name."""
-        os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")  # converting writes to the Hub
-        try:
-            with quiet_transformers() as transformers:
-                yield transformers
-        except PotluckError:
-            raise
-        except Exception as error:
-            reason = " ".join(str(error).split())[:300]
-            raise InputError(
-                f"Cannot load the model {self._weights_source!r}. model.name should be a folder, "
-                "or the id of a Hugging Face model that you can reach (a gated one needs "
-                "HF_TOKEN), with safetensors weights and no code of its own. "
-                f"The cause: {reason}"
-            ) from error
-
-
-_HUB_KERNELS = "USE_HUB_KERNELS"
-
-
-@contextmanager
-def quiet_transformers() -> Iterator[Any]:
-    """Yield the `transformers` module, showing only its errors and download progress bars.
-
-    Models that are made within the context use no kernels from the Hub. On a GPU, `transformers`
-    would otherwise download compiled code that no owner has allowed, and fail without a network.
-    """
-    transformers = import_extra("transformers", "text")
-    logging = transformers.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    if bars:
-        logging.disable_progress_bar()
-        if "HF_HUB_DISABLE_PROGRESS_BARS" not in os.environ:
-            import_extra("huggingface_hub.utils", "text").enable_progress_bars()
-    hub_kernels = os.environ.get(_HUB_KERNELS)
-    os.environ[_HUB_KERNELS] = "NO"
-    try:
-        yield transformers
-    finally:
-        os.environ.pop(_HUB_KERNELS, None)
-        if hub_kernels is not None:
-            os.environ[_HUB_KERNELS] = hub_kernels
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+    def _explain_load_errors(self) -> AbstractContextManager[Any]:
+        return loading.explain_load_errors(self._weights_source)

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from potluck.models.huggingface import adapters, encoder_decoder
-from potluck.models.huggingface.pretrained import PretrainedLoader, quiet_transformers
+from potluck.models.huggingface.loading import quiet_transformers
+from potluck.models.huggingface.pretrained import PretrainedLoader
 
 _TOKENIZER_PROBE = "Ünder 20 “Words”,  it's\nSPLIT 東京."
 

@@ -10,14 +10,24 @@ from safetensors import safe_open
 
 from potluck.core.errors import import_extra
 
+CONFIG_FILE = "config.json"
+WEIGHTS_FILE = "model.safetensors"
+
+
+def find_file(source: str, name: str, revision: str | None) -> Path:
+    """Return the path of a file in a model's folder. A Hub model's is downloaded if need be."""
+    hub = import_extra("transformers.utils.hub", "text")
+    if not (path := hub.cached_file(source, name, revision=revision)):
+        raise FileNotFoundError(f"It has no {name}.")
+    return Path(path)
+
 
 def find_commit(source: str, revision: str | None) -> str | None:
     """Return the commit that a revision of a Hub model stands for now, or None for a folder."""
     if Path(source).is_dir():
         return None
-    hub = import_extra("transformers.utils.hub", "text")
     # The Hub's cache keeps each commit's files in a folder with the commit's name.
-    return Path(hub.cached_file(source, "config.json", revision=revision)).parent.name
+    return find_file(source, CONFIG_FILE, revision).parent.name
 
 
 def weights_digest(source: str, revision: str | None) -> str:
@@ -32,7 +42,7 @@ def weights_digest(source: str, revision: str | None) -> str:
 def _weight_files(source: str, revision: str | None) -> list[Path]:
     hub = import_extra("transformers.utils.hub", "text")
     if whole := hub.cached_file(
-        source, "model.safetensors", revision=revision, _raise_exceptions_for_missing_entries=False
+        source, WEIGHTS_FILE, revision=revision, _raise_exceptions_for_missing_entries=False
     ):
         return [Path(whole)]
     index = hub.cached_file(source, "model.safetensors.index.json", revision=revision)

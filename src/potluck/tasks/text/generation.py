@@ -15,8 +15,9 @@ from potluck.core.errors import import_extra
 from potluck.data.conversations import ChatMessage
 from potluck.data.examples import Batch
 from potluck.data.rows import Rows
+from potluck.models.huggingface.loading import quiet_transformers
 from potluck.models.huggingface.padding import padded_inputs
-from potluck.models.huggingface.pretrained import PretrainedLoader, quiet_transformers
+from potluck.models.huggingface.pretrained import PretrainedLoader
 from potluck.tasks import metrics
 from potluck.tasks.learner import Observer, Tally
 from potluck.tasks.text import scores
