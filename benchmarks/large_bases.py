@@ -1,6 +1,6 @@
 """What do a quantised base and lower ranks cost a chat model? On Dolly, by category.
 
-    python benchmarks/large_bases.py dolly.jsonl OUT plain|nf4|int8|ranks
+    python benchmarks/large_bases.py dolly.jsonl OUT plain|nf4|int8|ranks [--rounds N] [--lr RATE]
 
 The data is databricks-dolly-15k (CC BY-SA 3.0, Databricks, Inc.). Three sites train rank-8 LoRA on
 SmolLM2-135M-Instruct. In the form "ranks" they have ranks 2, 4 and 8, and each also trains alone.
@@ -31,15 +31,15 @@ SITES = {
     "lists": ["brainstorming", "classification", "creative_writing"],
 }
 RANKS = {"questions": 2, "reading": 4, "lists": 8}
-TEST_ROWS, SITE_ROWS = 64, 48
+TEST_ROWS, STEPS, BATCH_SIZE = 64, 3, 4
 
 
-def divide(dolly: Path, folder: Path) -> None:
+def divide(dolly: Path, folder: Path, site_rows: int) -> None:
     lines = dolly.read_bytes().splitlines(keepends=True)
     (folder / "test.jsonl").write_bytes(b"".join(lines[:TEST_ROWS]))
     for site, categories in SITES.items():
         own = [line for line in lines[TEST_ROWS:] if json.loads(line)["category"] in categories]
-        (folder / f"{site}.jsonl").write_bytes(b"".join(own[:SITE_ROWS]))
+        (folder / f"{site}.jsonl").write_bytes(b"".join(own[:site_rows]))
 
 
 def perplexity_in_peft(adapter: Path, samples: list[dict]) -> float:
@@ -62,13 +62,16 @@ def main() -> None:
     parser.add_argument("dolly", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("form", choices=["plain", "nf4", "int8", "ranks"])
+    parser.add_argument("--rounds", type=int, default=4, help="a site gets 12 rows for each round")
+    parser.add_argument("--lr", type=float, help="the learning rate, if not the default")
     options = parser.parse_args()
     folder, form = options.out / options.form, options.form
     folder.mkdir(parents=True, exist_ok=True)
-    divide(options.dolly, folder)
+    divide(options.dolly, folder, options.rounds * STEPS * BATCH_SIZE)
     model = {"lora": {"rank": 8} | ({"site_ranks": RANKS} if form == "ranks" else {})}
+    rate = {"lr": options.lr} if options.lr else {}
     tables = {
-        "rounds": 4,
+        "rounds": options.rounds,
         "threads": 1,
         "data": {"sites": {s: f"{s}.jsonl" for s in SITES}, "test": "test.jsonl", "validation": 0},
         "task": {
@@ -78,7 +81,7 @@ def main() -> None:
             "max_length": 128,
         },
         "model": model | ({"quantize": form} if form in ("nf4", "int8") else {}),
-        "local": {"batch_size": 4, "steps": 3},
+        "local": {"batch_size": BATCH_SIZE, "steps": STEPS} | rate,
         "evaluate": {"rounds": []},
     }
     recipe, run = parse_recipe(tables, folder), folder / "run"
