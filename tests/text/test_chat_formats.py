@@ -269,7 +269,8 @@ def test_a_harmless_column_only_gets_a_warning(task, columns, caplog):
 
 
 def test_a_run_from_before_task_ignore_resumes_as_it_began(tiny, tmp_path):
-    answer = THOUGHT | {"tool_calls": [call('{"box": 7}')], "weight": 0, "meta": {"by": "x"}}
+    calls = [call({"box": 7}), call({"lid": "red", "box": 0.5})]
+    answer = THOUGHT | {"tool_calls": calls, "weight": 0, "meta": {"by": "x"}}
     records = [{"messages": [said("user", str(n)), answer], "label": n > 3} for n in range(8)]
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, records)))
     data = {"root": tmp_path, "path": "a.jsonl", "partition": {"sites": 2}}
@@ -285,8 +286,8 @@ def test_a_run_from_before_task_ignore_resumes_as_it_began(tiny, tmp_path):
     as_before = table_fingerprint(read_rows("a.jsonl", tmp_path, ReadSettings()).table)
     stored["identity"]["data"] = {"data.path": as_before}
     file.write_text(json.dumps(stored))
-    for rounds in (2, 3):
-        potluck.run(recipe, task=task, rounds=rounds, out=tmp_path / "old", workers=1)
+    for rounds, given in [(2, task), (3, Chat(**task))]:
+        potluck.run(recipe, task=given, rounds=rounds, out=tmp_path / "old", workers=1)
     assert runs.model_bytes(tmp_path / "old") == runs.model_bytes(tmp_path / "whole")
 
 

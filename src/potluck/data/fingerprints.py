@@ -1,7 +1,9 @@
 """A digest of a table's values, by which a run recognises its data when it resumes."""
 
 import hashlib
-from collections.abc import Iterator
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from potluck.data.imaging.paths import PICTURE_SUFFIXES
 from potluck.data.people import table_with_people
 from potluck.data.rows import Rows
 
+_NESTED_TYPE = b"nested_type"
+
 
 def table_fingerprint(table: pa.Table) -> str:
     """Return a SHA-256 digest of the column names and values, however Arrow lays them out.
@@ -22,8 +26,13 @@ def table_fingerprint(table: pa.Table) -> str:
     NIfTI files keep their size when they are edited, so their content is hashed.
     """
     digest = hashlib.sha256()
-    for name, column in zip(table.column_names, table.columns, strict=True):
-        digest.update(f"{name}:{len(column)}".encode())
+    for field, column in zip(table.schema, table.columns, strict=True):
+        digest.update(f"{field.name}:{len(column)}".encode())
+        if recorded := (field.metadata or {}).get(_NESTED_TYPE):
+            values = [text and json.loads(text) for text in column.to_pylist()]
+            kind = pa.ipc.read_schema(pa.py_buffer(recorded))[0].type
+            with suppress(pa.ArrowException):  # an opener's dates are text in JSON, and stay so
+                column = pa.chunked_array([pa.array(values, kind)])
         for piece in _value_bytes(
             column.chunk(0) if column.num_chunks == 1 else _combine_chunks(column)
         ):
@@ -57,6 +66,19 @@ def _image_file_bytes(path: Path) -> Iterator[bytes]:
 def _content_digest(path: Path, size: int, modified: int) -> bytes:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").digest()
+
+
+def record_nested_types(table: pa.Table, types: Mapping[str, pa.DataType]) -> pa.Table:
+    """Return the table with a note of the nested Arrow type that each column of JSON text fits.
+
+    Such a column is hashed as values of that type, which is how the first release read it. So the
+    runs of that release still recognise their data.
+    """
+    for name, kind in types.items():
+        note = {_NESTED_TYPE: pa.schema([(name, kind)]).serialize().to_pybytes()}
+        position = table.column_names.index(name)
+        table = table.set_column(position, table.field(name).with_metadata(note), table[name])
+    return table
 
 
 def _combine_chunks(column: pa.ChunkedArray) -> pa.Array:

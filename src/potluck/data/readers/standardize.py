@@ -48,7 +48,9 @@ def standardize_rows(rows: Rows, settings: ReadSettings) -> Rows:
                 f'Correct it, or add "{column[at].as_py()}" to data.missing.'
             )
         columns.append(pa.nulls(len(rows)) if column.null_count == len(rows) else column)
-    table = merge_equal_repeats(pa.table(columns, names))
+    fields = zip(names, columns, rows.table.schema, strict=True)
+    schema = pa.schema(pa.field(n, column.type, metadata=old.metadata) for n, column, old in fields)
+    table = merge_equal_repeats(pa.table(columns, schema=schema))
     return with_conventions(replace(rows, table=table), settings)
 
 

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from potluck.core.errors import InputError
+from potluck.data.fingerprints import record_nested_types
 from potluck.data.readers import limits, number_formats
 from potluck.data.readers.settings import ReadSettings
 from potluck.data.readers.source import ResolvedSource
@@ -249,6 +250,7 @@ def columns_to_rows(
     """Return columns of Python values as `Rows`, typed as the same cells would be in a CSV file."""
     arrays: dict[str, pa.Array] = {}
     stored_floats: StoredAsFloat = {}
+    nested_types: dict[str, pa.DataType] = {}
     for name, values in columns.items():
         kinds = set(map(type, values)) - {type(None)}
         if kinds <= {str}:
@@ -256,14 +258,18 @@ def columns_to_rows(
         elif kinds <= {int, float} and (exact := _exact_numbers(values)) is not None:
             arrays[name] = exact
         elif any(issubclass(kind, (*_NESTED, bytes)) for kind in kinds):
+            arrays[name] = _nested_array(values, source.origin)
+            # Arrow gives all dicts in one place the same keys, in the same order and with the same
+            # types. One tool call's arguments would then change another's.
             is_verbatim = normalize_name(name) in map(normalize_name, source.settings.verbatim)
-            arrays[name] = _nested_array(values, source.origin, is_verbatim)
+            if is_verbatim and pa.types.is_nested(arrays[name].type) and _has_arguments(values):
+                nested_types[name], arrays[name] = arrays[name].type, _json_array(values)
         else:
             arrays[name] = pa.array([to_cell_text(value) for value in values], pa.string())
             stored_floats[name] = pa.array([isinstance(value, float) for value in values])
-    return infer_types(
-        Rows(pa.table(arrays), source.origin, numbers), source.settings, stored_floats
-    )
+    rows = Rows(pa.table(arrays), source.origin, numbers)
+    rows = infer_types(rows, source.settings, stored_floats)
+    return replace(rows, table=record_nested_types(rows.table, nested_types))
 
 
 def to_cell_text(value: object) -> str | None:
@@ -292,30 +298,29 @@ def _exact_numbers(values: Sequence[Any]) -> pa.Array | None:
     return to_integers_if_whole(pc.if_else(pc.is_nan(numbers), None, numbers))
 
 
-def _nested_array(values: Sequence[Any], origin: str, is_verbatim: bool) -> pa.Array:
-    """Return lists and dicts as a nested Arrow array, or as JSON text if their shapes differ.
-
-    Arrow gives all dicts in one place the same keys, in the same order and with the same types. So
-    a verbatim column is JSON text too if it has a tool's arguments or parameters as a dict.
-    """
+def _nested_array(values: Sequence[Any], origin: str) -> pa.Array:
+    """Return lists and dicts as a nested Arrow array, or as JSON text if their shapes differ."""
     level, depth = values, 0
     while level := [value for value in level if isinstance(value, list | tuple | dict)]:
         depth += 1
         limits.check_limit(limits.MAX_DEPTH, depth, "levels of nesting", origin)
         level = [item for v in level for item in (v.values() if isinstance(v, dict) else v)]
-    if not (is_verbatim and _has_tool_arguments(values)):
-        with suppress(pa.ArrowException, OverflowError):
-            return pa.array(values)
+    with suppress(pa.ArrowException, OverflowError):
+        return pa.array(values)
+    return _json_array(values)
+
+
+def _json_array(values: Sequence[Any]) -> pa.Array:
     return pa.array([_to_json_text(value) for value in values], pa.string())
 
 
-def _has_tool_arguments(value: object) -> bool:
+def _has_arguments(value: object) -> bool:
     """Return whether a value has, at any depth, a dict under one of `_TOOL_ARGUMENT_KEYS`."""
     if isinstance(value, dict):
         if any(isinstance(value.get(key), dict) for key in _TOOL_ARGUMENT_KEYS):
             return True
         value = list(value.values())
-    return isinstance(value, list | tuple) and any(map(_has_tool_arguments, value))
+    return isinstance(value, list | tuple) and any(map(_has_arguments, value))
 
 
 def _to_json_text(value: object) -> str | None:

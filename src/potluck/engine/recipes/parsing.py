@@ -7,7 +7,7 @@ from typing import Any
 from potluck.core.errors import InputError, suggest
 from potluck.core.settings import Settings
 from potluck.core.strategy import Strategy
-from potluck.core.usercode import is_reference, load_reference
+from potluck.core.usercode import is_built_in, is_reference, load_reference
 from potluck.core.validation import S, check_keys, validate
 from potluck.engine.recipes.compatibility import check_recipe
 from potluck.engine.recipes.groups import parse_groups
@@ -49,9 +49,12 @@ def with_defaults(recipe: Recipe, defaults: Mapping[tuple[str, ...], Any]) -> Re
 
 
 def _with_value(table: Any, key: tuple[str, ...], value: Any) -> Any:
-    if isinstance(table, Settings):  # an object from Python stays as it is
-        return table
     name, inner = key[0], key[1:]
+    if isinstance(table, Settings):
+        if not is_built_in(table):  # another default in a user's class makes another run
+            return table
+        given = {field: getattr(table, field) for field in table.model_fields_set}
+        return type(table)(**_with_value(given, key, value))
     table = table if isinstance(table, Mapping) else {}
     return {**table, name: _with_value(table.get(name), inner, value) if inner else value}
 

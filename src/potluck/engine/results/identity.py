@@ -134,13 +134,7 @@ class RunIdentity(BaseModel):
             return "the list of sources has changed"
         for source, digests in self.data.items():  # an augmented dataset has two digests
             if not set(digests.split(" ")) & set(current.data[source].split(" ")):
-                change = f"the data of {source} has changed"
-                if self._missing_ignore_keys():
-                    change += (
-                        ", or it has tool calls whose arguments are JSON objects, which the "
-                        "earlier Potluck that began the run read differently"
-                    )
-                return change
+                return f"the data of {source} has changed"
         if files := set(self.code) ^ set(current.code):
             return f"the code in {min(files)[0]} has changed"
         for part, digest in self.objects.items():
