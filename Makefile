@@ -1,11 +1,16 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= 3.14
 PEERS ?= .peers
 BIN := .venv/bin
+UV := .venvs/uv/bin/uv --quiet
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Without a GPU, Linux gets PyTorch's CPU build, which is gigabytes smaller than PyPI's.
+GPU ?= $(shell command -v nvidia-smi)
+CPU_BUILDS := https://download.pytorch.org/whl/cpu
 # The tests start many interpreters, and without bytecode each would compile the source again.
-PYTEST := PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --dist worksteal
+PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-slow test-all test-gpu setup lint docs package bench
+.PHONY: demo test test-slow test-all test-gpu test-lowest test-newest setup lint docs package bench
 
 demo: .venv/core
 	$(BIN)/potluck demo
@@ -22,6 +27,25 @@ test-all: test test-slow
 # your own in place of .venv: make test-gpu GPU_PYTHON=python3
 test-gpu: $(if $(GPU_PYTHON),,.venv/all)
 	$(or $(GPU_PYTHON),$(BIN)/python) -m pytest tests/gpu --verbose --tb=long
+
+# Runs the quick tests with every library that pyproject.toml names at its lower bound.
+test-lowest: BIN := .venvs/lowest/bin
+test-lowest: .venvs/uv
+	$(UV) venv --clear --python $(PYTHON) .venvs/lowest
+	grep -oE '"[a-z0-9_-]+>=[0-9.]+' pyproject.toml | sed 's/"//; s/>=/==/' > .venvs/lowest/bounds.txt
+	$(UV) pip install --python .venvs/lowest --constraint .venvs/lowest/bounds.txt --editable '.[all,dev]'
+	$(PYTEST) -m 'not slow'
+
+# Runs the quick tests with the newest libraries, on the newest Python that they all support.
+test-newest: BIN := .venvs/newest/bin
+test-newest: .venvs/uv
+	$(UV) venv --clear --python $(NEWEST_PYTHON) .venvs/newest
+	$(UV) pip install --python .venvs/newest --editable '.[all,dev]'
+	$(PYTEST) -m 'not slow'
+
+.venvs/uv:
+	$(PYTHON) -m venv $@
+	$@/bin/python -m pip install --quiet uv
 
 setup: .venv/all
 
@@ -52,10 +76,17 @@ $(PEERS)/%/installed:
 	touch $@
 
 $(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "Potluck needs Python 3.11 or later, and $(PYTHON) is not that."; \
+		echo "Name another, as in: make $(MAKECMDGOALS) PYTHON=python3.12"; exit 1; } >&2
 	$(PYTHON) -m venv .venv
 
 # PyTorch goes first and alone, so that no other package picks its build.
 .venv/core: pyproject.toml constraints.txt | $(BIN)/python
+ifeq ($(shell uname)$(GPU),Linux)
+	$(INSTALL) torch==2.13.0 --no-deps --index-url $(CPU_BUILDS) --retries 0 --timeout 20 \
+		|| echo "PyTorch's CPU build could not be fetched, so the larger one from PyPI is taken."
+endif
 	$(INSTALL) torch==2.13.0
 	$(INSTALL) --editable .
 	touch $@
