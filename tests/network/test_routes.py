@@ -52,6 +52,9 @@ EXPECTED = {
     "GET /jobs/{job}/reply":              (401, 403, 403, 410, 403, 403, 200),
     "PUT /jobs/{job}/reply":              (401, 403, 403, 410, 403, 403, 422),
     "PUT /jobs/{job}/failure":            (401, 403, 403, 410, 403, 403, 200),
+    "GET /members/{name}/key-changes":    (401, 403, 200, 200, 200, 200, 200),
+    "POST /key-changes":                  (403, 403, 403, 403, 403, 403, 403),
+    "DELETE /runs/{run}":                 (401, 403, 404, 404, 200, 404, 404),
 }  # fmt: skip
 
 
@@ -78,6 +81,8 @@ def test_every_route_against_every_caller(fed):
 
     bodies = {
         "POST /members": {"key": "k" * 43},
+        "POST /key-changes": {"name": "north", "old": north.home.key.public, "new": "k" * 43}
+        | {"old_signature": "", "new_signature": ""},
         "POST /invitations": {"name": "guest"},
         "POST /datasets": {"name": "guest", "parts": {"train": {}}},
         "POST /runs": waiting.model_dump(),

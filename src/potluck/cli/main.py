@@ -24,6 +24,7 @@ from potluck.cli.commands import (
     site_allow,
     submit,
     sweep,
+    upkeep,
 )
 from potluck.core.errors import InputError, RunError
 
@@ -114,8 +115,11 @@ app = _command_group(
             serve.revoke,
             serve.approve,
             serve.audit,
+            upkeep.backup,
+            upkeep.restore,
+            upkeep.retention,
         ],
-        "Join a real federation": [join.join, join.whoami, join.dashboard],
+        "Join a real federation": [join.join, join.whoami, join.dashboard, upkeep.replace_key],
         "Train in a real federation": [
             submit.datasets,
             submit.submit,
@@ -123,6 +127,7 @@ app = _command_group(
             submit.cancel,
             submit.resume,
             submit.pull,
+            upkeep.delete,
         ],
     },
 )

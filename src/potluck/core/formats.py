@@ -41,11 +41,14 @@ def refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return table
 
 
-def check_format(found: int, what: object) -> None:
-    """Raise `NewerFormat` if `found` is too new to read. `what` names the file or folder."""
-    if found > FORMAT:
+def check_format(found: int, what: object, newest: int = FORMAT) -> None:
+    """Raise `NewerFormat` if the format `found` is above the `newest` that can be read.
+
+    `what` names the file or folder.
+    """
+    if found > newest:
         raise NewerFormat(
-            f"{what} is in a newer format ({found}) than this Potluck reads ({FORMAT}). "
+            f"{what} is in a newer format ({found}) than this Potluck reads ({newest}). "
             "Upgrade Potluck."
         )
 

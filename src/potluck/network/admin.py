@@ -6,6 +6,7 @@ from urllib.parse import quote
 
 from potluck.core.errors import InputError
 from potluck.network.client import RunClient, match_run_id
+from potluck.network.coordinator.deletion import delete_run
 from potluck.network.coordinator.store import DATABASE_FILE, CoordinatorStore, store_path
 from potluck.network.coordinator.store.members import OPERATOR
 from potluck.network.home import MemberHome
@@ -39,6 +40,10 @@ class LocalAdmin:
     def audit(self) -> list[AuditEntry]:
         return self._store.audit.entries()
 
+    def delete(self, run: str) -> list[str]:
+        """Delete a run and the runs of its folds, and return the ids of all of them."""
+        return delete_run(self._store, run, OPERATOR)
+
 
 class RemoteAdmin:
     """Runs an administrator's commands through the API, as a member with that role."""
@@ -62,6 +67,10 @@ class RemoteAdmin:
 
     def audit(self) -> list[AuditEntry]:
         return self._connection.ask("GET", "/audit", list[AuditEntry])
+
+    def delete(self, run: str) -> list[str]:
+        """Delete a run and the runs of its folds, and return the ids of all of them."""
+        return self._connection.ask("DELETE", f"/runs/{run}", list[str])
 
 
 Admin: TypeAlias = LocalAdmin | RemoteAdmin

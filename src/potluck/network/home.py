@@ -73,6 +73,12 @@ class MemberHome:
     def key(self) -> SigningKey:
         return SigningKey(self._key_file)
 
+    def adopt_key(self, path: Path) -> None:
+        """Move the key at `path` into the place of the member's key, which is then gone."""
+        path.replace(self._key_file)
+        disk.sync(self.path)
+        self.key = SigningKey(self._key_file)
+
     def require_owner(self) -> None:
         """Refuse a member whose role is not "owner", the only role that holds data."""
         if (role := self.membership.role) != "owner":

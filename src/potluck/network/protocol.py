@@ -73,6 +73,11 @@ UNFINISHED_STATES: tuple[RunState, ...] = ("waiting", "queued", "running")
 for now.
 """
 ENDED_STATES: tuple[RunState, ...] = ("done", "failed", "cancelled")
+RUN_HAS_ENDED = "The run has ended."
+"""The reason with which a site declines a run that it has seen end.
+
+The coordinator acts on these exact words, and sites of every release send them.
+"""
 
 
 class WireModel(BaseModel):

@@ -5,14 +5,15 @@ from functools import cached_property
 
 from potluck.network.coordinator.store import CoordinatorStore
 from potluck.network.coordinator.store.runs import StoredRun
-from potluck.network.protocol import RIGHTS, Member, Right
+from potluck.network.protocol import EVERYONE, RIGHTS, Member, Right
 
 
 class RunAccess:
     """One member's rights to one run.
 
     The rights come from the current permissions of the run's datasets, so an owner can withdraw
-    them at any time.
+    them at any time. If a name has passed to a new holder since the run was submitted, the run
+    still means the former holder by it, and the new holder gets nothing from that name.
     """
 
     def __init__(self, store: CoordinatorStore, run: StoredRun, member: Member) -> None:
@@ -20,12 +21,25 @@ class RunAccess:
         self.member = member
         self.approvals = store.runs.stands(run.id)
         self.folder = store.run_folder(run.id)
-        self._offers = store.datasets.asked_for(run.order)
+        self.former_holders = store.former_holders.of_run(run.id)
+        self._name = None if member.name in self.former_holders else member.name
+        """The name by which the run knows the member, or None if it means somebody else by it."""
+        self._offers = {**store.datasets.asked_for(run.order), **self.former_holders}
+
+    @property
+    def is_submitter(self) -> bool:
+        """Whether the member submitted the run."""
+        return self._name == self.run.order.submitter
+
+    @property
+    def is_given_code(self) -> bool:
+        """Whether the run's author shares its code with the member, or the run has no code."""
+        return self.run.order.shares_code_with(self._name or EVERYONE)
 
     @property
     def may_control(self) -> bool:
         """Whether the member may cancel or resume the run."""
-        return self.member.name == self.run.order.submitter or self.member.role == "administrator"
+        return self.is_submitter or self.member.role == "administrator"
 
     @property
     def may_see(self) -> bool:
@@ -33,7 +47,7 @@ class RunAccess:
 
         It may if it controls the run, is one of its sites, or has a right to any of its results.
         """
-        if self.may_control or self.member.name in self.approvals:
+        if self.may_control or self._name in self.approvals:
             return True
         result_rights = [right for right in RIGHTS if right != "train"]
         return any(self.has_right(right, s) for s in self.approvals for right in result_rights)
@@ -45,7 +59,7 @@ class RunAccess:
         An administrator always may, because an administrator must approve code before it runs at
         the coordinator.
         """
-        return self.may_control or self.run.order.shares_code_with(self.member.name)
+        return self.may_control or self.is_given_code
 
     @cached_property
     def contributors(self) -> list[str]:
@@ -54,7 +68,9 @@ class RunAccess:
 
     def has_right(self, right: Right, site: str) -> bool:
         """Return whether the member has a right to the dataset that a site brings to the run."""
-        return site in self._offers and self._offers[site].grants(right, self.member.name)
+        if (offer := self._offers.get(site)) is None:
+            return False
+        return self._name == site or offer.permissions.grants(right, self.member.name)
 
     def withholding(self, right: Right) -> list[str]:
         """Return the contributing sites that deny the member a right.

@@ -21,7 +21,7 @@ from potluck.network.allowlist import ResourceAllowlist
 from potluck.network.coordinator import dashboard
 from potluck.network.coordinator.auth import Authenticator
 from potluck.network.coordinator.jobs import JobQueue
-from potluck.network.coordinator.routes import members, runs, work
+from potluck.network.coordinator.routes import changes, members, runs, work
 from potluck.network.coordinator.runner import CANNOT_WRITE
 from potluck.network.coordinator.scheduler import RunScheduler
 from potluck.network.coordinator.store import CoordinatorStore
@@ -185,7 +185,7 @@ def make_app(scheduler: RunScheduler) -> FastAPI:
     )
     app.state.scheduler = scheduler
     app.state.authenticator = Authenticator(scheduler.store)
-    for routes in (members, runs, work):
+    for routes in (members, runs, work, changes):
         app.include_router(routes.router, prefix=API_PREFIX)
     dashboard.add_to(app)
     expected = InputError, RunError, RequestValidationError, ClientDisconnect, OSError

@@ -66,7 +66,7 @@ class EarlierRun:
         """Refuse more rounds, unless they give the model that one longer run would have given."""
         earlier, order = self._access.run, self._order
         start = f"Run {self.id} cannot have more rounds, because"
-        if order.submitter != earlier.order.submitter:
+        if not self._access.is_submitter:
             raise InputError(f"Only {earlier.order.submitter} may give run {self.id} more rounds.")
         if earlier.state not in ("done", "cancelled"):
             raise InputError(f"{start} it has not finished. It is {earlier.state}.")
@@ -86,7 +86,8 @@ class EarlierRun:
             )
         if order.recipe["rounds"] <= (done := records[-1]["round"]):
             raise InputError(f"Run {self.id} has done {done} rounds. Give a higher total.")
-        if absent := [site for site in self.contributors if site not in order.sites]:
+        present = set(order.sites) - self._access.former_holders.keys()
+        if absent := [site for site in self.contributors if site not in present]:
             raise InputError(
                 f"{start} it needs all its sites, and {abbreviate(absent)} is missing."
             )

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from potluck.engine.recipes.settings import FederationSettings
 from potluck.network.coordinator.jobs import JobQueue
@@ -35,6 +36,13 @@ class RunMembership:
         self.approving: dict[str, None] = {}
         """The sites that approve of the run now, in order."""
         self.revoked: set[str] = set()
+        self.job_salt = ""
+        """A text that goes into the ids of the run's jobs, so that sites reuse no stored reply.
+
+        It is set only after a restore, and only if the coordinator adds the run's privacy noise.
+        The backup may lack a noisy sum that was released since. Fresh noise on the same replies
+        would be a second release, which no site had charged to its ledger.
+        """
         self._store = store
         self._seen = -1
 
@@ -47,7 +55,12 @@ class RunMembership:
         stored = self._store.runs.get(self.run)
         if stored is None or stored.state != "running":
             raise RunCancelled
-        self.revoked = self._store.members.revoked()
+        if stored.restored and _coordinator_adds_noise(stored.order.recipe):
+            self.job_salt = stored.restored
+        self.revoked = {
+            *self._store.members.revoked(),
+            *self._store.former_holders.of_run(self.run),
+        }
         self.approving = dict.fromkeys(
             site
             for site, approval in self._store.runs.stands(self.run).items()
@@ -67,3 +80,9 @@ class RunMembership:
             yield
         finally:
             compute_lock.acquire()
+
+
+def _coordinator_adds_noise(recipe: dict[str, Any]) -> bool:
+    """Return whether a recipe has privacy for a site, but no secure sums to hold the noise."""
+    is_secure = recipe.get("aggregation", {}).get("secure")
+    return recipe.get("privacy", {}).get("unit") == "site" and not is_secure

@@ -68,7 +68,7 @@ def withholding_model(access: RunAccess) -> list[str]:
     A model's folder holds the run's code, so the code's author must consent as well as the sites.
     """
     order = access.run.order
-    author = [] if order.shares_code_with(access.member.name) else [order.submitter]
+    author = [] if access.is_given_code else [order.submitter]
     return list(dict.fromkeys(access.withholding("download") + author))
 
 

@@ -9,6 +9,7 @@ from collections.abc import Collection, Container
 
 from potluck.core.errors import InputError, abbreviate
 from potluck.network.allowlist import ResourceAllowlist
+from potluck.network.coordinator.deletion import apply_retention
 from potluck.network.coordinator.jobs import JobQueue
 from potluck.network.coordinator.runner import CANNOT_WRITE_LAST_MODEL, RunThread, lacks_last_model
 from potluck.network.coordinator.store import CoordinatorStore
@@ -193,9 +194,10 @@ class RunScheduler(threading.Thread):
     def _clean_up(self, running: Container[str]) -> None:
         """Delete the working files of ended runs, and their checkpoints once those are old.
 
-        A failed run keeps the files that are needed to resume it. Models and metrics are never
-        deleted.
+        A failed run keeps the files that are needed to resume it. Models and metrics are
+        deleted only when a retention period has been set, and has passed.
         """
+        apply_retention(self.store, running)
         for run in self.store.runs.all():
             if run.ended is None or run.id in running or self._awaits_finalizing(run):
                 continue

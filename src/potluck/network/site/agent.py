@@ -33,7 +33,7 @@ from potluck.network.site.policy import SitePolicy, read_policy
 from potluck.network.site.policy_sync import PolicySync
 from potluck.network.site.reporter import PROVISIONAL_CHECKPOINT, JobReporter
 from potluck.network.site.session import RunSession
-from potluck.network.site.storage import record_sent, run_folder
+from potluck.network.site.storage import ENDED_FILE, record_sent, run_folder
 from potluck.network.site.versions import WITHDRAWN
 from potluck.training.callbacks import StepCancelled
 from potluck.training.devices import find_device, keep_freed_memory
@@ -137,10 +137,10 @@ class SiteAgent:
                 self._close_session(run)
             if assignment.state in ("done", "cancelled") and (folder / "order.json").exists():
                 self._close_session(run)
-                if not (folder / "ended").exists():
+                if not (folder / ENDED_FILE).exists():
                     for name in ("inbox", "outbox", "states", "secrets", PROVISIONAL_CHECKPOINT):
                         disk.remove(folder / name)
-                    (folder / "ended").touch()
+                    disk.write_text(folder / ENDED_FILE, assignment.state)
                     hint = ""
                     if (folder / personal_model.PERSONAL_MODEL_FILE).exists():
                         hint = f" Your own model: {self._owner_command(f'export {run} DIR')}."

@@ -13,13 +13,17 @@ from potluck.network.connection import Connection
 from potluck.network.home import MemberHome
 from potluck.network.identity import key_fingerprint
 from potluck.network.orders import SignedOrder
-from potluck.network.protocol import Right, Verdict
+from potluck.network.protocol import RUN_HAS_ENDED, Right, Verdict
 from potluck.network.recipes import ReceivedRecipe
 from potluck.network.site.policy import SitePolicy
-from potluck.network.site.storage import run_folder
+from potluck.network.site.storage import ENDED_FILE, REOPENED_FILE, run_folder
 from potluck.network.site.versions import WITHDRAWN, uses_withdrawn_version
 
 AWAITS_OWNER = "Its owner has yet to decide."
+AWAITS_OWNER_AGAIN = (
+    "It was done, but the coordinator asks for it again, as after a restore from a backup. Its "
+    "owner has yet to approve that."
+)
 
 
 class OrderAtSite:
@@ -47,6 +51,7 @@ class RunRequest(OrderAtSite):
 
     def __init__(self, home: MemberHome, connection: Connection, run: str) -> None:
         self.home = home
+        self.connection = connection
         self.id = run
         self.folder = run_folder(home, run)
         path = self.folder / "order.json"
@@ -80,7 +85,8 @@ class RunRequest(OrderAtSite):
             and not needs_explicit_approval(self.recipe.preview, self.home.name)
         )
         if not (policy.decisions.get(self.id) or has_standing_approval):
-            return Verdict(reason=AWAITS_OWNER)
+            is_reopened = (self.folder / REOPENED_FILE).exists()
+            return Verdict(reason=AWAITS_OWNER_AGAIN if is_reopened else AWAITS_OWNER)
         if order.code is not None and order.code not in policy.code:
             return Verdict(reason="Its owner has yet to approve the run's code.")
         return Verdict(state="approved")
@@ -132,8 +138,8 @@ class RunRequest(OrderAtSite):
         is_our_federation = order.coordinator == self.home.membership.address.identity
         if self.signed.id != self.id or not is_our_federation or not order.asks(site):
             raise InputError("The signed order is for another run, federation or site.")
-        if (self.folder / "ended").exists():
-            raise InputError("The run has ended.")
+        if (self.folder / ENDED_FILE).exists():
+            raise InputError(RUN_HAS_ENDED)
         registered = policy.datasets.get(self.dataset)
         if registered is None:
             raise InputError(f"The site has no dataset {self.dataset!r}.")

@@ -15,10 +15,17 @@ from potluck.core.errors import RunError
 from potluck.core.messages import Message
 from potluck.network.identity import is_valid_signature, key_fingerprint, make_private_folder
 from potluck.network.site.approval import RunRequest
+from potluck.network.site.pins import follow_key_changes
 from potluck.network.site.policy import PinnedKey, SitePolicy, edit_policy, read_policy
+from potluck.protections.secure_aggregation.journal import message_digest
 from potluck.protections.secure_aggregation.key_store import KeyStore, require_same_sites
+from potluck.protections.secure_aggregation.protocol import VALUES, masking_subject
 
 _PURPOSE = "secure sum"
+_OTHER_UPDATE = (
+    "It has put an update for this round into a secure sum before, and would now send another. The "
+    "difference between the two sums could give its update away. Submit a new run."
+)
 
 
 class SiteKeyStore(KeyStore):
@@ -49,6 +56,10 @@ class SiteKeyStore(KeyStore):
             if not is_valid_signature(key, proof, _PURPOSE, f"{self._request.id} {text}"):
                 raise RunError(f"A signature of site {site!r} is wrong.")
             offered = key_fingerprint(key)
+            if offered == self._expected_fingerprint(policy, site, offered):
+                continue
+            follow_key_changes(self._home, self._request.connection, site, offered)
+            policy = read_policy(self._home)
             if offered != self._expected_fingerprint(policy, site, offered):
                 raise RunError(
                     f"Site {site!r} signs with another key than the one pinned at "
@@ -78,6 +89,18 @@ class SiteKeyStore(KeyStore):
             self._bound[subject] = sites
         require_same_sites(self._bound[subject], sites)
 
+    def bind_update(self, label: str, update: Message) -> None:
+        subject, digest = f"{label} update", [message_digest(update)]
+        if self._bound.get(subject) != digest:
+            self.require_first_sum(label)
+            disk.append_entry(self._unmasked_log, [subject, digest])
+            self._bound[subject] = digest
+
+    def require_first_sum(self, label: str) -> None:
+        """Raise if the site has already masked an update for the call with this label."""
+        if masking_subject(label, VALUES) in self._bound:
+            raise RunError(_OTHER_UPDATE)
+
     def fewest(self) -> int:
         return read_policy(self._home).datasets[self._request.dataset].demands.min_cohort
 
@@ -105,6 +128,9 @@ class SiteKeyStore(KeyStore):
 
 
 def _read_unmasked_log(path: Path) -> dict[str, Sequence[str]]:
-    """Return, for each sum that this site has helped to unmask, the sites that it covered."""
+    """Return, for each sum that this site has helped to unmask, the sites that it covered.
+
+    The log also has the digest of the site's update in each training call. The last one counts.
+    """
     # An entry that a crash cut short is skipped, because the site never acted on it.
     return dict(filter(None, disk.read_entries(path)))

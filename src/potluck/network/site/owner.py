@@ -21,8 +21,10 @@ from potluck.network.identity import key_fingerprint
 from potluck.network.protocol import (
     EVERYONE,
     RIGHTS,
+    Dataset,
     DatasetPart,
     Member,
+    Offer,
     Permissions,
     validate_input,
 )
@@ -37,6 +39,7 @@ from potluck.network.site.policy import (
     read_policy,
 )
 from potluck.network.site.policy_sync import PolicySync, pin_first_seen
+from potluck.network.site.storage import ENDED_FILE
 from potluck.network.site.versions import version_in_use
 
 log = logging.getLogger(__name__)
@@ -128,7 +131,7 @@ class SiteOwner:
             if version is None or version in (history.current, *history.withdrawn):
                 continue
             is_on_dataset = self.policy_sync.request(folder.name).dataset == dataset
-            if is_on_dataset and not (folder / "ended").exists():
+            if is_on_dataset and not (folder / ENDED_FILE).exists():
                 runs[folder.name] = version
         return runs
 
@@ -192,7 +195,30 @@ class SiteOwner:
         self._tell_coordinator()
         if member != EVERYONE:
             self._warn_of_unknown_member(member, pinned)
+            if rights:
+                self._extend_to_new_holder(registered.public, member, pinned)
         return registered
+
+    def _extend_to_new_holder(self, dataset: Dataset, member: str, pinned: str | None) -> None:
+        """Put a name's rights in force, if the coordinator has suspended them for a new holder.
+
+        That needs the fingerprint `pinned` of the new holder's key. Without it, this only warns.
+        """
+        connection = self.policy_sync.connection
+        with suppress(CoordinatorUnreachable):
+            offers = connection.ask("GET", "/datasets", list[Offer])
+            own = (o for o in offers if (o.site, o.name) == (self.home.name, dataset.name))
+            if any(member in names for offer in own for _, names in offer.permissions):
+                return
+            members = connection.ask("GET", "/members", list[Member])
+            if (member, pinned) in {(m.name, key_fingerprint(m.key)) for m in members}:
+                self.policy_sync.renew_rights(dataset, member)
+            else:
+                log.warning(
+                    "The name %s has a new holder, who does not have these rights yet. Have them "
+                    "read out their key from `potluck whoami`, and give it with --key.",
+                    member,
+                )
 
     def demand(
         self, dataset: str | None, changes: Mapping[str, Any], dropped: Sequence[str]

@@ -1,14 +1,26 @@
 """Keeps the coordinator's record of a site in step with the site's own policy."""
 
+from contextlib import suppress
 from http import HTTPStatus
 from urllib.parse import quote
 
+from potluck.core.errors import InputError
 from potluck.network.connection import Connection, RequestRefused
 from potluck.network.home import MemberHome
 from potluck.network.identity import key_fingerprint
-from potluck.network.protocol import UNFINISHED_STATES, Assignment, Dataset, Offer, Verdict, Work
+from potluck.network.protocol import (
+    UNFINISHED_STATES,
+    Assignment,
+    Dataset,
+    Offer,
+    Permissions,
+    Verdict,
+    Work,
+)
 from potluck.network.site.approval import RunRequest
+from potluck.network.site.pins import follow_key_changes
 from potluck.network.site.policy import PinnedKey, SitePolicy, edit_policy, read_policy
+from potluck.network.site.replays import reopen_if_done
 from potluck.network.site.storage import record_sent
 
 
@@ -38,6 +50,17 @@ class PolicySync:
                 record_sent(self.home, "dataset", **registered.public.model_dump())
                 self.connection.tell("POST", "/datasets", registered.public)
                 self._published[name] = registered.public
+
+    def renew_rights(self, dataset: Dataset, member: str) -> None:
+        """Have the coordinator apply a dataset's permissions to the new holder of a name.
+
+        It does so once the site has published the dataset without the name, and then with it.
+        """
+        lists = {right: [n for n in names if n != member] for right, names in dataset.permissions}
+        without = dataset.model_copy(update={"permissions": Permissions(**lists)})
+        for version in (without, dataset):
+            record_sent(self.home, "dataset", **version.model_dump())
+            self.connection.tell("POST", "/datasets", version)
 
     def withdraw(self, dataset: str) -> bool:
         """Withdraw a dataset from the coordinator, and return whether it was offered there."""
@@ -101,8 +124,13 @@ class PolicySync:
         """Return the site's verdict on a run: approved, declined or pending.
 
         The owner may have approved the submitter's runs in advance without pinning a key for the
-        submitter. In that case the key that signed this run is pinned first.
+        submitter. In that case the key that signed this run is pinned first. If the submitter has
+        replaced a pinned key, the pin is moved first.
         """
+        with suppress(InputError):  # the verdict reports an order that cannot be read
+            submitter, key = request.signed.order.submitter, key_fingerprint(request.signed.key)
+            follow_key_changes(self.home, self.connection, submitter, key)
+            reopen_if_done(request)
         policy = read_policy(self.home)
         verdict = request.judge(policy)
         if verdict.state != "declined":

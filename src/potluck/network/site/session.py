@@ -32,8 +32,10 @@ from potluck.network.site.personal_model import save_personal_model
 from potluck.network.site.policy import RegisteredDataset, SitePolicy
 from potluck.network.site.privacy_budget import SiteRunLedger
 from potluck.network.site.publishing import PublishingCallback
+from potluck.network.site.replays import require_state
 from potluck.network.site.storage import record_sent, run_folder
 from potluck.network.site.versions import DIGEST_FILE, record_version
+from potluck.protections.secure_aggregation.protection import call_label
 from potluck.tasks.checks.steps import CHECK_STEPS
 from potluck.training.callbacks import TrainingCallback
 
@@ -64,8 +66,8 @@ class RunSession:
         ledger = None
         if privacy := recipe.privacy:
             ledger = SiteRunLedger(request.home, registered.public.name, request.id, privacy.unit)
-        key_store = SiteKeyStore(request) if recipe.aggregation.secure else None
-        states = SiteStates(folder / "states")
+        key_store = self._key_store = SiteKeyStore(request) if recipe.aggregation.secure else None
+        states = self._states = SiteStates(folder / "states")
         self._callback = PublishingCallback(recipe, allowlist, self._site, folder, states)
         self._runtime = make_runtime(
             recipe,
@@ -160,6 +162,10 @@ class RunSession:
         call = Call(job.step, job.round, job.number, shared, job.until)
         request = SiteRequest(self._site, job.base, job.committed, own[0] if own else {})
         request = self._callback.begin(job, kind, request, callback or TrainingCallback())
+        require_state(self._states, request)
+        if kind == "train" and self._recipe.privacy and self._key_store:
+            # Fresh noise makes another update, which would be refused only after it had spent ε.
+            self._key_store.require_first_sum(call_label(call.state_version, call.step))
         reply = runtime.answer(call, request)
         # The site's own model is saved after an evaluation too, so that a site that misses the end
         # of the run still has one.

@@ -7,6 +7,14 @@ from typing import Any
 from potluck.core import disk
 from potluck.network.home import MemberHome
 
+ENDED_FILE = "ended"
+"""The file in a run's folder that shows that the run has ended. It holds "done" or "cancelled".
+
+The first release left it empty.
+"""
+REOPENED_FILE = "reopened"
+"""The file in a run's folder that shows that the run was done, and is being repeated."""
+
 
 def run_folder(home: MemberHome, run: str) -> Path:
     """Return the folder in which a site keeps all that belongs to one run."""

@@ -24,13 +24,13 @@ class SecureSumJournal:
     def read(self, call: Call) -> dict[str, Any]:
         """Return the call's entry, or {} if it has none or was made with other arguments."""
         entry = _load(path) if (path := self._path(call)).exists() else {}
-        return entry if entry and entry["sent"] == _arguments_digest(call) else {}
+        return entry if entry and entry["sent"] == message_digest(call.send) else {}
 
     def write(self, call: Call, entry: dict[str, Any]) -> None:
         """Save the call's entry, and delete those of other rounds."""
         self._folder.mkdir(parents=True, exist_ok=True)
         if "sent" not in entry:
-            entry["sent"] = _arguments_digest(call)
+            entry["sent"] = message_digest(call.send)
         with disk.replacing(self._path(call)) as draft:
             messages.save(entry, draft)
         for old in self._folder.glob("[0-9]*"):
@@ -74,8 +74,9 @@ def _load(path: Path) -> dict[str, Any]:
         ) from error
 
 
-def _arguments_digest(call: Call) -> str:
-    outline, tensors = messages.pack(call.send)
+def message_digest(message: messages.Message) -> str:
+    """Return the SHA-256 of a message's structure and tensors."""
+    outline, tensors = messages.pack(message)
     digest = hashlib.sha256(json.dumps(outline).encode())
     for tensor in tensors:
         digest.update(messages.tensor_bytes(tensor))

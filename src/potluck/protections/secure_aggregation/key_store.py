@@ -20,6 +20,13 @@ class KeyStore(SigningIdentity, Protocol):
     def fewest(self) -> int:
         """Return the fewest sites in a sum that the site's owner accepts."""
 
+    def bind_update(self, label: str, update: Message) -> None:
+        """Record the site's update for a training call, or raise if it has masked another one.
+
+        A coordinator that is restored from a backup repeats rounds. Repeating a sum reveals nothing
+        new only if every site adds the same update as before.
+        """
+
     def keep(self, round: int, secret: Message, handle: Message = None) -> Message:
         """Store a secret, in place of the one under the given handle, and return its handle.
 
@@ -66,6 +73,9 @@ class SimulatedKeyStore(KeyStore):
 
     def bind(self, site: str, subject: str, sites: Sequence[str]) -> None:
         require_same_sites(self._bound.setdefault((site, subject), sites), sites)
+
+    def bind_update(self, label: str, update: Message) -> None:
+        """Record nothing, because a simulation hides nothing from its user."""
 
     def fewest(self) -> int:
         return MIN_SITES

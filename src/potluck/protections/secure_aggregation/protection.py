@@ -46,6 +46,11 @@ That test set belongs to no site, so there is nothing to hide.
 """
 
 
+def call_label(state_version: str, step: str) -> str:
+    """Return the text that names a call in signatures, and in a site's record of its sums."""
+    return f"{state_version} {step}"
+
+
 class SecureAggregation(Protection):
     """Masks the sites' replies, so that the coordinator learns only their sum.
 
@@ -114,7 +119,9 @@ class SecureAggregation(Protection):
         participant = SecureSumParticipant(
             site.name, self._keys, {"numbers": list(parts["numbers"]), "peaks": peaks}
         )
-        label = f"{site.state_version} {step.name}"
+        label = call_label(site.state_version, step.name)
+        if step.kind == "train":
+            self._keys.bind_update(label, parts)
         # The sites' statistics overlap, so all of them must come from one set of sites.
         agrees = step.kind == "setup"
         subjects = {sum: "agreement" if agrees else f"{label} {sum}" for sum in SUMS}

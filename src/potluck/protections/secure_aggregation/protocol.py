@@ -103,6 +103,11 @@ def required_inputs(advertisements: Mapping[str, KeyAdvertisement]) -> int:
     )
 
 
+def masking_subject(scope: str, sum_name: str) -> str:
+    """Return the subject under which a site records the sites that it masks a sum with."""
+    return f"{scope} masks of the {sum_name}"
+
+
 def with_counter(vector: IntegerVector) -> IntegerVector:
     """Return the vector with an extra entry of 1. In an unmasked sum, it counts the sites."""
     return vector | {_COUNTER: torch.ones(1, dtype=torch.int64)}
@@ -192,7 +197,7 @@ class SecureSumParticipant:
         terms_digest = _digest([keys, terms])
         self._set_once(f"terms of the {sum_name}", terms_digest)
         scope = self.memory["label" if sum_name == VALUES else "session"]
-        self._identity.bind(self._site, f"{scope} masks of the {sum_name}", sorted(keys))
+        self._identity.bind(self._site, masking_subject(scope, sum_name), sorted(keys))
         vector = with_counter(vector)
         add_mask(vector, _self_mask_key(seeds["own"]), 1)
         _add_pair_masks(vector, self._site, seeds["pairs"], keys, terms_digest)

@@ -8,6 +8,7 @@ from potluck.network.coordinator.store.audit import AuditLog
 from potluck.network.coordinator.store.certificates import CertificateAuthority
 from potluck.network.coordinator.store.database import Database, damaged_store_error
 from potluck.network.coordinator.store.datasets import DatasetTable
+from potluck.network.coordinator.store.former_holders import FormerHolders
 from potluck.network.coordinator.store.members import MemberTable
 from potluck.network.coordinator.store.runs import RunTable
 from potluck.network.coordinator.store.sessions import BrowserSessions
@@ -48,10 +49,11 @@ class CoordinatorStore:
         except OSError as error:
             raise InputError(f"Cannot use {path}: {error.strerror}.") from error
         self.audit = AuditLog(self.database)
-        self.members = MemberTable(self.database, self.audit)
         self.sessions = BrowserSessions(self.database)
         self.datasets = DatasetTable(self.database, self.audit)
         self.runs = RunTable(self.database, self.audit)
+        self.former_holders = FormerHolders(self.database, self.datasets, self.runs)
+        self.members = MemberTable(self.database, self.audit, self.former_holders.detach)
 
     @property
     def address(self) -> CoordinatorAddress:

@@ -40,6 +40,15 @@ MIGRATIONS = [
         """CREATE TABLE passes (
             hash TEXT PRIMARY KEY, kind TEXT NOT NULL, key TEXT NOT NULL, expires REAL NOT NULL)""",
     ),
+    (
+        "ALTER TABLE runs ADD COLUMN deleted REAL",
+        "ALTER TABLE runs ADD COLUMN restored TEXT",
+        "ALTER TABLE datasets ADD COLUMN suspended TEXT NOT NULL DEFAULT '[]'",
+        """CREATE TABLE former_holders (
+            run TEXT NOT NULL, name TEXT NOT NULL, offer TEXT, PRIMARY KEY (run, name))""",
+        """CREATE TABLE key_changes (
+            old TEXT PRIMARY KEY, name TEXT NOT NULL, change TEXT NOT NULL)""",
+    ),
 ]
 """The SQL statements that upgrade the store, with one tuple for each version of its format."""
 
@@ -57,11 +66,12 @@ class Database:
         try:
             self._db = sqlite3.connect(path, 30, isolation_level=None, check_same_thread=False)
             self._db.row_factory = sqlite3.Row
-            check_format(self._format(), path)  # before anything is changed
+            check_format(self._format(), path, len(MIGRATIONS))  # before anything is changed
             if self.rows("PRAGMA quick_check(1)")[0][0] != "ok":
                 raise damaged_store_error(path)
             self._db.execute("PRAGMA journal_mode = WAL")
             self._db.execute("PRAGMA synchronous = FULL")
+            self._db.execute("PRAGMA secure_delete = ON")  # a deleted run leaves no recipe or log
             self._migrate()
         except sqlite3.OperationalError as error:
             raise InputError(f"Cannot open {path}: {error}.") from error
@@ -79,8 +89,14 @@ class Database:
 
     @contextmanager
     def transaction(self) -> Iterator[None]:
-        """Commit all statements of the block together, or none if it raises."""
+        """Commit all statements of the block together, or none if it raises.
+
+        A transaction that is begun inside another becomes part of the outer one.
+        """
         with self._lock:
+            if self._db.in_transaction:
+                yield
+                return
             self._db.execute("BEGIN IMMEDIATE")
             try:
                 yield

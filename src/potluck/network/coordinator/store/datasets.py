@@ -1,13 +1,21 @@
 """The store's record of the sites' datasets: their descriptions, and who has which right."""
 
+import json
+from collections.abc import Collection
+
 from potluck.network.coordinator.store.audit import AuditLog
 from potluck.network.coordinator.store.database import Database
 from potluck.network.orders import RunOrder
-from potluck.network.protocol import Offer
+from potluck.network.protocol import Offer, Permissions
 
 
 class DatasetTable:
-    """The datasets that sites have registered, by site and name."""
+    """The datasets that sites have registered, by site and name.
+
+    An owner gives rights to a name, and the site repeats them whenever it publishes the dataset.
+    When a name passes to a new holder, its rights are suspended: the name is taken out of the
+    stored permissions, and stays out for as long as the site goes on listing it.
+    """
 
     def __init__(self, database: Database, audit: AuditLog) -> None:
         self._database = database
@@ -41,13 +49,23 @@ class DatasetTable:
 
     def publish(self, offer: Offer) -> None:
         """Add a dataset, or replace its description. An unchanged one leaves no audit entry."""
-        values = offer.site, offer.name, offer.model_dump_json()
-        query = "SELECT 1 FROM datasets WHERE site = ? AND name = ? AND offer = ?"
+        query = "SELECT offer, suspended FROM datasets WHERE site = ? AND name = ?"
         with self._database.transaction():
-            if not self._database.row(query, *values):
-                self._database.rows("INSERT OR REPLACE INTO datasets VALUES (?, ?, ?)", *values)
+            stored = self._database.row(query, offer.site, offer.name)
+            suspended = _grantees(offer) & set(json.loads(stored["suspended"]) if stored else [])
+            row = _row(offer := without_rights(offer, suspended), suspended)
+            if stored is None or tuple(stored) != row[2:]:
+                self._database.rows("INSERT OR REPLACE INTO datasets VALUES (?, ?, ?, ?)", *row)
                 rights = offer.permissions.model_dump()
                 self._audit.record(offer.site, "publish dataset", dataset=offer.name, **rights)
+
+    def disown(self, name: str) -> None:
+        """Remove the datasets of a name's former holder, and suspend its rights to all others."""
+        self._database.rows("DELETE FROM datasets WHERE site = ?", name)
+        for text, suspended in self._database.rows("SELECT offer, suspended FROM datasets"):
+            if name in _grantees(offer := Offer.model_validate_json(text)):
+                row = _row(without_rights(offer, [name]), {*json.loads(suspended), name})
+                self._database.rows("INSERT OR REPLACE INTO datasets VALUES (?, ?, ?, ?)", *row)
 
     def withdraw(self, site: str, name: str) -> bool:
         """Remove a dataset, and return whether there was one."""
@@ -56,3 +74,17 @@ class DatasetTable:
             if found := bool(self._database.rows(query, site, name)):
                 self._audit.record(site, "withdraw dataset", dataset=name)
         return found
+
+
+def without_rights(offer: Offer, names: Collection[str]) -> Offer:
+    """Return a copy of a dataset's description whose permissions list none of these names."""
+    lists = {right: [n for n in listed if n not in names] for right, listed in offer.permissions}
+    return offer.model_copy(update={"permissions": Permissions(**lists)})
+
+
+def _grantees(offer: Offer) -> set[str]:
+    return {name for _, listed in offer.permissions for name in listed}
+
+
+def _row(offer: Offer, suspended: Collection[str]) -> tuple[str, str, str, str]:
+    return offer.site, offer.name, offer.model_dump_json(), json.dumps(sorted(suspended))

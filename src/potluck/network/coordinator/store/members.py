@@ -1,15 +1,17 @@
-"""The store's record of who belongs to the federation: invitations, enrolment and revocation."""
+"""The store's record of who belongs to the federation: invitations, members and their keys."""
 
 import hashlib
 import re
 import secrets
 import sqlite3
 import time
+from collections.abc import Callable
 
 from potluck.core.errors import InputError, suggest
 from potluck.network.coordinator.store.audit import AuditLog
 from potluck.network.coordinator.store.database import Database
 from potluck.network.identity import key_fingerprint
+from potluck.network.key_changes import KeyChange
 from potluck.network.protocol import Invite, Member
 
 OPERATOR = "(operator)"
@@ -21,7 +23,11 @@ COORDINATOR = "(coordinator)"
 class MemberTable:
     """The federation's members, and the invitations to join it."""
 
-    def __init__(self, database: Database, audit: AuditLog) -> None:
+    def __init__(
+        self, database: Database, audit: AuditLog, on_new_holder: Callable[[str], None]
+    ) -> None:
+        """`on_new_holder` is called with a revoked member's name when somebody joins under it."""
+        self._on_new_holder = on_new_holder
         self._database = database
         self._audit = audit
 
@@ -48,7 +54,10 @@ class MemberTable:
             if self._database.row(
                 "SELECT 1 FROM members WHERE name = ? AND NOT revoked", invite.name
             ):
-                raise InputError(f"{invite.name} is a member. To replace its key, revoke it first.")
+                raise InputError(
+                    f"{invite.name} is a member. It can replace its own key with `potluck "
+                    "replace-key`. If the key is lost, revoke it first."
+                )
             self._database.rows("DELETE FROM invitations WHERE name = ?", invite.name)
             values = (
                 hash_secret(secret),
@@ -91,11 +100,41 @@ class MemberTable:
             self._database.rows(
                 "UPDATE invitations SET used_by = ? WHERE hash = ?", key, invitation["hash"]
             )
+            was_held = self._database.row("SELECT 1 FROM members WHERE name = ?", member.name)
             self._database.rows(
                 "INSERT OR REPLACE INTO members VALUES (?, ?, ?, 0)", member.name, member.role, key
             )
             self._audit.record(member.name, "enrol", role=member.role, key=key_fingerprint(key))
+            if was_held:
+                self._on_new_holder(member.name)
         return member
+
+    def replace_key(self, change: KeyChange) -> None:
+        """Give a member the new key in a change whose signatures the caller has checked.
+
+        Repeating a change does nothing, because the first answer may have been lost.
+        """
+        with self._database.transaction():
+            if any(made.new == change.new for made in self.key_changes(change.name)):
+                return
+            member = self.with_key(change.old)
+            if member is None or member.name != change.name:
+                raise InputError(f"This key is not {change.name}'s. Ask for an invitation.")
+            if member.revoked:
+                raise InputError(f"{member.name} was revoked.")
+            was_replaced = self._database.row("SELECT 1 FROM key_changes WHERE old = ?", change.new)
+            if was_replaced or self.with_key(change.new):
+                raise InputError("The new key is or was a member's. Make another.")
+            self._database.rows("UPDATE members SET key = ? WHERE key = ?", change.new, change.old)
+            values = change.old, change.name, change.model_dump_json()
+            self._database.rows("INSERT OR REPLACE INTO key_changes VALUES (?, ?, ?)", *values)
+            old, new = key_fingerprint(change.old), key_fingerprint(change.new)
+            self._audit.record(member.name, "replace key", old=old, new=new)
+
+    def key_changes(self, name: str) -> list[KeyChange]:
+        """Return the replacements of keys that were made under a name, oldest first."""
+        query = "SELECT change FROM key_changes WHERE name = ? ORDER BY rowid"
+        return [KeyChange.model_validate_json(row[0]) for row in self._database.rows(query, name)]
 
     def revoke(self, name: str, actor: str) -> None:
         """End a member's access, and withdraw any invitation for that name."""

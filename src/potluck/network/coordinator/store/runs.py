@@ -7,8 +7,29 @@ from functools import lru_cache
 from potluck.core.errors import InputError
 from potluck.network.coordinator.store.audit import AuditLog
 from potluck.network.coordinator.store.database import Database
+from potluck.network.coordinator.store.members import COORDINATOR
 from potluck.network.orders import RunOrder, SignedOrder
-from potluck.network.protocol import ENDED_STATES, Assignment, RunState, Verdict
+from potluck.network.protocol import (
+    ENDED_STATES,
+    RUN_HAS_ENDED,
+    UNFINISHED_STATES,
+    Assignment,
+    RunState,
+    Verdict,
+)
+
+CANCELLABLE_STATES: tuple[RunState, ...] = (*UNFINISHED_STATES, "failed")
+"""The states of a run that can still train, because a failed run can be resumed."""
+_NEW_HOLDER = Verdict(state="declined", reason="It was revoked, and its name has a new holder.")
+_SITES_SAW_IT_END = (
+    "Its sites have already seen it end, so the coordinator must have been restored from an older "
+    "backup. They will not take it up again. Pull the rounds that the backup has, or submit the "
+    "recipe again."
+)
+_AFTER_RESTORE = (
+    " The coordinator was restored from a backup while this run was unfinished. If its sites "
+    "cannot go back to that round, pull the rounds that the backup has, or submit the recipe again."
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +44,8 @@ class StoredRun:
     rounds_done: int
     submitted: float
     ended: float | None
+    restored: str | None = None
+    """A random token from the last restore that found the run unfinished, if there was one."""
 
     @property
     def id(self) -> str:
@@ -51,7 +74,8 @@ class SiteApproval:
 class RunTable:
     """The stored runs, and the sites that are asked to take part in each.
 
-    The database table `stands` holds each site's decision on each run.
+    The database table `stands` holds each site's decision on each run. A deleted run keeps its id,
+    its state and those decisions, so that its sites can learn that it has ended.
     """
 
     def __init__(self, database: Database, audit: AuditLog) -> None:
@@ -67,8 +91,12 @@ class RunTable:
 
     def cancelled(self) -> list[str]:
         """Return the ids of the cancelled runs."""
-        query = "SELECT id FROM runs WHERE state = 'cancelled'"
+        query = "SELECT id FROM runs WHERE state = 'cancelled' AND deleted IS NULL"
         return [row[0] for row in self._database.rows(query)]
+
+    def deleted(self) -> list[str]:
+        """Return the ids of the deleted runs."""
+        return [row[0] for row in self._database.rows("SELECT id FROM runs WHERE deleted")]
 
     def get(self, run: str) -> StoredRun | None:
         return next(iter(self._select("id = ?", run)), None)
@@ -79,6 +107,8 @@ class RunTable:
         with self._database.transaction():
             if self.get(signed.id):
                 return
+            if self._database.row("SELECT 1 FROM runs WHERE id = ?", signed.id):
+                raise InputError(f"Run {signed.id} was deleted. Submit its recipe as a new run.")
             query = "INSERT INTO runs (id, signed, submitted) VALUES (?, ?, ?)"
             self._database.rows(query, signed.id, signed.model_dump_json(), time.time())
             self._insert_sites(signed.id, order.sites)
@@ -104,14 +134,28 @@ class RunTable:
         `actor` is named in the audit log, and `detail` is the reason for the new state.
         """
         with self._database.transaction():
-            current = self._database.rows("SELECT state FROM runs WHERE id = ?", run)[0][0]
+            query = "SELECT state, restored FROM runs WHERE id = ?"
+            current, restored = self._database.rows(query, run)[0]
             if current not in from_states:
                 return False
+            if state == "failed" and restored:
+                detail += _AFTER_RESTORE
             ended = time.time() if state in ENDED_STATES else None
             query = "UPDATE runs SET state = ?, detail = ?, ended = ? WHERE id = ?"
             self._database.rows(query, state, detail, ended, run)
             self._audit.record(actor, f"run {state}", run=run)
         return True
+
+    def delete(self, run: str, actor: str) -> None:
+        """Erase an ended run's recipe, code and logs. The caller deletes its folder."""
+        query = """UPDATE runs SET signed = '', detail = '', deleted = ?,
+            state = CASE state WHEN 'done' THEN 'done' ELSE 'cancelled' END WHERE id = ?"""
+        with self._database.transaction():
+            self._database.rows(query, time.time(), run)
+            self._database.rows("UPDATE stands SET log = '' WHERE run = ?", run)
+            self._database.rows("UPDATE former_holders SET offer = NULL WHERE run = ?", run)
+            self._audit.record(actor, "delete run", run=run)
+        self._cached_order.cache_clear()
 
     def note_rounds(self, run: str, rounds_done: int) -> None:
         self._database.rows("UPDATE runs SET rounds_done = ? WHERE id = ?", rounds_done, run)
@@ -141,7 +185,8 @@ class RunTable:
     def assignments(self, site: str) -> list[Assignment]:
         """Return the runs that ask for a site, oldest first."""
         query = """SELECT id, runs.state, stands.state, reason FROM stands JOIN runs ON id = run
-            WHERE site = ? ORDER BY submitted"""
+            WHERE site = ? AND (run, site) NOT IN (SELECT run, name FROM former_holders)
+            ORDER BY submitted"""
         return [
             Assignment(run=run, state=state, verdict=Verdict(state=verdict, reason=reason))
             for run, state, verdict, reason in self._database.rows(query, site)
@@ -156,10 +201,30 @@ class RunTable:
     def decide(self, run: str, site: str, verdict: Verdict) -> None:
         """Store a site's verdict on a run. An unchanged one leaves no audit entry."""
         query = """UPDATE stands SET state = ?1, reason = ?2 WHERE run = ?3 AND site = ?4
-            AND (state, reason) != (?1, ?2) RETURNING 1"""
+            AND (state, reason) != (?1, ?2)
+            AND NOT EXISTS (SELECT 1 FROM former_holders WHERE run = ?3 AND name = ?4)
+            RETURNING 1"""
         with self._database.transaction():
             if self._database.rows(query, verdict.state, verdict.reason, run, site):
                 self._audit.record(site, "verdict", run=run, **verdict.model_dump())
+                if verdict.reason == RUN_HAS_ENDED:
+                    self._cancel_if_too_few_sites(run, _SITES_SAW_IT_END)
+
+    def remove_site(self, run: str, site: str) -> None:
+        """Take a site out of a run for good, because its name has passed to a new holder."""
+        query = "UPDATE stands SET state = ?, reason = ? WHERE run = ? AND site = ?"
+        self._database.rows(query, _NEW_HOLDER.state, _NEW_HOLDER.reason, run, site)
+        why = f"Its site {site!r} was revoked, and the name has a new holder. Submit a new run."
+        self._cancel_if_too_few_sites(run, why)
+
+    def _cancel_if_too_few_sites(self, run: str, why: str) -> None:
+        """Cancel a run that would wait for ever, for sites that can never approve of it again."""
+        if (stored := self.get(run)) is None:
+            return
+        query = "SELECT count(*), total(reason NOT IN (?, ?)) FROM stands WHERE run = ?"
+        asked, left = self._database.rows(query, RUN_HAS_ENDED, _NEW_HOLDER.reason, run)[0]
+        if left < min(stored.order.recipe.get("federation", {}).get("quorum") or asked, asked):
+            self.move(run, "cancelled", COORDINATOR, CANCELLABLE_STATES, why)
 
     def note_taking_part(self, run: str, sites: list[str]) -> None:
         """Record that these sites' data may be in the run's results."""
@@ -172,15 +237,21 @@ class RunTable:
         self._database.rows("UPDATE stands SET log = ? WHERE run = ? AND site = ?", log, run, site)
 
     def _insert_sites(self, run: str, sites: list[str]) -> None:
+        query = """INSERT OR IGNORE INTO stands (run, site) SELECT ?1, ?2
+            WHERE NOT EXISTS (SELECT 1 FROM former_holders WHERE run = ?1 AND name = ?2)"""
         for site in sites:
-            self._database.rows("INSERT OR IGNORE INTO stands (run, site) VALUES (?, ?)", run, site)
+            self._database.rows(query, run, site)
 
     def _select(self, condition: str, *values: object) -> list[StoredRun]:
-        columns = "id, state, detail, code_approved, rounds_done, submitted, ended"
-        query = f"SELECT {columns} FROM runs WHERE {condition} ORDER BY submitted"
+        columns = "id, state, detail, code_approved, rounds_done, submitted, ended, restored"
+        query = (
+            f"SELECT {columns} FROM runs WHERE deleted IS NULL AND {condition} ORDER BY submitted"
+        )
         rows = self._database.rows(query, *values)
-        return [StoredRun(self._cached_order(run), *rest) for run, *rest in rows]
+        orders = ((self._cached_order(run), rest) for run, *rest in rows)
+        return [StoredRun(signed, *rest) for signed, rest in orders if signed]
 
-    def _read_order(self, run: str) -> SignedOrder:
+    def _read_order(self, run: str) -> SignedOrder | None:
+        """Return a run's signed order, or None if the run has been deleted a moment ago."""
         (row,) = self._database.rows("SELECT signed FROM runs WHERE id = ?", run)
-        return SignedOrder.model_validate_json(row[0])
+        return SignedOrder.model_validate_json(row[0]) if row[0] else None
