@@ -93,7 +93,11 @@ class Authenticator:
         """
         member = self._store.members.with_key(key)
         if member is None:
-            raise HTTPException(403, "This key belongs to no member. Ask for an invitation.")
+            raise HTTPException(
+                403,
+                "This key belongs to no member. Ask for an invitation. If the coordinator has been "
+                "restored from before you replaced your key, run `potluck replace-key`.",
+            )
         if member.revoked:
             raise HTTPException(403, f"{member.name} was revoked.")
         return member

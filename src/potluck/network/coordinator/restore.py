@@ -165,7 +165,6 @@ def _later_database(path: Path, last_hash: str) -> sqlite3.Connection | None:
 
     `last_hash` is that of the backup's last audit entry. The original is left as it is.
     """
-    copy = sqlite3.connect(":memory:")
     with tempfile.TemporaryDirectory(dir=path / _STAGING) as scratch:
         for name in _DATABASE_FILES:
             if (path / name).exists():
@@ -175,12 +174,12 @@ def _later_database(path: Path, last_hash: str) -> sqlite3.Connection | None:
         except NewerFormat:
             raise
         except InputError:
-            return copy.close()
+            return None
         with closing(sqlite3.connect(Path(scratch, DATABASE_FILE))) as migrated:
-            migrated.backup(copy)
-    if copy.execute("SELECT 1 FROM audit WHERE hash = ?", (last_hash,)).fetchone():
-        return copy
-    return copy.close()
+            if not migrated.execute("SELECT 1 FROM audit WHERE hash = ?", (last_hash,)).fetchall():
+                return None
+            migrated.backup(copy := sqlite3.connect(":memory:"))
+    return copy
 
 
 def _keep_later_changes(store: CoordinatorStore, later: sqlite3.Connection) -> list[str]:
