@@ -6,26 +6,25 @@ The parts are flower, big4, big8, small and many. `make bench` installs Flower i
 """
 
 import argparse
+import asyncio
 import re
 import sys
 import tempfile
+import threading
 import time
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
 import psutil
-import torch
 from measure import measure
-from network_clients import LightSite, encode_reply
-
-import potluck
+from network_clients import VALUES, LightSites
 
 HERE = Path(__file__).resolve().parent
 sys.path.append(str(HERE.parent / "tests"))
 
 from support.clinics import patients, write_csv  # noqa: E402
-from support.deployment import Deployment  # noqa: E402
+from support.deployment import Deployment, wait_until  # noqa: E402
 from support.runs import summary  # noqa: E402
 
 
@@ -75,19 +74,12 @@ def small(deployment):
 
 
 def many(deployment, sites=200, rounds=200):
-    client, folder = deployment.submitter(), deployment.folder
-    counts = {"train_rows": 1, "validation_rows": 0, "test_rows": 0, "dropped_rows": 0}
-    replies = {
-        "census.count": encode_reply(folder, counts=counts),
-        "strategy.train": encode_reply(folder, delta=potluck.Weights({"0": torch.ones(1000)})),
-    }
-    authority = deployment.store.path / "ca.crt"
-    homes = [deployment.enrol(f"site-{number}") for number in range(sites)]
-    light = [LightSite(home, deployment.port, authority, replies) for home in homes]
-    run = client.submit(ballast(tensors=1, values=1000, rounds=rounds))
+    client = deployment.submitter()
+    light = LightSites(deployment, sites)
+    threading.Thread(target=asyncio.run, args=[light.work()], daemon=True).start()
+    wait_until(lambda: light.events["enrolled"] == sites)
+    run = client.submit(ballast(tensors=1, values=VALUES, rounds=rounds))
     deployment.approve_code(run)
-    for site in light:
-        site.start()
     coordinator, memory = psutil.Process(deployment.processes["coordinator"].pid), {}
     for milestone in (rounds // 10, rounds // 4, rounds // 2, rounds * 3 // 4, rounds - 1):
         while deployment.rounds_done(run) < milestone:

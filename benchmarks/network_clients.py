@@ -1,53 +1,123 @@
-"""Light sites: threads that speak the protocol over TLS, and always send the same change."""
+"""Light sites: coroutines that make a real site's requests over TLS, but train nothing.
 
+Thousands fit in one process. Each has its own key, its own loopback address and two connections.
+"""
+
+import asyncio
 import hashlib
-import http.client
 import json
 import ssl
-import threading
-from contextlib import closing
+from collections import Counter
 
+import torch
+
+import potluck
 from potluck.core import messages
-from potluck.network.protocol import API_PREFIX, Dataset, Permissions
+from potluck.network.coordinator.store.members import OPERATOR
+from potluck.network.identity import SigningKey
+from potluck.network.protocol import API_PREFIX, ENDED_STATES, HEARTBEAT_SECONDS, Invite
+
+DATASET = {
+    "name": "data",
+    "parts": {"train": {"x": "number"}},
+    "permissions": {"train": ["*"], "download": ["*"], "metrics": ["*"]},
+}
+VALUES = 1000
+"""The size of the model for which light sites send a change."""
 
 
-class LightSite(threading.Thread):
-    def __init__(self, home, port, authority, replies):
-        super().__init__(daemon=True)
-        self.replies = replies
-        with closing(home.connect()) as connection:
-            rights = Permissions(train=["*"], download=["*"], metrics=["*"])
-            dataset = Dataset(name="data", parts={"train": {"x": "number"}}, permissions=rights)
-            connection.tell("POST", "/datasets", dataset)
-            self.headers = {"Authorization": f"Bearer {connection.session()}"}
-        context = ssl.create_default_context(cafile=authority)
-        self.http = http.client.HTTPSConnection("127.0.0.1", port, context=context)
+class LightSites:
+    """A number of light sites that have been invited to one deployment."""
 
-    def ask(self, method, path, body=None, **headers):
-        self.http.request(method, API_PREFIX + path, body, self.headers | headers)
-        response = self.http.getresponse()
-        content = response.read()
-        if response.status != 200:
-            raise SystemExit(f"{method} {path}: {response.status} {content}")
-        return content
+    def __init__(self, deployment, count, prefix="site"):
+        self.port, self.identity = deployment.port, deployment.store.address.identity
+        self.context = ssl.create_default_context(cafile=deployment.store.path / "ca.crt")
+        counts = {"train_rows": 1, "validation_rows": 0, "test_rows": 0, "dropped_rows": 0}
+        delta = potluck.Weights({"0": torch.ones(VALUES)})
+        self.replies = {
+            "census.count": encode_reply(deployment.folder, counts=counts),
+            "strategy.train": encode_reply(deployment.folder, delta=delta),
+        }
+        self.events = Counter()
+        """How many sites have "enrolled" and "approved", and how many heartbeats they sent."""
+        self.sites = [LightSite(self, deployment, prefix, number) for number in range(count)]
 
-    def run(self):
-        cursor, as_json = "", {"Content-Type": "application/json"}
+    async def work(self):
+        """Have all sites enrol at once, and work until a run has ended."""
+        await asyncio.gather(*(site.work() for site in self.sites))
+
+
+class LightSite:
+    def __init__(self, crowd, deployment, prefix, number):
+        self.crowd, self.name = crowd, f"{prefix}-{number}"
+        self.address = f"127.1.{number // 250}.{number % 250 + 1}"
+        self.key = SigningKey.create(deployment.folder / f"{self.name}.key")
+        self.secret = deployment.store.members.invite(Invite(name=self.name), OPERATOR)
+        self.credential = ""
+
+    async def work(self):
+        self.link = await self.connect()
+        await self.enrol()
+        heartbeats = asyncio.create_task(self.send_heartbeats())
+        cursor = ""
         while True:
-            work = json.loads(self.ask("GET", f"/work?cursor={cursor}"))
+            work = await self.ask("GET", f"/work?cursor={cursor}")
             cursor = work["cursor"]
             for run in work["runs"] or []:
-                if run["state"] == "done":
+                if run["state"] in ENDED_STATES:
+                    heartbeats.cancel()
+                    self.link[1].close()
                     return
                 if run["verdict"]["state"] == "pending":
-                    self.ask(
-                        "PUT", f"/runs/{run['run']}/verdict", '{"state": "approved"}', **as_json
-                    )
-            if job := work["job"]:
-                self.ask("GET", f"/jobs/{job['id']}/blobs/{job['arguments'][0]['digest']}")
-                reply = self.replies[job["step"]]
+                    await self.ask("GET", f"/runs/{run['run']}/order")
+                    await self.ask("PUT", f"/runs/{run['run']}/verdict", {"state": "approved"})
+                    self.crowd.events["approved"] += 1
+            if job := work["job"]:  # its arguments are small enough to come with it
+                reply = self.crowd.replies[job["step"]]
                 query = f"digest={hashlib.sha256(reply).hexdigest()}&size={len(reply)}"
-                self.ask("PUT", f"/jobs/{job['id']}/reply?{query}", reply)
+                await self.ask("PUT", f"/jobs/{job['id']}/reply?{query}", reply)
+
+    async def enrol(self):
+        await self.ask("GET", "/hello")
+        self.credential = f"Invitation {self.secret}"
+        await self.ask("POST", "/members", {"key": self.key.public})
+        challenge = (await self.ask("GET", "/hello"))["challenge"]
+        signature = self.key.sign("session", f"{self.crowd.identity} {challenge}")
+        self.credential = f"Key {self.key.public} {challenge} {signature}"
+        self.credential = f"Bearer {(await self.ask('POST', '/sessions'))['token']}"
+        await self.ask("POST", "/datasets", DATASET)
+        await self.ask("GET", f"/datasets?site={self.name}")
+        self.crowd.events["enrolled"] += 1
+
+    async def send_heartbeats(self):
+        link = await self.connect()
+        try:
+            while True:
+                await self.ask("POST", "/heartbeat", {"activity": "idle"}, link)
+                self.crowd.events["heartbeats"] += 1
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+        finally:
+            link[1].close()
+
+    async def connect(self):
+        return await asyncio.open_connection(
+            "127.0.0.1", self.crowd.port, ssl=self.crowd.context, local_addr=(self.address, 0)
+        )
+
+    async def ask(self, method, path, body=b"", link=None):
+        reader, writer = link or self.link
+        content = body if isinstance(body, bytes) else json.dumps(body).encode()
+        head = (
+            f"{method} {API_PREFIX}{path} HTTP/1.1\r\nHost: localhost\r\n"
+            f"Authorization: {self.credential}\r\nContent-Type: application/json\r\n"
+            f"Content-Length: {len(content)}\r\n\r\n"
+        )
+        writer.write(head.encode() + content)
+        headers = await reader.readuntil(b"\r\n\r\n")
+        answer = await reader.readexactly(int(headers.split(b"content-length: ")[1].split()[0]))
+        if not headers.startswith(b"HTTP/1.1 200"):
+            raise RuntimeError(f"{method} {path}: {headers.splitlines()[0]} {answer}")
+        return json.loads(answer)
 
 
 def encode_reply(folder, **fields):

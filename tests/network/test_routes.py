@@ -257,7 +257,7 @@ def test_revoking_ends_a_request_that_is_waiting_for_work(fed, monkeypatch):
     client, exchange = http(fed, "north"), fed.service.scheduler.jobs
     monkeypatch.setattr(work_routes, "POLL_SECONDS", 10**6)
     with ThreadPoolExecutor() as pool:
-        polling = pool.submit(client.get, "/work", params={"cursor": exchange.cursor})
+        polling = pool.submit(client.get, "/work", params={"cursor": exchange.cursor("north")})
         until(lambda: exchange._wakers.get("north"))
         fed.store.members.revoke("north", "an operator in another process")
         assert polling.result().json() == {"detail": "north was revoked."}

@@ -116,7 +116,11 @@ class Forked(Deployment):
         process = context.Process(target=_command, args=arguments, daemon=True)
         process.start()
         self.processes[name] = SimpleNamespace(
-            pid=process.pid, kill=process.kill, wait=process.join, poll=lambda: process.exitcode
+            pid=process.pid,
+            terminate=process.terminate,
+            kill=process.kill,
+            wait=process.join,
+            poll=lambda: process.exitcode,
         )
 
 

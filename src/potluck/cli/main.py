@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperGroup
 
+from potluck.cli import service
 from potluck.cli.commands import (
     evaluate,
     join,
@@ -27,6 +28,8 @@ from potluck.cli.commands import (
     upkeep,
 )
 from potluck.core.errors import InputError, RunError
+
+log = logging.getLogger(__name__)
 
 
 class SectionedGroup(TyperGroup):
@@ -68,6 +71,32 @@ class PlainHelpCommand(TyperCommand):
         return [p for p in parameters if p.param_type_name == kind and not p.hidden]
 
 
+class ServiceCommand(PlainHelpCommand):
+    """A command that runs as a service. Each of its options has an environment variable too."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self._prefix = "POTLUCK_SERVE" if self.name == "serve" else "POTLUCK_SITE"
+        self._parameters: list[Any] = self.params
+        for parameter in self._parameters:
+            parameter.envvar = service.environment_variable(self._prefix, parameter)
+            parameter.show_envvar = True  # in the help, and in an error about the value
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        # Typer would split the variable of a repeatable option at every space, even in a path.
+        repeatable = {p.opts[0]: p.envvar for p in self._parameters if p.multiple}
+        return super().parse_args(ctx, [*service.repeated_options(repeatable, args), *args])
+
+    def invoke(self, ctx: Any) -> Any:
+        if ctx.params["log_format"] == service.LogFormat.JSON:
+            service.log_as_json()
+        # `site start` shares its prefix with `join`, which has all its options and more.
+        widest = ctx.find_root().command.commands["serve" if self.name == "serve" else "join"]
+        known = [parameter.envvar for parameter in widest.params if parameter.envvar]
+        service.warn_of_unknown_variables(self._prefix, known)
+        return super().invoke(ctx)
+
+
 def _first_line(text: str) -> str:
     return inspect.cleandoc(text).splitlines()[0]
 
@@ -85,7 +114,9 @@ def _command_group(
     )
     for heading, commands in sections.items():
         for command in commands:
-            group.command(cls=PlainHelpCommand, rich_help_panel=heading)(command)
+            is_service = command in (serve.serve, join.join, site.start)
+            kind = ServiceCommand if is_service else PlainHelpCommand
+            group.command(cls=kind, rich_help_panel=heading)(command)
     return group
 
 
@@ -165,9 +196,11 @@ class _StderrLogHandler(logging.Handler):
     """A log handler that prints Potluck's messages on standard error, and labels warnings."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        label = "Warning: " if record.levelno >= logging.WARNING else ""
+        label, style = "Warning: " if record.levelno >= logging.WARNING else "", "yellow"
+        if record.levelno >= logging.CRITICAL:  # the error with which the command ends
+            label, style = "Error: ", "bold red"
         with suppress(OSError):  # a log on a full disk must not end a server's thread
-            _print_notice(record.getMessage(), label, "yellow")
+            _print_notice(record.getMessage(), label, style)
 
 
 def _print_notice(message: object, label: str, style: str) -> None:
@@ -186,13 +219,16 @@ def main() -> None:
             run_on_ranks(lambda: app(prog_name="potluck"))
         else:
             app(prog_name="potluck")
+    except service.Terminated:
+        log.info("Stopped on SIGTERM. Start it again to go on.")
+        sys.exit(0)
     except InputError as error:
-        _print_notice(error, "Error: ", "bold red")
+        log.critical("%s", error)
         sys.exit(2)
     except RunError as error:
         if error.__cause__ and not isinstance(error.__cause__, OSError):  # a bug in some code
-            _print_notice("".join(traceback.format_exception(error.__cause__)), "", "")
-        _print_notice(error, "Error: ", "bold red")
+            log.info("%s", "".join(traceback.format_exception(error.__cause__)))
+        log.critical("%s", error)
         sys.exit(1)
 
 

@@ -97,11 +97,14 @@ class MemberHome:
     def redirect(self, url: str | None, company_ca: Path | None) -> None:
         """Save a new URL or company CA for the coordinator.
 
-        The server at that address must first prove that it is the same coordinator.
+        The server at that address must first prove that it is the same coordinator. If neither has
+        changed, the coordinator is not asked, so a site can start while the coordinator is away.
         """
         before = self.membership
         address = replace(before.address, url=check_url(url or before.address.url))
         company_ca = company_ca.resolve() if company_ca else before.company_ca
+        if (address, company_ca) == (before.address, before.company_ca):
+            return
         with closing(Connection(address, self.key, company_ca)) as connection:
             connection.ask("GET", "/members", list[Member])
         self.save(before.model_copy(update={"address": address, "company_ca": company_ca}))

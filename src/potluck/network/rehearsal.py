@@ -5,6 +5,7 @@ separate processes, which talk over loopback.
 """
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -281,6 +282,9 @@ class _LocalFederation:
     def _start(self, *arguments: str) -> None:
         """Start a `potluck` command in a process that ends with the rehearsal."""
         log = self._folder / f"process-{len(self._processes)}.log"
+        # These variables are meant for a real coordinator or site on this machine.
+        services = "POTLUCK_SERVE_", "POTLUCK_SITE_"
+        environment = {k: v for k, v in os.environ.items() if not k.startswith(services)}
         with log.open("wb") as file:
             # The child's input is a pipe, which closes however this process ends. The child
             # then exits too.
@@ -289,6 +293,7 @@ class _LocalFederation:
                 stdin=subprocess.PIPE,
                 stdout=file,
                 stderr=file,
+                env=environment,
             )
         self._stack.enter_context(process)
         self._stack.callback(process.kill)

@@ -15,9 +15,11 @@ from potluck.cli.options import (
     StorePath,
     UntilInputEnds,
     exit_when_input_ends,
+    fast_imports,
     home_flag,
 )
 from potluck.cli.output import print_json
+from potluck.cli.service import LogFormat, LogFormatOption, stopping_on_sigterm
 from potluck.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,6 +37,7 @@ AdminHome = Annotated[
 MemberName = Annotated[str, Argument(metavar="NAME", help="The member's name.")]
 
 
+@stopping_on_sigterm()
 def serve(
     url: Annotated[
         str | None,
@@ -70,6 +73,25 @@ def serve(
             help="Serve plain HTTP, because a proxy in front of the coordinator handles TLS.",
         ),
     ] = False,
+    trusted_proxies: Annotated[
+        list[str] | None,
+        Option(
+            "--trusted-proxy",
+            metavar="ADDRESS",
+            help="The IP address or network of a proxy whose X-Forwarded-For header is believed. "
+            "Repeatable.  [default: this machine, with --behind-proxy]",
+        ),
+    ] = None,
+    keep_alive: Annotated[
+        int | None,
+        Option(
+            metavar="SECONDS",
+            min=1,
+            max=86400,
+            help="How long an idle connection stays open. It must be longer than a proxy keeps "
+            "its own.  [default: 620 with a proxy, or else 75]",
+        ),
+    ] = None,
     models: BaseModels = None,
     outside: Annotated[
         list[str] | None,
@@ -95,18 +117,37 @@ def serve(
             help="The number of days for which a run's checkpoints are kept after it ends.",
         ),
     ] = 30,
+    metrics_token_file: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="A file with a secret token. Whoever sends it as a bearer token may read "
+            "/metrics.",
+        ),
+    ] = None,
+    webhook: Annotated[
+        str | None,
+        Option(
+            metavar="URL",
+            help="Post a message to this URL when a run waits for members, or has ended.",
+        ),
+    ] = None,
+    log_format: LogFormatOption = LogFormat.TEXT,
     store: StorePath = None,
     until_input_ends: UntilInputEnds = False,
 ) -> None:
     """Start the coordinator, the server that members connect to.
 
     If the coordinator stops for any reason, give the same command again. It resumes every run.
+
+    Each option but --store can also be set in the environment, as in POTLUCK_SERVE_MAX_RUNS.
     """
     if until_input_ends:
         exit_when_input_ends()
-    from potluck.network.allowlist import parse_models, parse_outside
-    from potluck.network.coordinator import app
-    from potluck.network.coordinator.store import store_path
+    with fast_imports():
+        from potluck.network.allowlist import parse_models, parse_outside
+        from potluck.network.coordinator import app
+        from potluck.network.coordinator.store import store_path
 
     settings = app.ServerSettings(
         url=url,
@@ -115,6 +156,10 @@ def serve(
         cert=cert,
         key=key,
         behind_proxy=behind_proxy,
+        trusted_proxies=trusted_proxies or [],
+        keep_alive=keep_alive,
+        metrics_token_file=metrics_token_file,
+        webhook=webhook,
         models=parse_models(models or []),
         outside=parse_outside(outside or []),
         max_runs=max_runs,

@@ -24,6 +24,7 @@ from potluck.cli.options import (
     split_commas,
 )
 from potluck.cli.output import print_json
+from potluck.cli.service import LogFormat, LogFormatOption, stopping_on_sigterm
 from potluck.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -99,25 +100,30 @@ CompanyCa = Annotated[
         "connecting. It is remembered for later commands.",
     ),
 ]
+Threads = Annotated[
+    int | None,
+    Option(metavar="N", min=1, max=1024, help="The number of CPU threads to train with."),
+]
+MovedUrl = Annotated[
+    str | None, Option(metavar="PUBLIC_URL", help="The coordinator's new URL, if it has moved.")
+]
 
 
+@stopping_on_sigterm()
 def start(
     device: DeviceOption = "auto",
-    threads: Annotated[
-        int | None,
-        Option(metavar="N", min=1, max=1024, help="The number of CPU threads to train with."),
-    ] = None,
-    url: Annotated[
-        str | None,
-        Option(metavar="PUBLIC_URL", help="The coordinator's new URL, if it has moved."),
-    ] = None,
+    threads: Threads = None,
+    url: MovedUrl = None,
     ca: CompanyCa = None,
+    log_format: LogFormatOption = LogFormat.TEXT,
     home: HomePath = None,
     until_input_ends: UntilInputEnds = False,
 ) -> None:
     """Run the site: train for approved runs until you stop it.
 
     If the site stops for any reason, give the same command again. It continues where it left off.
+
+    Each option but --home can also be set in the environment, as in POTLUCK_SITE_LOG_FORMAT.
     """
     if until_input_ends:
         exit_when_input_ends()

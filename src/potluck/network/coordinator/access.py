@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from potluck.network.coordinator.store import CoordinatorStore
-from potluck.network.coordinator.store.runs import StoredRun
-from potluck.network.protocol import EVERYONE, RIGHTS, Member, Right
+from potluck.network.coordinator.store.runs import SiteApproval, StoredRun
+from potluck.network.protocol import EVERYONE, RIGHTS, Member, Offer, Right
 
 
 class RunAccess:
@@ -19,12 +19,27 @@ class RunAccess:
     def __init__(self, store: CoordinatorStore, run: StoredRun, member: Member) -> None:
         self.run = run
         self.member = member
-        self.approvals = store.runs.stands(run.id)
         self.folder = store.run_folder(run.id)
         self.former_holders = store.former_holders.of_run(run.id)
         self._name = None if member.name in self.former_holders else member.name
         """The name by which the run knows the member, or None if it means somebody else by it."""
-        self._offers = {**store.datasets.asked_for(run.order), **self.former_holders}
+        self._store = store
+
+    # These two are read only when they are needed, because they grow with the number of sites and
+    # every site makes requests about the run.
+    @cached_property
+    def approvals(self) -> dict[str, SiteApproval]:
+        """Each site's decision on the run, in the order in which the sites were asked."""
+        return self._store.runs.stands(self.run.id)
+
+    @cached_property
+    def _offers(self) -> dict[str, Offer]:
+        return {**self._store.datasets.asked_for(self.run.order), **self.former_holders}
+
+    @property
+    def is_asked(self) -> bool:
+        """Whether the member is one of the sites that the run asks to take part."""
+        return self._name is not None and self._store.runs.asks(self.run.id, self._name)
 
     @property
     def is_submitter(self) -> bool:
@@ -47,7 +62,7 @@ class RunAccess:
 
         It may if it controls the run, is one of its sites, or has a right to any of its results.
         """
-        if self.may_control or self._name in self.approvals:
+        if self.may_control or self.is_asked:
             return True
         result_rights = [right for right in RIGHTS if right != "train"]
         return any(self.has_right(right, s) for s in self.approvals for right in result_rights)

@@ -1,15 +1,19 @@
 """The coordinator's web application, and the server that `potluck serve` runs it in."""
 
+import asyncio
+import ipaddress
 import logging
 import socket
 import sqlite3
 import ssl
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path
 from urllib.parse import urlsplit
 
 import torch
 import uvicorn
+from cryptography import x509
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
@@ -18,21 +22,29 @@ from starlette.requests import ClientDisconnect
 
 from potluck.core.errors import InputError, RunError
 from potluck.network.allowlist import ResourceAllowlist
-from potluck.network.coordinator import dashboard
-from potluck.network.coordinator.auth import Authenticator
+from potluck.network.coordinator import dashboard, monitoring, open_files
+from potluck.network.coordinator.auth import QUEUED_AT_ONCE, Authenticator
 from potluck.network.coordinator.jobs import JobQueue
 from potluck.network.coordinator.routes import changes, members, runs, work
 from potluck.network.coordinator.runner import CANNOT_WRITE
 from potluck.network.coordinator.scheduler import RunScheduler
 from potluck.network.coordinator.store import CoordinatorStore
 from potluck.network.coordinator.store.certificates import certificate_fingerprint
+from potluck.network.coordinator.webhook import PROGRESS_SETTING, Webhook, check_webhook_url
 from potluck.network.identity import check_url
-from potluck.network.protocol import API_PREFIX, POLL_SECONDS, PROTOCOL
+from potluck.network.protocol import API_PREFIX, PROTOCOL
 from potluck.training.devices import return_freed_tensors
 
 log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 8443
+KEEP_ALIVE_SECONDS = 75
+PROXY_KEEP_ALIVE_SECONDS = 620
+"""How long a proxy's idle connection stays open.
+
+The proxy must be the one to close it. Otherwise it may send a request just as the coordinator
+closes, and answer 502. Load balancers keep theirs for 60 s to 600 s.
+"""
 _LOOPBACK = ("127.0.0.1", "::1", "localhost")
 
 
@@ -46,10 +58,19 @@ class ServerSettings:
     cert: Path | None = None
     key: Path | None = None
     behind_proxy: bool = False
+    trusted_proxies: list[str] = field(default_factory=list)
+    keep_alive: int | None = None
+    metrics_token_file: Path | None = None
+    webhook: str | None = field(default=None, repr=False)
     models: dict[str, Path | None] = field(default_factory=dict)
     outside: dict[str, Path | None] = field(default_factory=dict)
     max_runs: int = 4
     keep_days: float = 30
+
+    @property
+    def has_proxy(self) -> bool:
+        """Whether requests come through a proxy, which may or may not speak TLS to the server."""
+        return self.behind_proxy or bool(self.trusted_proxies)
 
 
 class _HttpServer(uvicorn.Server):
@@ -77,6 +98,8 @@ class CoordinatorServer:
 
     def __init__(self, path: Path, settings: ServerSettings) -> None:
         _check_settings(settings)
+        token_file = settings.metrics_token_file
+        token = monitoring.read_metrics_token(token_file) if token_file else None
         self.store = store = CoordinatorStore(path, create=True)
         if settings.behind_proxy and not (settings.url or store.setting("url")):
             raise InputError("Behind a proxy, give the address at which sites reach it: --url.")
@@ -90,23 +113,36 @@ class CoordinatorServer:
         _remember_address(store, settings.url, self.port)
         allowlist = ResourceAllowlist(settings.models, settings.outside)
         self.scheduler = RunScheduler(store, allowlist, settings.max_runs, settings.keep_days)
-        self._http = _HttpServer(_uvicorn_config(self.scheduler, settings), self.scheduler.jobs)
+        self.scheduler.file_limit = open_files.raise_file_limit()
+        self.webhook = Webhook(self.scheduler, settings.webhook) if settings.webhook else None
+        if not self.webhook and store.setting(PROGRESS_SETTING):
+            store.save_setting(PROGRESS_SETTING, "")  # a later webhook gets no backlog
+        certificate = _certificate(store, settings)
+        state = monitoring.StateCollector(self.scheduler, self.webhook, _expiry(certificate))
+        app = make_app(self.scheduler)
+        monitoring.add_to(app, state, token)
+        self._http = _HttpServer(_uvicorn_config(app, certificate, settings), self.scheduler.jobs)
 
     def run(self) -> None:
         """Serve until the process is interrupted or `stop` is called."""
         torch.set_num_threads(1)  # so that sums equal a simulation's, bit for bit
         return_freed_tensors()
         self.scheduler.start()
+        if self.webhook:
+            self.webhook.start()
         self._http.run([self._listener])
 
     def stop(self) -> None:
-        """Stop serving. Call it from a thread other than the one that called `run`.
+        """Stop serving, and wait until each run has stopped and written its last model.
 
         Ending the process without calling it is just as safe, because runs resume at the next
         start.
         """
         self._http.should_exit = True
-        self.scheduler.stop()
+        if self.webhook:
+            self.webhook.stop()
+        if self.scheduler.ident is not None:  # SIGTERM may come before it has started
+            self.scheduler.stop()
         self._lock.release()
 
 
@@ -119,15 +155,22 @@ def serve(path: Path, settings: ServerSettings) -> None:
         log.info("%s", advice)
     if not server.store.members.all():
         log.info("Invite each member with `potluck invite NAME`.")
-    server.run()
+    try:
+        server.run()
+    finally:
+        server.stop()
 
 
 def _connection_advice(settings: ServerSettings, url: str, port: int) -> str | None:
     """Return a hint on what is likely to keep sites from connecting, if anything is."""
     public = urlsplit(url)
     if settings.behind_proxy:
-        exposed = settings.host not in _LOOPBACK
-        return "It speaks plain HTTP: let only the proxy reach that port." if exposed else None
+        if settings.host in _LOOPBACK:
+            return None
+        advice = "It speaks plain HTTP: let only the proxy reach that port."
+        if not settings.trusted_proxies:
+            advice += " Give --trusted-proxy, or else all sites share one rate limit to sign in."
+        return advice
     if settings.host in _LOOPBACK:
         return "Only this machine can connect. For others: --host 0.0.0.0 --url https://NAME:PORT"
     if public.hostname in _LOOPBACK:
@@ -150,21 +193,40 @@ def _remember_address(store: CoordinatorStore, given: str | None, port: int) -> 
     store.save_setting("url", url)
 
 
-def _uvicorn_config(scheduler: RunScheduler, settings: ServerSettings) -> uvicorn.Config:
-    """Return the server's configuration, issuing a certificate unless another is provided."""
-    store = scheduler.store
+def _certificate(store: CoordinatorStore, settings: ServerSettings) -> Path | None:
+    """Return the file of the server's TLS certificate, issuing one unless another is provided."""
     host = urlsplit(store.address.url).hostname or ""
     issued = None if settings.behind_proxy or settings.cert else store.authority.issue(host)
     store.save_setting("certificate", certificate_fingerprint(issued) if issued else "")
+    return issued or settings.cert
+
+
+def _expiry(certificate: Path | None) -> datetime | None:
+    """Return the time at which the first certificate in a PEM file expires."""
+    if certificate is None:
+        return None
+    try:
+        return x509.load_pem_x509_certificate(certificate.read_bytes()).not_valid_after_utc
+    except ValueError as error:  # OpenSSL, which serves it, is less strict
+        log.warning("The metrics will not say when %s expires: %s", certificate, error)
+        return None
+
+
+def _uvicorn_config(
+    app: FastAPI, certificate: Path | None, settings: ServerSettings
+) -> uvicorn.Config:
+    usual_keep_alive = PROXY_KEEP_ALIVE_SECONDS if settings.has_proxy else KEEP_ALIVE_SECONDS
     return uvicorn.Config(
-        make_app(scheduler),
-        ssl_certfile=issued or settings.cert,
+        app,
+        ssl_certfile=certificate,
         ssl_keyfile=settings.key,
+        log_config=None,  # so that its errors go to the process's own log, in that log's format
         log_level="error",
         access_log=False,
         server_header=False,
-        proxy_headers=settings.behind_proxy,
-        timeout_keep_alive=POLL_SECONDS * 3,
+        proxy_headers=settings.has_proxy,
+        forwarded_allow_ips=settings.trusted_proxies or None,  # None trusts this machine
+        timeout_keep_alive=settings.keep_alive or usual_keep_alive,
         timeout_graceful_shutdown=1,
         ws="none",
         # With lifespan events on, FastAPI would export telemetry if the environment named an
@@ -185,6 +247,7 @@ def make_app(scheduler: RunScheduler) -> FastAPI:
     )
     app.state.scheduler = scheduler
     app.state.authenticator = Authenticator(scheduler.store)
+    app.state.turns = asyncio.Semaphore(QUEUED_AT_ONCE)
     for routes in (members, runs, work, changes):
         app.include_router(routes.router, prefix=API_PREFIX)
     dashboard.add_to(app)
@@ -209,6 +272,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
             status, detail = 400, "The request was cut short."
         case FileNotFoundError():
             status, detail = 410, "The round has gone on."
+        case OSError() if open_files.is_out_of_files(error):
+            status, detail = 503, open_files.OUT_OF_FILES
         case _:
             request.app.state.scheduler.note_failed_write()
             status, detail = 507, CANNOT_WRITE
@@ -218,6 +283,15 @@ async def _error_response(request: Request, error: Exception) -> Response:
 def _check_settings(settings: ServerSettings) -> None:
     if settings.url:
         check_url(settings.url)
+    if settings.webhook:
+        check_webhook_url(settings.webhook)
+    for proxy in settings.trusted_proxies:
+        try:
+            ipaddress.ip_network(proxy)
+        except ValueError as error:  # uvicorn would silently trust nobody
+            raise InputError(
+                f"--trusted-proxy takes an IP address, or a network like 10.0.0.0/8: {error}."
+            ) from None
     if settings.cert and settings.behind_proxy:
         raise InputError("Behind a proxy, the proxy holds the certificate. Remove --cert.")
     if settings.key and not settings.cert:

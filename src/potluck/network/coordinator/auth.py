@@ -1,5 +1,6 @@
 """Authenticates API requests, and limits their rate and size, before their bodies are read."""
 
+import asyncio
 import hmac
 import secrets
 import time
@@ -23,17 +24,37 @@ ANONYMOUS_RATE = (50, 1000)
 """The requests allowed per second, and in one burst, from an IP address that has not signed in."""
 MEMBER_RATE = (500, 2000)
 """The requests allowed per second, and in one burst, from each member."""
+QUEUED_AT_ONCE = 4
+"""How many queued requests the coordinator works on at the same time.
+
+Some requests, such as approvals, come from thousands of sites at the same moment. Those are queued,
+so that the others, such as a request for a run's status, do not have to wait behind them all.
+"""
 
 Caller = Role | Literal["anyone", "invited", "key holder"]
 """Who may call a route: a role, or a kind of caller who has no session yet."""
 
 
-def admits(*callers: Caller, body_bytes: int | None = MAX_BODY_BYTES) -> dict[str, Any]:
+def admits(
+    *callers: Caller, body_bytes: int | None = MAX_BODY_BYTES, queued: bool = False
+) -> dict[str, Any]:
     """Return the `openapi_extra` that says who may call a route, and how large its body may be.
 
-    A route with `body_bytes=None` must limit the body itself.
+    A route with `body_bytes=None` must limit the body itself. The requests of a `queued` route are
+    answered a few at a time, in the order of their arrival.
     """
-    return {"x-callers": list(callers), "x-body-bytes": body_bytes}
+    rules = {"x-callers": list(callers), "x-body-bytes": body_bytes}
+    return rules | {"x-queued": True} if queued else rules
+
+
+async def wait_for_turn(request: Request) -> None:
+    """Wait until the queued requests that came before this one have had their turn.
+
+    This is for a route that cannot be `queued` as a whole, because it also waits for its caller or
+    for news, and would hold up the queue meanwhile.
+    """
+    async with request.app.state.turns:
+        await asyncio.sleep(0)  # which lets the server read new requests
 
 
 def check_role(member: Member, callers: list[Caller]) -> None:
@@ -175,7 +196,13 @@ class AuthenticatedRoute(APIRoute):
 
         async def authenticated(request: Request) -> Response:
             request.app.state.authenticator.admit(request, callers)
-            return await handle(request if limit is None else limit_body(request, limit))
+            if limit is not None:
+                request = limit_body(request, limit)
+            if "x-queued" not in rules:
+                return await handle(request)
+            await request.body()  # first, so that a slow sender does not hold up the queue
+            async with request.app.state.turns:
+                return await handle(request)
 
         return authenticated
 

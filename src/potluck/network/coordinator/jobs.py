@@ -7,7 +7,8 @@ import asyncio
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,9 @@ from pathlib import Path
 from potluck.network.coordinator.progress import EpochTracker
 from potluck.network.coordinator.validation import ValidatedReply
 from potluck.network.protocol import OFFLINE_SECONDS, Job
+
+WAKING_SHARE = 1 / 8
+"""The share of a run's open jobs that must be answered before its thread is woken."""
 
 
 @dataclass
@@ -57,8 +61,13 @@ class JobQueue:
         self._last_seen: dict[str, float] = {}
         self._activity: dict[str, str] = {}
         self._wakers: dict[str, set[Callable[[], object]]] = {}
-        self.cursor = secrets.token_hex(8)
-        """A token that changes whenever sites should look at their runs again."""
+        self._common_cursor = secrets.token_hex(8)
+        self._changes = Counter[str]()
+        """For each site, the number of changes that were announced to it in particular."""
+        self._unanswered = Counter[str]()
+        """For each run, the number of its jobs on offer that have no reply or failure yet."""
+        self._unreported = Counter[str]()
+        """For each run, the number of outcomes for which its thread has not been woken."""
         self.closed = False
         """Whether the coordinator is stopping."""
 
@@ -68,6 +77,7 @@ class JobQueue:
         with self.changed:
             for site, slot in slots.items():
                 self._slots.setdefault(site, {})[slot.job.id] = slot
+                self._unanswered[slot.job.run] += 1
                 self.wake(site)
         try:
             yield
@@ -75,6 +85,7 @@ class JobQueue:
             with self.changed:
                 for site, slot in slots.items():
                     del self._slots[site][slot.job.id]
+                    del self._unanswered[slot.job.run], self._unreported[slot.job.run]
 
     def slot(self, site: str, job: str) -> JobSlot | None:
         return self._slots.get(site, {}).get(job)
@@ -92,17 +103,34 @@ class JobQueue:
         """Hold the queue's lock while the caller stores a job's reply or failure in `slot`.
 
         It yields True if the job is still on offer and has no reply or failure yet. When the `with`
-        block ends, the runs that wait for replies are woken.
-        """
-        with self.changed:
-            yield self.slot(site, slot.job.id) is slot and slot.is_open
-            self.changed.notify_all()
+        block ends, the job's run may be woken.
 
-    def announce_change(self) -> None:
-        """Tell all waiting sites and runs that something in the store has changed."""
+        A run that wakes looks at all its jobs, so waking it for every reply would cost the square
+        of the number of sites. It is woken once a share of its open jobs has been answered. It also
+        wakes by itself a few times a second.
+        """
+        run = slot.job.run
         with self.changed:
-            self.cursor = secrets.token_hex(8)
-            for site in self._wakers:
+            in_time = self.slot(site, slot.job.id) is slot and slot.is_open
+            yield in_time
+            if in_time:
+                self._unanswered[run] -= not slot.is_open
+                self._unreported[run] += 1
+                if self._unreported[run] >= WAKING_SHARE * self._unanswered[run]:
+                    del self._unreported[run]
+                    self.changed.notify_all()
+
+    def cursor(self, site: str) -> str:
+        """Return a token that changes whenever a site should look at its runs again."""
+        return f"{self._common_cursor}-{self._changes[site]}"
+
+    def announce_change(self, sites: Iterable[str] | None = None) -> None:
+        """Tell these sites, or else all sites, and all runs that the store has changed."""
+        with self.changed:
+            if sites is None:
+                self._common_cursor = secrets.token_hex(8)
+            for site in self._wakers if sites is None else sites:
+                self._changes[site] += 1
                 self.wake(site)
             self.changed.notify_all()
 

@@ -48,6 +48,7 @@ from potluck.network.coordinator.membership import (
     RunMembership,
     compute_lock,
 )
+from potluck.network.coordinator.open_files import OUT_OF_FILES, is_out_of_files
 from potluck.network.coordinator.progress import EtaEstimator
 from potluck.network.coordinator.store import CoordinatorStore
 from potluck.network.coordinator.store.members import COORDINATOR
@@ -159,6 +160,8 @@ class RunThread(threading.Thread):
             cause = error.__cause__ if isinstance(error.__cause__, OSError) else error
             if is_full_disk(error) or isinstance(error, sqlite3.OperationalError):
                 raise _StoreUnwritable(cause) from None
+            if is_out_of_files(error):
+                return "failed", OUT_OF_FILES
             if isinstance(cause, PotluckError) or isinstance(error, InputError):
                 return "failed", str(error)
             log.error("Run %s failed.\n%s", self._id, "".join(traceback.format_exception(cause)))

@@ -9,19 +9,26 @@ from collections.abc import Collection, Container
 
 from potluck.core.errors import InputError, abbreviate
 from potluck.network.allowlist import ResourceAllowlist
+from potluck.network.coordinator import open_files
 from potluck.network.coordinator.deletion import apply_retention
 from potluck.network.coordinator.jobs import JobQueue
 from potluck.network.coordinator.runner import CANNOT_WRITE_LAST_MODEL, RunThread, lacks_last_model
 from potluck.network.coordinator.store import CoordinatorStore
 from potluck.network.coordinator.store.members import COORDINATOR
 from potluck.network.coordinator.store.runs import StoredRun
-from potluck.network.protocol import UNFINISHED_STATES
+from potluck.network.protocol import ENDED_STATES, UNFINISHED_STATES, AuditEntry
 from potluck.network.recipes import ReceivedRecipe
 
 log = logging.getLogger(__name__)
 
 STORE_POLL_SECONDS = 0.25
 """How soon a change made by a command on this machine is noticed."""
+REST_FACTOR = 50
+"""After each look at the store, the scheduler rests this many times as long as the look computed.
+
+A look takes longer the more sites there are, and every site's approval asks for one. The rest lets
+one look cover many approvals. It lasts at most `STORE_POLL_SECONDS`.
+"""
 CLEANUP_SECONDS = 3600
 WRITE_FAILURE_SECONDS = 10
 """How long runs are shown as paused after a write to the store has failed.
@@ -47,7 +54,11 @@ class RunScheduler(threading.Thread):
         """The thread of each run that is in progress, by id."""
         self.obstacles: dict[str, str] = {}
         """For each run that the coordinator itself keeps waiting, the reason, by the run's id."""
+        self.file_limit: int | None = None
+        """The process's limit of open files, until a warning has said that it is too low."""
         self._max_runs = max_runs
+        self._last_announced = store.audit.last()
+        """The number of the last audit entry of which the sites have been told."""
         self._failing_until = 0.0
         self._keep_seconds = keep_days * 86400
         self._wake_event = threading.Event()
@@ -84,13 +95,13 @@ class RunScheduler(threading.Thread):
             runner.join()
 
     def run(self) -> None:
-        last_seen, last_cleanup = -1, 0.0
+        last_cleanup = 0.0
+        self._check_file_limit()
         while not self.jobs.closed:
             self._wake_event.clear()
+            began = time.thread_time()
             try:
-                if (last := self.store.audit.last()) != last_seen:
-                    last_seen = last
-                    self.jobs.announce_change()
+                self._announce_changes()
                 alive = {run: runner for run, runner in self.runners.items() if runner.is_alive()}
                 has_ended = len(alive) < len(self.runners)
                 alive |= self._finalize_cancelled(alive)
@@ -103,8 +114,49 @@ class RunScheduler(threading.Thread):
                 self._advance()
             except (OSError, sqlite3.OperationalError) as error:
                 log.warning("The store cannot be written: %s", error)
+                self.note_failed_write()
                 time.sleep(5)
-            self._wake_event.wait(STORE_POLL_SECONDS)
+            rest = min(REST_FACTOR * (time.thread_time() - began), STORE_POLL_SECONDS)
+            time.sleep(rest)
+            self._wake_event.wait(STORE_POLL_SECONDS - rest)
+
+    def _announce_changes(self) -> None:
+        """Tell the running runs of any new audit entries, and wake the sites that those concern."""
+        if not (entries := self.store.audit.entries(after=self._last_announced)):
+            return
+        concerned = [self._sites_concerned(entry) for entry in entries]
+        known = [sites for sites in concerned if sites is not None]
+        self.jobs.announce_change(set().union(*known) if len(known) == len(entries) else None)
+        self._last_announced = entries[-1].number
+        if any(entry.action == "enrol" for entry in entries):
+            self._check_file_limit()
+
+    def _check_file_limit(self) -> None:
+        """Warn once if the federation has more sites than the limit of open files allows."""
+        if self.file_limit is None:
+            return
+        sites, most = self.store.members.count_owners(), open_files.most_sites(self.file_limit)
+        if sites > most:
+            log.warning(
+                "The coordinator may open %d files, which is enough for %d sites. It has %d. %s",
+                *(self.file_limit, most, sites, open_files.HOW_TO_RAISE),
+            )
+            self.file_limit = None
+
+    def _sites_concerned(self, entry: AuditEntry) -> Collection[str] | None:
+        """Return the sites that must learn of an audit entry's change, or None if all must."""
+        match entry.action:
+            case "invite" | "download" | "approve code" | "sign in to dashboard":
+                return []
+            case "enrol" | "verdict" | "publish dataset" | "withdraw dataset":
+                return [entry.actor]
+            case "revoke":
+                return [entry.detail["name"]]
+            case "submit" | "ask sites":
+                return list(entry.detail["sites"])
+            case action if action.removeprefix("run ") in (*UNFINISHED_STATES, *ENDED_STATES):
+                return self.store.runs.stands(entry.detail["run"])
+        return None
 
     def _advance(self) -> None:
         """Move each unfinished run to its next state, if it is ready.

@@ -108,7 +108,9 @@ class PolicySync:
         return self.review(self.assignments())
 
     def _offered_datasets(self) -> set[str]:
-        offers = self.connection.ask("GET", "/datasets", list[Offer])
+        # A coordinator of the first release ignores `site`, and lists the datasets of all sites.
+        own = {"site": self.home.name}
+        offers = self.connection.ask("GET", "/datasets", list[Offer], params=own)
         return {offer.name for offer in offers if offer.site == self.home.name}
 
     def _send_withdrawal(self, dataset: str) -> None:

@@ -36,7 +36,7 @@ async def hello(
     return Hello(release=RELEASE, protocols=[PROTOCOL], proof=proof, challenge=challenge)
 
 
-@router.post("/members", openapi_extra=admits("invited", body_bytes=4096))
+@router.post("/members", openapi_extra=admits("invited", body_bytes=4096, queued=True))
 def enrol(request: Request, scheduler: CurrentScheduler, enrolment: Enrolment) -> Member:
     """Join the federation with a public key, under the name that an invitation gives.
 

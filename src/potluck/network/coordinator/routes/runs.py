@@ -43,13 +43,13 @@ MAX_DATASETS = 200
 router = APIRouter(route_class=AuthenticatedRoute, tags=["runs"])
 
 
-@router.get("/datasets", openapi_extra=admits(*ROLES))
-def list_datasets(scheduler: CurrentScheduler) -> list[Offer]:
-    """Return every dataset that a site has registered."""
-    return scheduler.store.datasets.available()
+@router.get("/datasets", openapi_extra=admits(*ROLES, queued=True))
+def list_datasets(scheduler: CurrentScheduler, site: Name | None = None) -> list[Offer]:
+    """Return every dataset that a site has registered, or only the datasets of `site`."""
+    return scheduler.store.datasets.available(site)
 
 
-@router.post("/datasets", openapi_extra=admits("owner", body_bytes=4 * 2**20))
+@router.post("/datasets", openapi_extra=admits("owner", body_bytes=4 * 2**20, queued=True))
 def publish_dataset(scheduler: CurrentScheduler, member: CurrentMember, dataset: Dataset) -> None:
     """Describe one of the caller's own datasets, or change who may use it."""
     store = scheduler.store
@@ -60,7 +60,7 @@ def publish_dataset(scheduler: CurrentScheduler, member: CurrentMember, dataset:
     for run in store.runs.unfinished():
         order = run.order
         is_wanted = order.asks(member.name) and order.dataset_at(member.name) == offer.name
-        is_new = member.name not in store.runs.stands(run.id)
+        is_new = not store.runs.asks(run.id, member.name)
         if is_wanted and is_new and offer.grants("train", order.submitter):
             store.runs.ask_more_sites(run.id, [member.name], member.name)
     scheduler.wake()
@@ -117,7 +117,7 @@ def show_run(scheduler: CurrentScheduler, access: VisibleRun) -> RunStatus:
     return run_status(scheduler, access)
 
 
-@router.get("/runs/{run}/order", openapi_extra=admits(*ROLES))
+@router.get("/runs/{run}/order", openapi_extra=admits(*ROLES, queued=True))
 def show_order(access: VisibleRun) -> SignedOrder:
     """Return a run's recipe and any code, as the submitter signed them."""
     if not access.may_read_code:
@@ -125,10 +125,10 @@ def show_order(access: VisibleRun) -> SignedOrder:
     return access.run.signed
 
 
-@router.put("/runs/{run}/verdict", openapi_extra=admits("owner"))
+@router.put("/runs/{run}/verdict", openapi_extra=admits("owner", queued=True))
 def decide(scheduler: CurrentScheduler, access: VisibleRun, verdict: Verdict) -> None:
     """Record the caller's own decision on a run that asks for its data."""
-    if access.member.name not in access.approvals:
+    if not access.is_asked:
         raise HTTPException(403, f"The run does not ask {access.member.name}.")
     scheduler.store.runs.decide(access.run.id, access.member.name, verdict)
     scheduler.wake()

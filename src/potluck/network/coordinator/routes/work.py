@@ -11,7 +11,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
 
-from potluck.network.coordinator.auth import AuthenticatedRoute, CurrentMember, admits
+from potluck.network.coordinator.auth import (
+    AuthenticatedRoute,
+    CurrentMember,
+    admits,
+    wait_for_turn,
+)
 from potluck.network.coordinator.jobs import JobSlot
 from potluck.network.coordinator.routes.dependencies import ChunkedFileResponse, CurrentScheduler
 from potluck.network.coordinator.validation import InvalidReply
@@ -69,11 +74,13 @@ async def work(
         jobs.record_contact(site)
     approved = partial(scheduler.store.runs.approves, site)
     with jobs.listening(site) as news:
-        if cursor == jobs.cursor and not jobs.next_job(site, approved):
+        if cursor == jobs.cursor(site) and not jobs.next_job(site, approved):
             with suppress(TimeoutError):
-                await asyncio.wait_for(news.wait(), POLL_SECONDS)
+                async with asyncio.timeout(POLL_SECONDS):
+                    await news.wait()
+            await wait_for_turn(request)  # a new round wakes all sites at once
             request.app.state.authenticator.member(member.key)  # it may have been revoked meanwhile
-    latest_cursor = jobs.cursor
+    latest_cursor = jobs.cursor(site)
     runs = None if cursor == latest_cursor else scheduler.store.runs.assignments(site)
     return Work(cursor=latest_cursor, runs=runs, job=jobs.next_job(site, approved))
 
@@ -86,7 +93,7 @@ async def fetch(slot: OwnSlot, digest: Digest) -> Response:
     return ChunkedFileResponse(slot.blobs[digest], media_type="application/octet-stream")
 
 
-@router.post("/jobs/{job}/progress", openapi_extra=admits("owner", body_bytes=8192))
+@router.post("/jobs/{job}/progress", openapi_extra=admits("owner", body_bytes=8192, queued=True))
 def progress(
     scheduler: CurrentScheduler, member: CurrentMember, job: Digest, question: Question
 ) -> Advice:
@@ -133,6 +140,7 @@ async def reply(
     if slot.reply is not None:
         return Received(offset=size, complete=True)
     _check_size(slot, size)
+    await wait_for_turn(request)
     path = slot.folder / digest
     if offset != _file_size(path):
         raise HTTPException(409, f"The upload stands at byte {_file_size(path)}, not {offset}.")
@@ -162,7 +170,7 @@ async def reply(
     return Received(offset=size, complete=True)
 
 
-@router.put("/jobs/{job}/failure", openapi_extra=admits("owner"))
+@router.put("/jobs/{job}/failure", openapi_extra=admits("owner", queued=True))
 def fail(
     scheduler: CurrentScheduler, member: CurrentMember, slot: OwnSlot, failure: Failure
 ) -> None:

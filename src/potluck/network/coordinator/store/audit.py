@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import Any
@@ -36,9 +37,11 @@ class AuditLog:
         """
         return int(self._database.rows("SELECT coalesce(max(number), 0) FROM audit")[0][0])
 
-    def entries(self) -> list[AuditEntry]:
+    def entries(self, after: int | None = None) -> list[AuditEntry]:
+        """Return all entries, oldest first, or only those that follow the entry number `after`."""
         entries = []
-        for row in self._database.rows("SELECT * FROM audit ORDER BY number"):
+        query = "SELECT * FROM audit WHERE number > ? ORDER BY number"
+        for row in self._database.rows(query, -math.inf if after is None else after):
             try:
                 entries.append(AuditEntry(**dict(row) | {"detail": json.loads(row["detail"])}))
             except ValueError:

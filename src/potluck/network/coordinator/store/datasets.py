@@ -20,12 +20,15 @@ class DatasetTable:
     def __init__(self, database: Database, audit: AuditLog) -> None:
         self._database = database
         self._audit = audit
+        self._parsed: dict[tuple[str, str], tuple[str, Offer]] = {}
+        """The JSON that was last read for each site and dataset name, and its parsed form."""
 
-    def available(self) -> list[Offer]:
-        """Return the datasets of all owners who are not revoked."""
-        query = """SELECT offer FROM datasets JOIN members ON members.name = site
-            WHERE role = 'owner' AND NOT revoked ORDER BY datasets.name, site"""
-        return [Offer.model_validate_json(row[0]) for row in self._database.rows(query)]
+    def available(self, site: str | None = None) -> list[Offer]:
+        """Return the datasets of all owners who are not revoked, or only those of one site."""
+        condition, values = ("1", []) if site is None else ("site = ?", [site])
+        query = f"""SELECT offer FROM datasets JOIN members ON members.name = site
+            WHERE role = 'owner' AND NOT revoked AND {condition} ORDER BY datasets.name, site"""
+        return [Offer.model_validate_json(row[0]) for row in self._database.rows(query, *values)]
 
     def asked_for(self, order: RunOrder) -> dict[str, Offer]:
         """Return, by site, the dataset that a run's order (its submitted request) would use.
@@ -35,7 +38,7 @@ class DatasetTable:
         """
         query = "SELECT site, offer FROM datasets WHERE name = ?"
         return {
-            site: Offer.model_validate_json(offer)
+            site: self._parse(site, name, offer)
             for name in order.datasets
             for site, offer in self._database.rows(query, name)
             if order.dataset_at(site) == name
@@ -73,7 +76,15 @@ class DatasetTable:
         with self._database.transaction():
             if found := bool(self._database.rows(query, site, name)):
                 self._audit.record(site, "withdraw dataset", dataset=name)
+        self._parsed.pop((site, name), None)
         return found
+
+    def _parse(self, site: str, name: str, text: str) -> Offer:
+        """Parse a dataset's JSON, unless it is the same as the last time."""
+        known = self._parsed.get((site, name))
+        if known is None or known[0] != text:
+            known = self._parsed[site, name] = text, Offer.model_validate_json(text)
+        return known[1]
 
 
 def without_rights(offer: Offer, names: Collection[str]) -> Offer:

@@ -38,6 +38,11 @@ class MemberTable:
         """Return the names of the revoked members."""
         return {row[0] for row in self._database.rows("SELECT name FROM members WHERE revoked")}
 
+    def count_owners(self) -> int:
+        """Return the number of owners who are not revoked, which is the number of sites."""
+        query = "SELECT count(*) FROM members WHERE role = 'owner' AND NOT revoked"
+        return int(self._database.rows(query)[0][0])
+
     def with_key(self, key: str) -> Member | None:
         row = self._database.row("SELECT * FROM members WHERE key = ?", key)
         return Member(**row) if row else None

@@ -1,8 +1,9 @@
 """The store's record of runs, and of each site's decision on each run."""
 
 import time
+from collections import Counter
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from potluck.core.errors import InputError
 from potluck.network.coordinator.store.audit import AuditLog
@@ -16,6 +17,7 @@ from potluck.network.protocol import (
     Assignment,
     RunState,
     Verdict,
+    VerdictState,
 )
 
 CANCELLABLE_STATES: tuple[RunState, ...] = (*UNFINISHED_STATES, "failed")
@@ -71,6 +73,10 @@ class SiteApproval:
     """The traceback of the site's last failure, if its owner shares logs."""
 
 
+def _site_approval(state: VerdictState, reason: str, took_part: bool, log: str) -> SiteApproval:
+    return SiteApproval(Verdict(state=state, reason=reason), took_part, log)
+
+
 class RunTable:
     """The stored runs, and the sites that are asked to take part in each.
 
@@ -97,6 +103,11 @@ class RunTable:
     def deleted(self) -> list[str]:
         """Return the ids of the deleted runs."""
         return [row[0] for row in self._database.rows("SELECT id FROM runs WHERE deleted")]
+
+    def count_by_state(self) -> Counter[str]:
+        """Return the number of runs in each state."""
+        query = "SELECT state, count(*) FROM runs WHERE deleted IS NULL GROUP BY state"
+        return Counter({row[0]: row[1] for row in self._database.rows(query)})
 
     def get(self, run: str) -> StoredRun | None:
         return next(iter(self._select("id = ?", run)), None)
@@ -170,13 +181,18 @@ class RunTable:
 
     def stands(self, run: str) -> dict[str, SiteApproval]:
         """Return each site's decision on a run, in the order in which the sites were asked."""
-        rows = self._database.rows("SELECT * FROM stands WHERE run = ? ORDER BY rowid", run)
-        return {
-            row["site"]: SiteApproval(
-                Verdict(state=row["state"], reason=row["reason"]), row["took_part"], row["log"]
-            )
-            for row in rows
-        }
+        query = (
+            "SELECT site, state, reason, took_part, log FROM stands WHERE run = ? ORDER BY rowid"
+        )
+        rows = self._database.rows(query, run)
+        # Most sites have decided alike, and then they share one object.
+        approval = cache(_site_approval)
+        return {row[0]: approval(*row[1:]) for row in rows}
+
+    def asks(self, run: str, site: str) -> bool:
+        """Return whether a site has been asked to take part in a run."""
+        query = "SELECT 1 FROM stands WHERE run = ? AND site = ?"
+        return self._database.row(query, run, site) is not None
 
     def approves(self, site: str, run: str) -> bool:
         query = "SELECT 1 FROM stands WHERE run = ? AND site = ? AND state = 'approved'"

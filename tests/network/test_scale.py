@@ -1,0 +1,140 @@
+"""One site's requests cost the same however many other sites there are."""
+
+import errno
+import logging
+import resource
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support.federation import until
+from support.raw_clients import http, order
+
+from potluck.network.coordinator import auth, open_files
+from potluck.network.coordinator.jobs import JobQueue, JobSlot
+from potluck.network.coordinator.store.members import OPERATOR
+from potluck.network.protocol import Invite, Offer, Permissions
+
+DATASET = {"name": "clinic", "parts": {"train": {"ill": "number"}}}
+
+
+def add_sites(fed, count):
+    """Enrol sites that offer the clinic's data, and that never connect."""
+    names = [f"site-{number}" for number in range(count)]
+    for number, name in enumerate(names):
+        fed.store.members.enrol(
+            fed.store.members.invite(Invite(name=name), OPERATOR), f"{number:043}"
+        )
+        fed.store.datasets.publish(
+            Offer(**DATASET, site=name, permissions=Permissions(train=["*"]))
+        )
+    return names
+
+
+def test_a_sites_requests_read_no_other_sites_rows(fed, monkeypatch):
+    fed.owner("north", standing=False)
+    run = fed.sam.send(order(fed, sites=["north", *add_sites(fed, 50)]))
+    client, rows, sizes = http(fed, "north"), fed.store.database.rows, []
+
+    def counting(*query):
+        found = rows(*query)
+        if threading.current_thread() is not fed.service.scheduler:
+            sizes.append(len(found))
+        return found
+
+    monkeypatch.setattr(fed.store.database, "rows", counting)
+    client.get("/work").raise_for_status()
+    client.get(f"/runs/{run}/order").raise_for_status()
+    client.put(f"/runs/{run}/verdict", json={"state": "approved"}).raise_for_status()
+    client.post("/datasets", json=DATASET).raise_for_status()
+    assert [o["site"] for o in client.get("/datasets?site=north").json()] == ["north"]
+    assert max(sizes) == 1
+    assert len(client.get("/datasets").json()) == 51
+
+
+def test_a_change_is_news_only_for_the_sites_that_it_concerns(fed):
+    owners = {name: fed.owner(name, standing=False) for name in ("north", "south", "west")}
+    scheduler = fed.service.scheduler
+
+    def told_of(change):
+        def cursors():
+            until(lambda: scheduler._last_announced == fed.store.audit.last())
+            return {name: scheduler.jobs.cursor(name) for name in owners}
+
+        before = cursors()
+        change()
+        return {name for name, cursor in cursors().items() if cursor != before[name]}
+
+    assert told_of(lambda: fed.sam) == set()
+    assert told_of(lambda: fed.submit(federation={"sites": ["north", "south"]})) == {
+        "north",
+        "south",
+    }
+    (run,) = fed.store.runs.all()
+    assert told_of(lambda: owners["north"].approve(run.id, None)) == {"north"}
+    assert told_of(lambda: fed.sam.cancel(run.id)) == {"north", "south"}
+    assert told_of(lambda: owners["west"].remove("clinic")) == {"west"}
+    assert told_of(lambda: fed.store.audit.record(OPERATOR, "something new")) == set(owners)
+
+
+@pytest.mark.parametrize(("sites", "most"), [(8, 8), (2000, 60)])
+def test_a_run_is_woken_for_few_of_many_replies_but_always_for_the_last(sites, most, monkeypatch):
+    jobs, woken_after, replied = JobQueue(), [], []
+    monkeypatch.setattr(jobs.changed, "notify_all", lambda: woken_after.append(len(replied)))
+    job = SimpleNamespace(id="job", run="run")
+    for _ in range(2):  # the counts of one call do not reach the next
+        slots = {str(number): JobSlot(job, {}, Path(), 0, None) for number in range(sites)}
+        woken_after.clear()
+        replied.clear()
+        with jobs.offering(slots):
+            for site, slot in slots.items():
+                with jobs.recording_outcome(site, slot):
+                    slot.reply = object()
+                    replied.append(site)
+        assert len(woken_after) <= most
+        assert woken_after[-8:] == list(range(sites - 7, sites + 1))
+
+
+def test_status_does_not_wait_behind_sites_requests(fed, monkeypatch):
+    fed.owner("north", standing=False)
+    run, client = fed.submit(), http(fed, "north")
+    released, begun = threading.Event(), []
+    monkeypatch.setattr(fed.store.runs, "decide", lambda *_: (begun.append(1), released.wait()))
+    turns = fed.service._http.config.app.state.turns
+    with ThreadPoolExecutor(45) as pool:  # more than the server has threads
+        try:
+            sent = [pool.submit(client.put, f"/runs/{run}/verdict", json={}) for _ in range(45)]
+            until(lambda: len(begun) + len(turns._waiters or ()) == 45)
+            assert len(begun) == auth.QUEUED_AT_ONCE
+            assert fed.status(run).state == "waiting"
+        finally:
+            released.set()
+    assert {answer.result().status_code for answer in sent} == {200}
+
+
+def test_the_limit_of_open_files_is_raised():
+    before = resource.getrlimit(resource.RLIMIT_NOFILE)
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (500, before[1]))
+        raised = open_files.raise_file_limit()
+        assert raised == resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 500
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, before)
+
+
+def test_a_limit_that_cannot_be_raised_is_explained(federate, monkeypatch, caplog):
+    monkeypatch.setattr(open_files, "raise_file_limit", lambda: 265)
+    caplog.set_level(logging.WARNING)
+    fed = federate()
+    add_sites(fed, 4)
+    until(lambda: "may open 265 files, which is enough for 3 sites. It has 4." in caplog.text)
+
+    def fail(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    fed.join("north")
+    monkeypatch.setattr(fed.store.datasets, "available", fail)
+    answer = http(fed, "north").get("/datasets")
+    assert (answer.status_code, "LimitNOFILE" in answer.text) == (503, True)
