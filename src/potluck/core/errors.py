@@ -5,7 +5,7 @@ import importlib
 import logging
 import re
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 
 
@@ -23,6 +23,15 @@ class CellError(InputError):
     def __init__(self, message: str, redacted: str = "") -> None:
         super().__init__(message)
         self.redacted = redacted
+
+
+class SiteDataError(InputError):
+    """The data of particular sites does not fit a run, which could go on without those sites."""
+
+    def __init__(self, message: str, reasons: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.reasons = dict(reasons or {})
+        """Each such site's fault, in whole sentences."""
 
 
 class RunError(PotluckError):

@@ -19,7 +19,7 @@ from potluck.core.fold_scores import combine_folds
 from potluck.core.formats import read_stored
 from potluck.core.retry import attempts
 from potluck.network import transfer
-from potluck.network.connection import CoordinatorUnreachable
+from potluck.network.connection import PROMPT_TIMEOUT, CoordinatorUnreachable
 from potluck.network.home import MemberHome
 from potluck.network.orders import Bundle, RunOrder, SignedOrder
 from potluck.network.protocol import ENDED_STATES, RELEASE, Blob, Offer, RunStatus, validate_input
@@ -192,7 +192,7 @@ class RunClient:
 
     def status(self, run: str) -> RunStatus:
         """Return one run's status."""
-        return self.connection.ask("GET", _run_route(run), RunStatus)
+        return self.connection.ask("GET", _run_route(run), RunStatus, timeout=PROMPT_TIMEOUT)
 
     def watch(self, run: str) -> Iterator[RunStatus | CoordinatorUnreachable]:
         """Yield the run's status again and again, until the run ends.

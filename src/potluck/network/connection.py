@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import socket
 import ssl
 import threading
 import time
@@ -11,16 +10,16 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
-from urllib.request import getproxies
 
 import httpx
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from potluck.core.errors import InputError, RunError
-from potluck.core.retry import exception_chain
+from potluck.network.diagnosis import FailedConnection, clock_offset
 from potluck.network.identity import CoordinatorAddress, SigningKey, decode_base64
 from potluck.network.protocol import (
     API_PREFIX,
+    HEARTBEAT_SECONDS,
     POLL_SECONDS,
     PROTOCOL,
     RELEASE,
@@ -34,13 +33,18 @@ T = TypeVar("T")
 
 SESSION_RENEWAL_SECONDS = 1800
 MAX_RESPONSE_BYTES = 256 * 2**20
+CONNECT_SECONDS = 10
+PROMPT_TIMEOUT = httpx.Timeout(POLL_SECONDS + 8, connect=CONNECT_SECONDS)
+"""The limits of a request that is tried again if it fails. A longer silence means a dead link."""
+PATIENT_TIMEOUT = httpx.Timeout(POLL_SECONDS + 100, connect=CONNECT_SECONDS)
+"""The limits of a command's request, such as for the digests of a run's large files."""
 
-_WRONG_HOST = (62, 64)
-"""OpenSSL's codes for a certificate that is for another name, or another IP address."""
+_IGNORE_DATES = ssl.VerifyFlags(0x200000)
+"""OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which Python does not name."""
 _PROXY_HINTS = {
     413: " A proxy in front of it limits the size of requests. Raise that limit.",
     502: " Is `potluck serve --behind-proxy` running behind its proxy?",
-    504: f" A proxy in front of it must allow over {POLL_SECONDS} s of silence.",
+    504: f" It is busy, or a proxy in front of it does not allow {POLL_SECONDS} s of silence.",
 }
 
 
@@ -69,13 +73,17 @@ class Connection:
     ) -> None:
         self.address = address
         self.key = key
+        self._company_ca = company_ca
+        self._has_worked = False
         self._token, self._signed_in_at = "", 0.0
         self._sign_in_lock = threading.Lock()
         try:
             self._http = httpx.Client(
                 base_url=address.url + API_PREFIX,
                 verify=_ssl_context(address, company_ca),
-                timeout=httpx.Timeout(POLL_SECONDS + 100, connect=10),
+                timeout=PATIENT_TIMEOUT,
+                # Heartbeats reuse their connection, and one that died while idle is soon forgotten.
+                limits=httpx.Limits(keepalive_expiry=2 * HEARTBEAT_SECONDS),
                 headers={"User-Agent": f"potluck/{RELEASE}", "Accept-Encoding": "identity"},
             )
         except (ValueError, ImportError, httpx.InvalidURL):  # whose text may hold a password
@@ -87,9 +95,28 @@ class Connection:
     def close(self) -> None:
         self._http.close()
 
+    def expect_prompt_answers(self) -> None:
+        """Give every request `PROMPT_TIMEOUT`. That suits a caller that always tries again."""
+        self._http.timeout = PROMPT_TIMEOUT
+
+    def measure_clock(self) -> float | None:
+        """Return how many seconds this machine's clock is ahead of the server's, if that is known.
+
+        This works even if a wrong clock makes the certificate look out of date. Everything else
+        about the certificate is verified, and the request carries no credential.
+        """
+        context = _ssl_context(self.address, self._company_ca)
+        context.verify_flags |= _IGNORE_DATES
+        url = f"{self.address.url}{API_PREFIX}/hello"
+        try:
+            with httpx.stream("GET", url, verify=context, timeout=CONNECT_SECONDS) as response:
+                return clock_offset(response)
+        except httpx.RequestError:
+            return None
+
     def enrol(self, secret: str) -> Member:
         """Join the federation with an invitation's secret, and register this connection's key."""
-        self._handshake()  # the secret goes to nobody but the coordinator
+        self.handshake()  # the secret goes to nobody but the coordinator
         body = Enrolment(key=self.key.public)
         return self.ask("POST", "/members", Member, body, credential=f"Invitation {secret}")
 
@@ -114,9 +141,9 @@ class Connection:
             ) from None
         return parsed
 
-    def tell(self, method: str, path: str, body: BaseModel | None = None) -> None:
+    def tell(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> None:
         """Send a request and ignore the response's body, which a later release may fill."""
-        self.ask(method, path, object, body)
+        self.ask(method, path, object, body, **options)
 
     @contextmanager
     def stream(
@@ -134,6 +161,7 @@ class Connection:
                 if authorization:
                     headers["Authorization"] = authorization
                 with self._http.stream(method, path, headers=headers, **options) as response:
+                    self._has_worked = True
                     if response.is_success:
                         yield response
                         return
@@ -143,20 +171,24 @@ class Connection:
                 if is_retry or "content" in options:  # a streamed body cannot be sent twice
                     raise CoordinatorUnreachable("The session had ended. Try again.")
         except httpx.RequestError as error:
-            raise CoordinatorUnreachable(_diagnose(error, httpx.URL(self.address.url))) from None
+            url = httpx.URL(self.address.url)
+            failed = FailedConnection(
+                error, url, self._company_ca, self._has_worked, self.measure_clock
+            )
+            raise CoordinatorUnreachable(failed.explain()) from None
 
     def session(self) -> str:
         """Return a bearer token, signing in first if there is none or it is old."""
         with self._sign_in_lock:
             if not self._token or time.time() - self._signed_in_at > SESSION_RENEWAL_SECONDS:
-                challenge = self._handshake().challenge
+                challenge = self.handshake().challenge
                 signature = self.key.sign("session", f"{self.address.identity} {challenge}")
                 proof = f"Key {self.key.public} {challenge} {signature}"
                 self._token = self.ask("POST", "/sessions", Session, credential=proof).token
                 self._signed_in_at = time.time()
             return self._token
 
-    def _handshake(self) -> Hello:
+    def handshake(self) -> Hello:
         """Check that the server is the coordinator that invited us, and speaks our protocol."""
         nonce = secrets.token_hex(16)
         try:
@@ -193,6 +225,11 @@ def _ssl_context(address: CoordinatorAddress, company_ca: Path | None) -> ssl.SS
         source = company_ca or "SSL_CERT_FILE"
         raise InputError(f"Cannot read CA certificates (PEM) from {source}: {error}") from error
     context.load_verify_locations(cadata=decode_base64(address.authority))
+    # From 3.13 on, Python refuses a CA that lacks an extension which RFC 5280 asks for. Many
+    # companies' CAs do, and browsers accept them. Before 3.13, it refuses an intermediate CA that
+    # is given without its root. These flags accept both on every version.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
     return context
 
 
@@ -218,34 +255,3 @@ def _error_from_response(response: httpx.Response, url: str) -> Exception:
     if status >= 500 or status == httpx.codes.TOO_MANY_REQUESTS:
         return CoordinatorUnreachable(detail)
     return RequestRefused(detail, status)
-
-
-def _diagnose(error: httpx.RequestError, url: httpx.URL) -> str:
-    """Return a message that names the likely cause of a failed connection, and the fix."""
-    endpoint = f"{url.host}, port {url.port or 443}"
-    proxied = "https" in getproxies() or "all" in getproxies()
-    via = " (or the proxy that HTTPS_PROXY names)" if proxied else ""
-    for cause in exception_chain(error):
-        match cause:
-            case httpx.ProxyError():
-                return f"The proxy will not connect to {endpoint}: {cause}. Check HTTPS_PROXY."
-            case socket.gaierror():
-                return f"DNS cannot find the host {url.host}{via}. Check the name."
-            case ssl.SSLCertVerificationError() if cause.verify_code in _WRONG_HOST:
-                return (
-                    f"The certificate at {endpoint} is for another host. Use the address that the "
-                    "coordinator was given with `potluck serve --url`."
-                )
-            case ssl.SSLCertVerificationError():
-                return (
-                    f"The certificate of {url.host} is not trusted: {cause.verify_message}. If a "
-                    "company CA signs or inspects the connection, give it with --ca FILE. If the "
-                    "coordinator was set up anew, ask for a new invitation."
-                )
-            case ConnectionRefusedError():
-                return f"Nothing listens at {endpoint}{via}. Is `potluck serve` running?"
-            case httpx.ConnectTimeout():
-                return f"No answer from {endpoint}{via}. A firewall may block that port."
-            case ssl.SSLError(reason="WRONG_VERSION_NUMBER" | "RECORD_LAYER_FAILURE"):
-                return f"What listens at {endpoint} does not speak TLS."
-    return f"The connection to {endpoint} failed: {str(error) or type(error).__name__}."

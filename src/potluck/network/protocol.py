@@ -35,6 +35,9 @@ POLL_SECONDS = 20
 Proxies commonly allow 60 s of silence.
 """
 
+STUCK_PREFIX = "cannot "
+"""The start of a heartbeat's activity if the site runs, but cannot get its work done."""
+
 EVERYONE = "*"
 """The name that means "every member" in a list of the members who have a right."""
 MAX_NAME_LENGTH = 64

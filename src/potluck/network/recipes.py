@@ -8,6 +8,8 @@ machine's owner has registered, and it cannot run code without approval.
 import copy
 import os
 import re
+import shutil
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -166,6 +168,17 @@ class ReceivedRecipe:
         replaced = {"strategy": self.own_strategy, "task": self.own_task}
         return [part for part, is_own in replaced.items() if is_own] + self.preview.own_code
 
+    def check_schemas(self, datasets: Mapping[str, Dataset]) -> None:
+        """Refuse the run if a site's dataset lacks a column, unless a quorum can do without it."""
+        errors = []
+        for site, dataset in datasets.items():
+            try:
+                self.check_schema(dataset, site)
+            except InputError as error:
+                errors.append(error)
+        if errors and not self.preview.federation.tolerates_bad_data(len(datasets) - len(errors)):
+            raise errors[0]
+
     def check_schema(self, dataset: Dataset, site: str) -> None:
         """Refuse a site's dataset if it lacks a column that the task needs."""
         own = self.preview.of(self.preview.group_of(site))
@@ -214,8 +227,24 @@ class ReceivedRecipe:
             if target is not None:
                 (root / name).parent.mkdir(exist_ok=True)
                 (root / name).unlink(missing_ok=True)
-                (root / name).symlink_to(target, target.is_dir())
+                _link(root / name, target)
         return recipe
+
+
+def _link(path: Path, target: Path) -> None:
+    """Make a file or folder readable at `path` too.
+
+    A symbolic link needs a privilege on Windows. So there a folder gets a junction, which needs
+    none, and a file is copied.
+    """
+    if sys.platform != "win32":
+        path.symlink_to(target)
+    elif target.is_dir():
+        import _winapi
+
+        _winapi.CreateJunction(str(target), str(path))
+    else:
+        shutil.copyfile(target, path)
 
 
 def _parse_preview(tables: Mapping[str, Any], release: str) -> Recipe:

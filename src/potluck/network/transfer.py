@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from potluck.network.connection import Connection, CoordinatorUnreachable
+from potluck.network.connection import PROMPT_TIMEOUT, Connection, CoordinatorUnreachable
 from potluck.network.protocol import Blob, Received
 
 CHUNK_BYTES = 2**20
@@ -36,7 +36,7 @@ def download(connection: Connection, route: str, blob: Blob, path: Path) -> None
     digest, offset = hash_file(path), path.stat().st_size
     if offset < blob.size:
         headers = {"Range": f"bytes={offset}-"} if offset else {}
-        with connection.stream("GET", route, headers=headers) as response:
+        with connection.stream("GET", route, headers=headers, timeout=PROMPT_TIMEOUT) as response:
             if response.status_code != 206:  # a proxy may ignore the range, and send it all
                 digest, offset = hashlib.sha256(), 0
             with path.open("ab" if offset else "wb", buffering=CHUNK_BYTES) as file:

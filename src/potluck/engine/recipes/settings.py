@@ -46,6 +46,13 @@ class FederationSettings(Settings):
         """Return the fewest replies that a call needs, when `asked` sites were called."""
         return min_replies(self.quorum, asked)
 
+    def tolerates_bad_data(self, others: int) -> bool:
+        """Return whether the run does without sites whose data does not fit, if `others` remain.
+
+        A run that only checks the data never does, since its purpose is to refuse such data.
+        """
+        return self.quorum is not None and others >= self.quorum and not self.checks_only
+
     def is_over(self, expected: int, seconds: float) -> bool:
         """Say whether a call that already has its quorum should stop waiting for more replies.
 

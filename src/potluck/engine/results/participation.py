@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from potluck.data.sites import COMMON_TEST
@@ -14,26 +15,57 @@ _NO_ANSWER = "it did not answer the last evaluation"
 _NOT_JOINED = "it did not approve the run, or failed as the run began"
 
 
+@dataclass(frozen=True)
+class Absence:
+    """Why a real site was left out of a run, or of some of its rounds."""
+
+    reason: str
+    """The latest reason, in whole sentences."""
+    rounds_missed: int = 0
+    last_round: int = 0
+    """The last round that the site missed, or 0 if it missed only the run's set-up."""
+
+    @property
+    def clause(self) -> str:
+        """The reason in a form that can follow the word "because"."""
+        first_word = self.reason.partition(" ")[0]
+        start = self.reason[:1] if first_word.isupper() else self.reason[:1].lower()
+        return start + self.reason[1:].rstrip(".")
+
+
 def add_participation(
     results: dict[str, Any],
     plan: RunPlan,
     scores: Mapping[str, Scores],
     records: Sequence[RoundRecord],
     asked: Sequence[str],
+    absences: Mapping[str, Absence],
 ) -> None:
     """Add to a summary's `results` each site's rounds and scored rows, and the entry "evaluated".
 
-    `asked` are the sites that a real run has asked, whether they joined it or not.
+    `asked` are the sites that a real run has asked, whether they joined it or not. `absences` says
+    why any of them were left out.
     """
     rounds = Counter(site for record in records for site in record["cohort"])
     absent = {split: _absent_sites(plan, split, own) for split, own in scores.items()}
     for site, entry in results["sites"].items():
         entry["rounds_trained"] = rounds[site] if site in plan.sizes("train") else 0
+        if (absence := absences.get(site)) and absence.rounds_missed:
+            entry["missed"] = {
+                "rounds": absence.rounds_missed,
+                "last_round": absence.last_round,
+                "reason": absence.clause,
+            }
         if not entry["rounds_trained"] and len(records) > 1:
-            entry["not_trained"] = _why_not_trained(plan, site)
+            entry["not_trained"] = _why_not_trained(plan, site, absence)
         if scores:
             entry |= _describe_scored_rows(plan, site, absent)
-    if left_out := dict.fromkeys((site for site in asked if site not in plan.counts), _NOT_JOINED):
+    left_out = {
+        site: absences[site].clause if site in absences else _NOT_JOINED
+        for site in asked
+        if site not in plan.counts
+    }
+    if left_out:
         results["left_out"] = left_out
     if (split := plan.headline_split) not in scores:
         return
@@ -63,11 +95,13 @@ def _absent_sites(plan: RunPlan, split: str, scores: Scores) -> set[str]:
     return {site for site in asked if site not in scores["sites"]}
 
 
-def _why_not_trained(plan: RunPlan, site: str) -> str:
+def _why_not_trained(plan: RunPlan, site: str, absence: Absence | None) -> str:
     if site in plan.unseen:
         return "evaluate.unseen leaves it out of training"
     if site not in plan.sizes("train"):
         return "it has no training rows"
+    if absence and absence.rounds_missed:
+        return absence.clause
     if plan.cohort_size >= len(plan.sizes("train")):
         return "it failed, or did not answer in time, in every round"
     if plan.recipe.federation.quorum:

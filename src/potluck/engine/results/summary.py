@@ -20,7 +20,7 @@ from potluck.engine.results.analysis_result import analysis_result
 from potluck.engine.results.breakdown import with_groups, with_unseen
 from potluck.engine.results.certainty import add_certainty, result_warnings
 from potluck.engine.results.identity import code_digests
-from potluck.engine.results.participation import add_participation
+from potluck.engine.results.participation import Absence, add_participation
 from potluck.engine.results.run_folder import RunFolder
 from potluck.engine.results.site_reports import summarize_sites
 from potluck.engine.rounds.assessor import Assessment, Gains
@@ -51,6 +51,8 @@ class RunSummary:
         """Each baseline's scores on the test split, or on validation if there is none."""
         self.asked_sites: list[str] = []
         """The real sites that the run asked to take part."""
+        self.absences: Mapping[str, Absence] = {}
+        """Why real sites were left out of the run, or of some of its rounds."""
         self._analysis: dict[str, Any] = {}
         self._folder = folder
         self.plan = plan
@@ -196,7 +198,8 @@ class RunSummary:
                 name: scores["pooled"] for name, scores in self.baselines.items()
             }
         results = with_unseen(with_groups(results, plan, self.scores), plan, self.scores)
-        add_participation(results, plan, self.scores, self._checkpoints.records, self.asked_sites)
+        records = self._checkpoints.records
+        add_participation(results, plan, self.scores, records, self.asked_sites, self.absences)
         add_certainty(results, plan, self.assessments, self.gains)
         return results
 

@@ -4,18 +4,19 @@ import hashlib
 import json
 import shutil
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from potluck.core import disk, messages
 from potluck.core.errors import RunError
 from potluck.core.messages import Message
+from potluck.core.run_warnings import warn
 from potluck.core.setup import Agreement
 from potluck.core.steps import Reducer
 from potluck.core.transport import Call, PartialAggregate, SiteRequest, aggregate_block
 from potluck.network import transfer
+from potluck.network.coordinator.attendance import Attendance
 from potluck.network.coordinator.jobs import JobSlot
 from potluck.network.coordinator.membership import MembershipChanged, RunMembership
 from potluck.network.coordinator.progress import EpochTracker
@@ -24,6 +25,7 @@ from potluck.network.coordinator.validation import (
     FieldCheck,
     ReplyValidator,
     ValidatedReply,
+    absurd_replies,
     layouts_in,
     shape_mismatches,
 )
@@ -54,10 +56,7 @@ class RemoteBackend:
         self.has_own_rounds = False
         """Whether the submitter's own code runs the rounds. If so, replies may have any shape."""
         self.fingerprints: dict[str, str] = {}
-        self.missed = Counter[str]()
-        """How many rounds each site has missed."""
-        self.miss_reasons: dict[str, str] = {}
-        """For each site that missed its last call, the reason why it did."""
+        self.attendance = Attendance(folder.parent)
         self.held_up_by: list[str] = []
         """The absent sites without which the call in progress cannot get enough replies."""
         self.last_held_up = 0.0
@@ -66,8 +65,9 @@ class RemoteBackend:
         """Extra checks of a reply's fields, by the step's name."""
         self.setup_replies: dict[str, list[tuple[str, ValidatedReply]]] = {}
         """Each site's steps and replies during set-up, kept to find a faulty site."""
-        self._last_missed: dict[str, int] = {}
-        self._membership = membership
+        self._replaced: set[str] = set()
+        """The sites that failed in this round, and in whose place others are drawn."""
+        self.membership = membership
         self.journal = SecureSumJournal(folder.parent / "journal")
         self._folder = folder
         self._calls = folder / "call"
@@ -77,7 +77,14 @@ class RemoteBackend:
     @property
     def absent(self) -> set[str]:
         """The sites that a round may do without. There are none unless the run has a quorum."""
-        return self._membership.absent(self.sites) if self._membership.settings.quorum else set()
+        if not self.membership.settings.quorum:
+            return set()
+        return self.membership.absent(self.sites) | self._replaced
+
+    def end_round(self) -> None:
+        """Save who missed the round that was just committed, and let all be drawn for the next."""
+        self._replaced = set()
+        self.attendance.save()
 
     def setup(self, agreed: Agreement | None) -> None:
         """Set the agreement that is sent with every job from now on.
@@ -131,10 +138,10 @@ class RemoteBackend:
             self.slots, self.held_up_by = {}, []
             shutil.rmtree(self._calls, ignore_errors=True)  # a late upload may still be writing
 
-    def leave_out(self, sites: Collection[str], reason: str) -> None:
-        """Stop sending jobs to these sites, and record the reason for the run's status to show."""
-        self.sites = [site for site in self.sites if site not in sites]
-        self.miss_reasons |= dict.fromkeys(sites, reason)
+    def leave_out(self, reasons: Mapping[str, str]) -> None:
+        """Leave these sites out of the whole run, because their data does not fit it."""
+        self.sites = [site for site in self.sites if site not in reasons]
+        self.attendance.bar(reasons)
 
     def _keep_setup_reply(self, site: str, call: Call, reply: ValidatedReply) -> ValidatedReply:
         """Move a reply out of its call's folder, which is deleted when the call ends."""
@@ -158,7 +165,7 @@ class RemoteBackend:
         own = self._agreed_by_site.get(request.site, self._agreed)
         agreed = None if call.kind == "count" else own
         work = {
-            "run": self._membership.run,
+            "run": self.membership.run,
             "step": call.step,
             "round": call.round,
             "number": call.number,
@@ -198,31 +205,49 @@ class RemoteBackend:
 
     def _collect(self, call: Call) -> dict[str, ValidatedReply]:
         """Offer the jobs, wait for enough replies, and record which sites missed the call."""
-        membership, started = self._membership, time.monotonic()
+        membership, started = self.membership, time.monotonic()
         needed = self._replies_needed(call)
         with membership.waiting(), membership.jobs.offering(self.slots), membership.jobs.changed:
             while (
                 replies := self._accepted_replies(call, needed, time.monotonic() - started)
             ) is None:
                 membership.jobs.changed.wait(RECHECK_SECONDS)
+            missing = {site: self._why_missing(site) for site in self.slots if site not in replies}
         self.fingerprints |= {site: reply.fingerprint for site, reply in replies.items()}
-        self.miss_reasons = {
-            site: why for site, why in self.miss_reasons.items() if site not in replies
-        }
-        for site in self.slots.keys() - replies.keys():
-            slot = self.slots[site]
-            self.miss_reasons[site] = slot.failure or slot.refusal or "It did not reply in time."
-            self.missed[site] += self._last_missed.get(site) != call.round and call.round > 0
-            self._last_missed[site] = call.round
-        if self._agreed is None and len(replies) < len(self.slots):
-            self.sites = [site for site in self.sites if site in replies or site not in self.slots]
+        self.attendance.note_answers(replies)
+        for site, reason in missing.items():
+            self.attendance.note_miss(site, call.round, reason)
+        if self._agreed is None and missing:
+            # A site that cannot even count its rows may only lack its file for now.
+            if call.kind != "count":
+                failed = [s for s in missing if self.slots[s].failure or self.slots[s].refusal]
+                self.attendance.bar({site: missing[site] for site in failed})
+            self.sites = [site for site in self.sites if site not in missing]
             # Set-up starts again, because the whole agreement must come from one set of sites.
             raise MembershipChanged
+        if self._agreed is None:  # the run cannot spare these sites, which may make others fail
+            for site, reason in absurd_replies(replies).items():
+                warn(f"Site {site!r}: Its data may spoil the run, because {reason}.", site=site)
         return replies
+
+    def _why_missing(self, site: str) -> str:
+        """Return why a site has no reply to the call in progress, in whole sentences."""
+        slot, membership, jobs = self.slots[site], self.membership, self.membership.jobs
+        if reason := slot.failure or slot.refusal:
+            return reason
+        if site not in membership.approving:
+            return "Its owner withdrew the approval."
+        if not jobs.is_online(site):
+            return "It was offline."
+        if obstacle := jobs.obstacle(site):
+            return f"It {obstacle.rstrip('.')}."
+        if membership.is_busy_elsewhere(site):
+            return "It was busy with another run."
+        return "It did not reply in time."
 
     def _replies_needed(self, call: Call) -> int:
         """Return the fewest replies with which the run can go on."""
-        settings, asked = self._membership.settings, len(self.slots)
+        settings, asked = self.membership.settings, len(self.slots)
         if self._agreed is None:
             # Once a secure sum has been made, every site must reply. A second sum that lacked a
             # site would reveal that site's statistics, as the difference between the two sums.
@@ -238,11 +263,12 @@ class RemoteBackend:
         self, call: Call, needed: int, seconds: float
     ) -> dict[str, ValidatedReply] | None:
         """Return the replies to go on with, or None if the call must wait longer."""
-        membership, slots = self._membership, self.slots
+        membership, slots = self.membership, self.slots
         membership.refresh()
         for site in membership.revoked & slots.keys():
             slots[site].reply, slots[site].failure = None, "It was revoked."
         failed = {site: slot.failure for site, slot in slots.items() if slot.failure}
+        self._redraw_if_short(call, needed, failed)
         if len(slots) - len(failed) < needed:
             site, failure = next(iter(failed.items()))
             raise RunError(f"Site {site!r} failed in round {call.round}. {failure}")
@@ -258,10 +284,39 @@ class RemoteBackend:
             self.last_held_up = time.monotonic()
         if len(replies) < needed or not membership.settings.is_over(expected, seconds):
             return None
-        for site, reason in shape_mismatches(replies).items():
-            del replies[site]
-            slots[site].reply, slots[site].failure = None, f"Its reply was refused: {reason}."
+        self._refuse(replies, shape_mismatches(replies))
+        # The submitter's own rounds may average anything, at any scale.
+        if membership.settings.quorum and not (self.has_own_rounds and call.kind == "train"):
+            absurd = absurd_replies(replies)
+            if self._agreed is not None or len(replies) - len(absurd) >= needed:
+                self._refuse(replies, absurd)
         return replies if len(replies) >= needed else None
+
+    def _refuse(self, replies: dict[str, ValidatedReply], reasons: Mapping[str, str]) -> None:
+        """Take the replies of the sites in `reasons` out of `replies`, and fail their jobs."""
+        for site, reason in reasons.items():
+            del replies[site]
+            slot = self.slots[site]
+            slot.reply, slot.failure = None, f"Its reply was refused: {reason}."
+
+    def _redraw_if_short(self, call: Call, needed: int, failed: Mapping[str, str]) -> None:
+        """Start a round again with other sites, if those that were drawn cannot make the quorum.
+
+        A site is replaced at most once in a round, so this ends even if a strategy calls the same
+        sites again.
+        """
+        slots, membership = self.slots, self.membership
+        is_drawn = call.kind == "train" and call.needed is None and len(slots) < len(self.sizes)
+        if not (is_drawn and membership.settings.quorum):
+            return
+        unable = membership.absent(s for s, slot in slots.items() if slot.is_open) | failed.keys()
+        if len(slots) - len(unable) >= needed or unable <= self._replaced:
+            return
+        if len(self.sizes.keys() - self.absent - unable) >= len(slots):
+            for site in unable:
+                self.attendance.note_miss(site, call.round, self._why_missing(site))
+            self._replaced |= unable
+            raise MembershipChanged
 
 
 def _write_blob(message: Message, path: Path) -> tuple[Blob, Path]:

@@ -1,9 +1,11 @@
 """Finds the sites whose replies made a run's set-up fail, by replaying set-up without them."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from potluck.core.errors import PotluckError
+from potluck.core.run_warnings import listening
 from potluck.core.setup import Agreement
 from potluck.core.steps import Reducer
 from potluck.core.transport import (
@@ -17,6 +19,8 @@ from potluck.network.coordinator.validation import ValidatedReply
 
 SetupReplies = Mapping[str, Sequence[tuple[str, ValidatedReply]]]
 """Each site's steps and replies during set-up, in order."""
+MAX_PARTS = 8
+"""The sites are divided into this many parts at each level of the search for a faulty one."""
 
 
 class _ReplayExhausted(BaseException):
@@ -64,20 +68,33 @@ def find_faulty_sites(
 
     def error_among(sites: Sequence[str]) -> Exception | None:
         try:
-            with suppress(_ReplayExhausted):
+            with suppress(_ReplayExhausted), listening(lambda warning: None):
                 agree(_ReplayBackend({site: replies_by_site[site] for site in sites}))
         except Exception as error:
             return error
         return None
+
+    def works_without(blamed: Sequence[str]) -> bool:
+        gone = set(blamed)
+        rest = [site for site in replies_by_site if site not in gone]
+        return bool(blamed and rest) and error_among(rest) is None
+
+    def search(sites: Sequence[str]) -> list[str]:
+        """Return the one of `sites` without which set-up works, in a few replays for each level.
+
+        If either of two sites could go, the later one does, as in the checks of columns.
+        """
+        size = math.ceil(len(sites) / MAX_PARTS) or 1
+        for part in reversed([sites[start : start + size] for start in range(0, len(sites), size)]):
+            if works_without(part) and (found := list(part) if size == 1 else search(part)):
+                return found
+        return []
 
     # A site is a suspect if set-up fails on its replies alone. That is no proof, because set-up
     # also fails on an honest site alone if that site has only test rows.
     suspects = [
         site for site in replies_by_site if not isinstance(error_among([site]), PotluckError | None)
     ]
-    others = [site for site in replies_by_site if site not in suspects]
-    for blamed in (*([site] for site in suspects), suspects, *([site] for site in others)):
-        rest = [site for site in replies_by_site if site not in blamed]
-        if blamed and rest and error_among(rest) is None:
-            return blamed
-    return []
+    if found := search(suspects):
+        return found
+    return suspects if works_without(suspects) else search(list(replies_by_site))

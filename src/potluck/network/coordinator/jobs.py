@@ -16,7 +16,7 @@ from pathlib import Path
 
 from potluck.network.coordinator.progress import EpochTracker
 from potluck.network.coordinator.validation import ValidatedReply
-from potluck.network.protocol import OFFLINE_SECONDS, Job
+from potluck.network.protocol import OFFLINE_SECONDS, STUCK_PREFIX, Job
 
 WAKING_SHARE = 1 / 8
 """The share of a run's open jobs that must be answered before its thread is woken."""
@@ -173,6 +173,14 @@ class JobQueue:
 
     def is_online(self, site: str) -> bool:
         return self.seconds_since_contact(site) < OFFLINE_SECONDS
+
+    def obstacle(self, site: str) -> str:
+        """Return why a site is stuck, such as "cannot write: ...", or "" if it is not."""
+        return activity if (activity := self.activity(site)).startswith(STUCK_PREFIX) else ""
+
+    def is_available(self, site: str) -> bool:
+        """Return whether a site is online and is not stuck, so that it is worth waiting for."""
+        return self.is_online(site) and not self.obstacle(site)
 
     def activity(self, site: str) -> str:
         """Return what a site was doing at its last heartbeat."""

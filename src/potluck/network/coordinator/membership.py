@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from potluck.engine.recipes.settings import FederationSettings
@@ -69,8 +70,13 @@ class RunMembership:
         self._seen = last
 
     def absent(self, sites: Iterable[str]) -> set[str]:
-        """Return those of the sites that are offline or no longer approve of the run."""
-        return {s for s in sites if s not in self.approving or not self.jobs.is_online(s)}
+        """Return those of the sites that are offline, are stuck or no longer approve of the run."""
+        return {s for s in sites if s not in self.approving or not self.jobs.is_available(s)}
+
+    def is_busy_elsewhere(self, site: str) -> bool:
+        """Return whether the job that a site is to do first belongs to another run."""
+        job = self.jobs.next_job(site, partial(self._store.runs.approves, site))
+        return job is not None and job.run != self.run
 
     @contextmanager
     def waiting(self) -> Iterator[None]:

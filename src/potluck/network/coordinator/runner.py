@@ -13,7 +13,7 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from potluck.core import disk
 from potluck.core.errors import InputError, PotluckError, RunError
@@ -21,7 +21,7 @@ from potluck.core.formats import FORMAT, read_stored
 from potluck.core.retry import is_full_disk
 from potluck.core.run_warnings import WarningLog, listening, warn
 from potluck.core.steps import engine_step_spec
-from potluck.core.transport import Backend, NoReplies
+from potluck.core.transport import NoReplies
 from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.recipes.unseen import unseen_names
 from potluck.engine.results.model_evaluation import evaluate_model, plan_evaluation, weights_of
@@ -40,7 +40,6 @@ from potluck.network.allowlist import ResourceAllowlist
 from potluck.network.coordinator.access import RunAccess
 from potluck.network.coordinator.backend import RemoteBackend
 from potluck.network.coordinator.earlier_runs import EarlierRun
-from potluck.network.coordinator.faulty_sites import find_faulty_sites
 from potluck.network.coordinator.jobs import JobQueue
 from potluck.network.coordinator.membership import (
     MembershipChanged,
@@ -50,6 +49,7 @@ from potluck.network.coordinator.membership import (
 )
 from potluck.network.coordinator.open_files import OUT_OF_FILES, is_out_of_files
 from potluck.network.coordinator.progress import EtaEstimator
+from potluck.network.coordinator.setup_stage import SetupStage
 from potluck.network.coordinator.store import CoordinatorStore
 from potluck.network.coordinator.store.members import COORDINATOR
 from potluck.network.coordinator.store.runs import StoredRun
@@ -62,10 +62,7 @@ from potluck.tracking.callbacks import RunCallbacks
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 CANNOT_WRITE = "The coordinator cannot write to its store. Is its disk full?"
-UNUSABLE_STATISTICS = "Its reply was refused: what it says of its data makes no sense."
 CANNOT_WRITE_LAST_MODEL = "Run %s was cancelled, and cannot write its last model: %s"
 PAUSE_SECONDS = 3
 LATECOMER_RETRY_SECONDS = 60
@@ -152,6 +149,7 @@ class RunThread(threading.Thread):
         """Train, and return the run's final state with its reason, or None if it was cancelled."""
         try:
             self._warnings.keep_in(self._folder)
+            self.backend.attendance.load()
             with listening(self._warnings.add):
                 self._train()
         except RunCancelled:
@@ -203,7 +201,7 @@ class RunThread(threading.Thread):
         recipe = self._open_recipe()
         if recipe.federation.checks_only:
             self._ask_sites()
-            self._agree(recipe, partial(check_data, recipe))
+            SetupStage(recipe, self.backend).run(partial(check_data, recipe))
             self._store.runs.note_taking_part(self._id, self.backend.sites)
             return
         if recipe.federation.evaluates:
@@ -234,6 +232,7 @@ class RunThread(threading.Thread):
             ) as callbacks,
         ):
             summary.asked_sites = list(self._store.runs.stands(self._id))
+            summary.absences = self.backend.attendance.absences
             while True:
                 self.backend.sites = list(summary.plan.counts)
                 self.backend.sizes = summary.plan.sizes("train")
@@ -246,6 +245,7 @@ class RunThread(threading.Thread):
                     if recipe.federation.baselines:
                         summary.baselines, summary.gains = compare_at_sites(run, summary.scores)
                     facts |= measure_importance(run)
+                    self._explain_absences(summary.plan)
                     return
                 except MembershipChanged:
                     pass
@@ -255,7 +255,9 @@ class RunThread(threading.Thread):
         """Have the sites score the model of an earlier run, if its owners still allow that."""
         model = EarlierRun(self._store, self._run.order, run).check_evaluation().model()
         self._ask_sites()
-        plan = self._agree(recipe, partial(plan_evaluation, recipe, model.card["agreed"]))
+        agree = partial(plan_evaluation, recipe, model.card["agreed"])
+        plan = SetupStage(recipe, self.backend).run(agree)
+        self.backend.attendance.save()
         self._store.runs.note_taking_part(self._id, list(plan.counts))
         self.backend.setup(plan.agreed)
         if not recipe.aggregation.secure:
@@ -282,47 +284,40 @@ class RunThread(threading.Thread):
             self.backend.fingerprints |= stored["fingerprints"]
             older = stored.get("older_sites", list(stored["counts"]))
             return RunPlan(recipe, stored["counts"], stored["agreed"], stored["unseen"], older)
-        asked = self._ask_sites()
-        plan = self._agree(recipe, partial(make_plan, recipe, awaited=asked))
-        for site, reason in self.backend.miss_reasons.items():
-            if site not in plan.counts:
-                warn(f"Site {site!r} was left out as the run began. {reason}", site=site)
+        asked, stage = self._ask_sites(), SetupStage(recipe, self.backend)
+        offers = self._store.datasets.asked_for(self._run.order)
+        stage.leave_out_unfit({site: offers[site] for site in asked if site in offers})
+        plan = stage.run(partial(make_plan, recipe, awaited=asked))
+        self.backend.attendance.save()
         return self._save_plan(plan)
 
     def _ask_sites(self) -> list[str]:
         """Choose the sites with which set-up begins, and return all that the run asks."""
         settings = self._membership.settings
         asked = self._store.runs.stands(self._id)
+        self.backend.attendance.clear()
         self.backend.sites = list(self._membership.approving if settings.quorum else asked)
         self.backend.sites = self.backend.journal.agreeing_sites() or self.backend.sites
         if len(self.backend.sites) < (settings.quorum or 0):
             raise RunError("Sites withdrew as it began, and too few are left for its quorum.")
         return list(asked)
 
-    def _agree(self, recipe: Recipe, agree: Callable[[Backend], T]) -> T:
-        """Run set-up by calling `agree`, and start it again each time that a site is left out."""
-        while True:
-            self.backend.setup(None)
-            try:
-                return agree(self.backend)
-            except MembershipChanged:
-                continue
-            except (PotluckError, OSError, sqlite3.Error):
-                raise
-            except Exception as error:
-                # Secure aggregation masks each reply, so no single site can be blamed.
-                blamed = (
-                    []
-                    if recipe.aggregation.secure
-                    else find_faulty_sites(agree, self.backend.setup_replies)
-                )
-                if not blamed:
-                    raise
-                log.warning("Run %s cannot use what %s sent: %r", self._id, blamed, error)
-            needed = self._membership.settings.needed(len(self.backend.sites))
-            self.backend.leave_out(blamed, UNUSABLE_STATISTICS)
-            if len(self.backend.sites) < needed:
-                raise RunError(f"Site {blamed[0]!r} failed in round 0. {UNUSABLE_STATISTICS}")
+    def _explain_absences(self, plan: RunPlan) -> None:
+        """Record why asked sites have not joined the run, and warn of those that missed rounds."""
+        attendance = self.backend.attendance
+        for site, approval in self._store.runs.stands(self._id).items():
+            absence, verdict = attendance.absences.get(site), approval.verdict
+            if site in plan.counts:
+                if absence and absence.rounds_missed:
+                    warn(
+                        f"Site {site!r} missed {absence.rounds_missed:,} of the rounds, the last "
+                        f"time in round {absence.last_round:,}. {absence.reason}",
+                        site=site,
+                    )
+            elif verdict.state != "approved" and site not in attendance.barred:
+                what = "declined" if verdict.state == "declined" else "did not approve"
+                attendance.note_miss(site, 0, f"It {what} the run. {verdict.reason}".strip())
+        attendance.save()
 
     def _admit_latecomers(self, plan: RunPlan) -> RunPlan:
         """Ask sites that joined late for their row counts, and add those that answer to a plan."""
@@ -343,12 +338,13 @@ class RunThread(threading.Thread):
 
         A site that failed to send its row counts is left out for `LATECOMER_RETRY_SECONDS`.
         """
-        known, long_ago = set(self.backend.sites), time.monotonic() - LATECOMER_RETRY_SECONDS
+        known = {*self.backend.sites, *self.backend.attendance.barred}
+        long_ago = time.monotonic() - LATECOMER_RETRY_SECONDS
         return [
             site
             for site in self._membership.approving
             if site not in known
-            and self._membership.jobs.is_online(site)
+            and self._membership.jobs.is_available(site)
             and self._admission_failed_at.get(site, long_ago) <= long_ago
         ]
 
@@ -371,6 +367,7 @@ class RunThread(threading.Thread):
     ) -> Iterator[Callable[[RoundRecord], None]]:
         def advance(record: RoundRecord) -> None:
             self.rounds_done, self.loss, self.paused = record["round"], record["loss"], False
+            self.backend.end_round()
             if total:
                 self.eta.note(total - record["round"], self.backend.last_held_up)
             is_last = record["round"] == total or record.get("converged")

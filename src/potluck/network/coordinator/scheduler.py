@@ -239,7 +239,7 @@ class RunScheduler(threading.Thread):
             raise InputError(f"Too few of its sites are left. Revoked: {gone}.")
         if run.awaits_code_approval or run.id in self.obstacles:
             return False
-        undecided = [s for s, v in verdicts.items() if v == "pending" and self.jobs.is_online(s)]
+        undecided = [s for s, v in verdicts.items() if v == "pending" and self.jobs.is_available(s)]
         enough = list(verdicts.values()).count("approved") >= needed
         return enough and settings.is_over(len(undecided), time.time() - run.submitted)
 

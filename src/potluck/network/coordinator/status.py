@@ -1,13 +1,15 @@
 """Builds a run's status for a member: its state, and which sites it waits for and why."""
 
 import json
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
 
-from potluck.core.errors import abbreviate
+from potluck.core.errors import InputError, abbreviate
 from potluck.engine.recipes.recipe import NETWORK_TABLES
 from potluck.network.coordinator.access import RunAccess
+from potluck.network.coordinator.attendance import Attendance
 from potluck.network.coordinator.redaction import visible_warnings
 from potluck.network.coordinator.runner import CANNOT_WRITE, RunThread
 from potluck.network.coordinator.scheduler import RunScheduler
@@ -27,13 +29,15 @@ def run_status(scheduler: RunScheduler, access: RunAccess) -> RunStatus:
         peers = {site: record.model_copy(update={"loss": None}) for site, record in peers.items()}
     held_up_by = runner.backend.held_up_by if runner and state == "running" else []
     if held_up_by:
-        detail = _describe_hold_up(held_up_by, access)
-    sites = []
+        detail = _describe_hold_up(held_up_by, access, scheduler)
+    sites, reasons = [], _reasons_for_absence(access.folder) if state in ENDED_STATES else {}
     for site, approval in access.approvals.items():
         if site in revoked:
             late, doing = state not in ENDED_STATES, "was revoked"
         elif state in ENDED_STATES:
             late, doing = False, _describe_part(access, site)
+            if doing != "took part" and site in reasons:
+                doing = f"{doing}. {reasons[site]}"
         else:
             late, doing = _site_activity(scheduler, runner, site, approval)
         sites.append(
@@ -42,7 +46,7 @@ def run_status(scheduler: RunScheduler, access: RunAccess) -> RunStatus:
                 verdict=approval.verdict.state,
                 late=late,
                 doing=doing,
-                rounds_missed=runner.backend.missed[site] if runner else 0,
+                rounds_missed=runner.backend.attendance.rounds_missed(site) if runner else 0,
                 log=approval.log if access.has_right("logs", site) else "",
                 progress=peers.get(site),
             )
@@ -101,11 +105,13 @@ def _describe_approvals(access: RunAccess) -> str:
     return f"{approved} of {len(access.approvals)} sites have approved. {needed}"
 
 
-def _describe_hold_up(sites: list[str], access: RunAccess) -> str:
+def _describe_hold_up(sites: list[str], access: RunAccess, scheduler: RunScheduler) -> str:
     """Say which absent sites a running run waits for, and what their owners must do."""
     approving = {s for s, own in access.approvals.items() if own.verdict.state == "approved"}
-    sentences = []
-    if offline := [site for site in sites if site in approving]:
+    sentences, is_online = [], scheduler.jobs.is_online
+    if stuck := [site for site in sites if site in approving and is_online(site)]:
+        sentences.append(f"It waits for {abbreviate(stuck)}, where the site's log shows a fault.")
+    if offline := [site for site in sites if site in approving and not is_online(site)]:
         who = (
             "which is offline. Its owner" if len(offline) == 1 else "which are offline. Each owner"
         )
@@ -130,6 +136,14 @@ def _describe_part(access: RunAccess, site: str) -> str:
     return f"trained in {trained:,} of {rounds:,} rounds" if trained else "trained in no round"
 
 
+def _reasons_for_absence(folder: Path) -> dict[str, str]:
+    """Return why sites were left out of an ended run, or of some of its rounds."""
+    attendance = Attendance(folder)
+    with suppress(InputError):  # a damaged file must not hide the status of every run
+        attendance.load()
+    return {site: absence.reason for site, absence in attendance.absences.items()}
+
+
 @lru_cache(maxsize=1024)
 def _rounds_trained(summary: Path, modified: int) -> dict[str, int]:
     """Return how many rounds each site trained in. `modified` renews the cached result."""
@@ -152,13 +166,19 @@ def _site_activity(
         return False, "has replied"
     if not jobs.is_online(site):
         return True, f"offline: not heard from for {jobs.seconds_since_contact(site):.0f} s"
+    attendance = runner.backend.attendance if runner else None
+    absence = attendance.absences.get(site) if attendance else None
+    if attendance and absence and site in attendance.barred:
+        return True, f"is left out. {absence.reason}"
+    if obstacle := jobs.obstacle(site):
+        return True, obstacle
     if verdict.state == "pending":
         return True, f"has not approved. {verdict.reason}".strip()
     if runner and not jobs.has_made_contact(site):
         return True, "not heard from since the coordinator started"
     if slot is None:
-        if runner and (missed := runner.backend.miss_reasons.get(site)):
-            return True, f"missed its last call: {missed}"
+        if attendance and absence and site in attendance.missed_last_call:
+            return True, f"missed its last call: {absence.reason}"
         return False, "waits for its next job" if runner else "approved"
     if slot.failure:
         return True, f"failed. {slot.failure}"
@@ -166,6 +186,8 @@ def _site_activity(
         return True, slot.refusal
     if slot.epoch and site in slot.epoch.refusals:
         return True, slot.epoch.refusals[site]
+    if runner and runner.backend.membership.is_busy_elsewhere(site):
+        return True, f"busy with another run, and will then work on round {slot.job.round}"
     activity = jobs.activity(site)  # as of its last heartbeat, which may be before this job
     suffix = "" if activity in ("", "idle") else f": {activity}"
     return True, f"working on round {slot.job.round}{suffix}"

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median_low
 from typing import Annotated, Any
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from potluck.core import messages
 from potluck.core.messages import Message
-from potluck.core.reducers import Sum
+from potluck.core.reducers import Mean, Sum
 from potluck.core.run_warnings import MAX_WARNING_LENGTH, MAX_WARNINGS_PER_SITE
 from potluck.core.steps import Reducer
 from potluck.core.transport import (
@@ -29,6 +30,10 @@ MAX_HEADER_BYTES = 32 * 2**20
 MAX_DEPTH = 32
 MAX_ROWS = 10**9
 MAX_WEIGHT = 10**12
+ABSURD_UPDATE_RATIO = 1e6
+"""How many times larger than most sites' an update must be to count as absurd."""
+ABSURD_NUMBER_RATIO = 1e30
+"""The same for a statistic. It is far higher, because a task copes with a few wild cells."""
 _ALLOWED_DTYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -150,6 +155,8 @@ class ValidatedReply:
     fingerprint: str
     shapes: dict[FieldPath, object]
     """The shape of each value inside the fields that are summed, by its path."""
+    magnitudes: dict[FieldPath, float]
+    """The size of each summed number, and of the largest parameter in each averaged `Weights`."""
 
     def read(self, site: str) -> PartialAggregate:
         """Load the reply's fields, as an aggregate of this one site."""
@@ -214,7 +221,11 @@ class ReplyValidator:
             self.field_check(fields)
         size = messages.size(fields)
         sized = ReplyMetadata(**metadata.model_dump(), bytes=size)  # type: ignore[typeddict-item]
-        return ValidatedReply(path, sized, envelope.fingerprint, shapes)
+        magnitudes = {at: abs(n) for at, n in _walk(summed) if isinstance(n, int | float)}
+        for name, (reducer, value) in decoded.items():
+            if isinstance(reducer, Mean) and isinstance(value, Weights):
+                magnitudes[name,] = max(map(_magnitude, value.parameters.values()), default=0)
+        return ValidatedReply(path, sized, envelope.fingerprint, shapes, magnitudes)
 
     def _decode(self, field: str, value: Message) -> tuple[Reducer, Message]:
         """Decode a field, such as a compressed one, and return a reducer and the decoded value.
@@ -301,6 +312,38 @@ def shape_mismatches(replies: Mapping[str, ValidatedReply]) -> dict[str, str]:
         for field_path, shape in reply.shapes.items()
         if shape != usual[field_path]
     }
+
+
+def absurd_replies(replies: Mapping[str, ValidatedReply]) -> dict[str, str]:
+    """Return the sites whose replies would drown those of the others, each with the reason.
+
+    A value is compared with the median of the sites at which it is not zero, or with 1 if that is
+    larger. So this finds faults, and is no defence against a site that lies with care.
+    """
+    usual: dict[FieldPath, float] = {}
+    reasons = {}
+    for site, reply in replies.items():
+        for field_path, size in reply.magnitudes.items():
+            is_number = reply.shapes[field_path] == "number"
+            ratio = ABSURD_NUMBER_RATIO if is_number else ABSURD_UPDATE_RATIO
+            if size <= ratio:
+                continue
+            if field_path not in usual:
+                sizes = (other.magnitudes.get(field_path) for other in replies.values())
+                usual[field_path] = median_low(filter(None, sizes))
+            if size > ratio * usual[field_path]:
+                reasons[site] = (
+                    f"{_format_path(field_path)} is absurd, at over {ratio:.0e} times that of "
+                    "other sites"
+                )
+                break
+    return reasons
+
+
+def _magnitude(tensor: Tensor) -> float:
+    if not (tensor.is_floating_point() and tensor.numel()):
+        return 0.0
+    return max(abs(float(extreme)) for extreme in tensor.aminmax())
 
 
 def _majority_shape(shapes: Counter[object]) -> object:

@@ -20,6 +20,7 @@ from potluck.network.connection import CoordinatorUnreachable, RequestRefused
 from potluck.network.home import DEFAULT_HOME, MemberHome
 from potluck.network.protocol import (
     HEARTBEAT_SECONDS,
+    STUCK_PREFIX,
     Assignment,
     Failure,
     Heartbeat,
@@ -28,6 +29,7 @@ from potluck.network.protocol import (
 )
 from potluck.network.site import personal_model
 from potluck.network.site.approval import AWAITS_OWNER, RunRequest
+from potluck.network.site.attempts import UnfinishedAttempts
 from potluck.network.site.outbox import ReplyOutbox, StoredReply
 from potluck.network.site.policy import SitePolicy, read_policy
 from potluck.network.site.policy_sync import PolicySync
@@ -42,6 +44,9 @@ log = logging.getLogger(__name__)
 
 FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 5.0
+HEARTBEAT_TIMEOUT_SECONDS = 8
+"""A heartbeat on a dead connection is given up this soon, so that the next is still in time."""
+CANNOT_FINISH = f"{STUCK_PREFIX}finish its job: its process keeps ending, or its transfers fail"
 
 _TOO_LATE, _TRY_AGAIN, _REJECTED = (404, 410), (401, 409), (413, 422)
 
@@ -55,10 +60,14 @@ class SiteAgent:
         self._home = home
         self._machine: dict[str, Any] = {"device": device, "threads": threads}
         self._connection = home.connect()
+        self._connection.expect_prompt_answers()
         self._policy_sync = PolicySync(home, self._connection)
         self._sessions: dict[str, RunSession] = {}
         self._last_logged: dict[str, str] = {}
         self._activity = "idle"
+        self._obstacle = ""
+        """Why the site cannot get its work done, if it cannot. Heartbeats then say this instead."""
+        self._heartbeat_due = threading.Event()
         self._cursor = ""
         self._policy: SitePolicy | None = None
         self._was_disconnected = False
@@ -77,6 +86,7 @@ class SiteAgent:
             self._work()
         finally:
             self._ended.set()
+            self._heartbeat_due.set()
             lock.release()
 
     def _work(self) -> None:
@@ -84,17 +94,21 @@ class SiteAgent:
         while True:
             try:
                 self._poll()
+                self._report_obstacle("")
                 pause = FIRST_PAUSE_SECONDS
                 continue
             except RequestRefused as error:
                 if error.status not in (*_TOO_LATE, *_TRY_AGAIN):
                     raise
+                if error.status in _TOO_LATE:
+                    self._report_obstacle("")
             except CoordinatorUnreachable as error:
                 self._log_once("link", f"{error} Trying again.", logging.WARNING)
                 self._cursor = ""  # so that the next request is answered at once
                 self._was_disconnected = True
             except OSError as error:
-                self._activity = f"cannot write: {error.strerror or 'is its disk full?'}"
+                reason = error.strerror or "is its disk full?"
+                self._report_obstacle(f"{STUCK_PREFIX}write: {reason}")
                 self._log_once("disk", f"Cannot write: {error}. Trying again.", logging.WARNING)
             time.sleep(pause)
             pause = min(1.5 * pause, LONGEST_PAUSE_SECONDS)
@@ -153,8 +167,17 @@ class SiteAgent:
             time.sleep(FIRST_PAUSE_SECONDS)
             return
         reporter = JobReporter(self._home, self._connection, job, request.folder)
-        with reporter.following():
-            self._reply(job, request, policy, reporter)
+        attempts = UnfinishedAttempts(request.folder)
+        if attempts.begin() and not self._obstacle:
+            self._report_obstacle(CANNOT_FINISH)
+        try:
+            with reporter.following():
+                self._reply(job, request, policy, reporter)
+        except RequestRefused as error:
+            if error.status in _TOO_LATE:
+                attempts.clear()
+            raise
+        attempts.clear()
 
     def _reply(
         self, job: Job, request: RunRequest, policy: SitePolicy, reporter: JobReporter
@@ -251,9 +274,20 @@ class SiteAgent:
     def _send_heartbeats(self) -> None:
         """Send heartbeats from their own thread, so that a long step does not look like a crash."""
         while not self._ended.is_set():
+            self._heartbeat_due.clear()
+            began, beat = time.monotonic(), Heartbeat(activity=self._obstacle or self._activity)
             with suppress(PotluckError):  # the main thread gets the same error, and handles it
-                self._connection.tell("POST", "/heartbeat", Heartbeat(activity=self._activity))
-            self._ended.wait(HEARTBEAT_SECONDS)
+                self._connection.tell("POST", "/heartbeat", beat, timeout=HEARTBEAT_TIMEOUT_SECONDS)
+            self._heartbeat_due.wait(began + HEARTBEAT_SECONDS - time.monotonic())
+
+    def _report_obstacle(self, obstacle: str) -> None:
+        """Tell the coordinator at once why the site is stuck, or with "" that it no longer is.
+
+        A run with a quorum does not wait for a stuck site. The site keeps trying all the same.
+        """
+        if obstacle != self._obstacle:
+            self._obstacle = obstacle
+            self._heartbeat_due.set()
 
     def _owner_command(self, words: str) -> str:
         """Return a `potluck site` command for the owner to paste."""

@@ -4,6 +4,7 @@ import difflib
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from potluck.core.errors import abbreviate
 from potluck.data.rows import normalize_name
@@ -12,6 +13,13 @@ from potluck.tasks.checks.proposals import advice, prepare_line
 
 IMAGE = "image"
 _SIMILAR_NAME = 0.6
+
+
+class SiteFault(NamedTuple):
+    """A fault in one site's data that would spoil a run, with a message that names the site."""
+
+    site: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -41,8 +49,8 @@ class SourceHeader:
 
 def find_column_faults(
     headers: Sequence[SourceHeader], checked: CheckedColumns, held_out: Sequence[str] | None = None
-) -> list[str]:
-    """Return a message for each source whose columns would make the run fail.
+) -> list[SiteFault]:
+    """Return a fault for each source whose columns would make the run fail.
 
     `held_out` names the columns that validation and test sources need, if not all.
     """
@@ -59,7 +67,7 @@ def find_column_faults(
         if header.part != "train" and held_out is not None and not reads_all:
             wanted = {normalize_name(name): name for name in held_out}
         if fault := _compare_header(header, wanted, usual, training, labels, reads_all):
-            faults.append(fault)
+            faults.append(SiteFault(header.site, fault))
     return faults
 
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from potluck.core.errors import InputError, abbreviate
+from potluck.core.errors import SiteDataError, abbreviate
 from potluck.core.reducers import Gather, Sum
 from potluck.core.run_warnings import RunWarning, log_warning, warn
 from potluck.core.steps import Federation, Reply, engine_step
 from potluck.data.arrow_types import is_image_type
 from potluck.data.rows import Rows, normalize_name
 from potluck.tasks.base import CheckedColumns, DataSite
-from potluck.tasks.checks.headers import IMAGE, SourceHeader, find_column_faults
+from potluck.tasks.checks.headers import IMAGE, SiteFault, SourceHeader, find_column_faults
 from potluck.tasks.checks.profiles import ColumnProfile, Votes
 from potluck.tasks.checks.proposals import advice, prepare_line
 from potluck.tasks.checks.verdicts import ColumnComparison, DataVerdict
@@ -61,7 +61,7 @@ class DataChecks:
         compared = fed.call(self.compare, sites, send={"votes": profiled["votes"]})
         refusals = find_column_faults(headers, self._checked)
         for site, own in compared["refusals"].items():
-            refusals += [f"Site {site!r}: {text}" for text in own]
+            refusals += [SiteFault(site, f"Site {site!r}: {text}") for text in own]
         refuse(refusals)
 
     @engine_step("checks.profile", "setup", headers=Gather(role="public"), votes=Sum())
@@ -155,12 +155,21 @@ class DataChecks:
                 yield DataVerdict(f"{start} {fault}. The run can do without. {advice(line)}")
 
 
-def refuse(faults: Sequence[str]) -> None:
+def refuse(faults: Sequence[SiteFault]) -> None:
     """Raise one error that has each of these faults on a line, if there are any."""
     if faults:
         more = len(faults) - MAX_REFUSALS_SHOWN
         ending = [f"There are {more} more such faults."] if more > 0 else []
-        raise InputError("\n".join([*faults[:MAX_REFUSALS_SHOWN], *ending]))
+        shown = [fault.text for fault in faults[:MAX_REFUSALS_SHOWN]]
+        raise SiteDataError("\n".join([*shown, *ending]), first_fault_by_site(faults))
+
+
+def first_fault_by_site(faults: Sequence[SiteFault]) -> dict[str, str]:
+    """Return the message of each site's first fault."""
+    first: dict[str, str] = {}
+    for site, text in faults:
+        first.setdefault(site, text)
+    return first
 
 
 def _sources(site: DataSite) -> dict[str, Rows]:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from potluck.core.errors import InputError, abbreviate
+from potluck.core.errors import InputError, SiteDataError, abbreviate
 from potluck.core.setup import Agreement
 from potluck.data.readers.quantities import DATE, PERCENT, unit_of
 from potluck.data.readers.repeated_names import find_repeats
@@ -174,11 +174,12 @@ def shared_columns(
     for site, header in headers.items():
         present = set(map(normalize_name, header))
         if lacking := [seen for name, seen in first_seen.items() if name not in present]:
-            raise InputError(
+            problem = (
                 f"Site {site!r} has no column {abbreviate([repr(name) for name, _ in lacking])}, "
                 f"unlike site {lacking[0][1]!r}. Add or rename it there, or set {key} to "
                 "the columns that all sites have."
             )
+            raise SiteDataError(problem, {site: problem})
     return [column for column, _ in first_seen.values()]
 
 

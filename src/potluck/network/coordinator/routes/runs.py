@@ -95,7 +95,7 @@ def submit(scheduler: CurrentScheduler, member: CurrentMember, signed: SignedOrd
             raise InputError(f"No site {site!r} has a dataset {dataset!r}.")
         if not offers[site].grants("train", member.name):
             raise HTTPException(403, f"{site} does not let {member.name} train on {dataset!r}.")
-        received.check_schema(offers[site], site)
+    received.check_schemas({site: offers[site] for site in order.sites})
     EarlierRun.check(store, order, received.preview.federation)
     store.runs.add(signed)
     scheduler.wake()
