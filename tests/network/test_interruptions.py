@@ -102,3 +102,21 @@ def test_a_finished_step_stays_at_a_site_whose_owner_has_withdrawn(fed, monkeypa
     north.approve(run, None)
     fed.wait(run)
     assert trained(fed, run) == rounds == [1, 2, 3]
+
+
+def test_a_step_of_endless_batches_can_be_cancelled(fed, monkeypatch):
+    monkeypatch.setattr(reporter, "JOB_CHECK_SECONDS", 0.05)
+    check, is_training = JobReporter.check, threading.Event()
+
+    def note_training(self):
+        if self._job.step == "strategy.train":
+            is_training.set()
+        check(self)
+
+    monkeypatch.setattr(JobReporter, "check", note_training)
+    fed.site("north")
+    run = fed.submit(local={"steps": 10**9})
+    until(is_training.is_set)
+    fed.sam.cancel(run)
+    fed.wait(fed.submit(rounds=1))
+    assert trained(fed, run) == []

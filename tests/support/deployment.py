@@ -113,7 +113,7 @@ class Forked(Deployment):
         context.set_forkserver_preload(_PRELOADED)
         (log := self.folder / f"{name}.log").touch()
         arguments = self._commands[name][2:], log, dict(os.environ)
-        process = context.Process(target=_command, args=arguments, daemon=True)
+        process = context.Process(target=self.entry_point(name), args=arguments, daemon=True)
         process.start()
         self.processes[name] = SimpleNamespace(
             pid=process.pid,
@@ -123,8 +123,11 @@ class Forked(Deployment):
             poll=lambda: process.exitcode,
         )
 
+    def entry_point(self, name):
+        return run_command
 
-def _command(arguments, log, environment):
+
+def run_command(arguments, log, environment):
     os.environ.clear()
     os.environ.update(environment)
     with log.open("ab") as file:
@@ -141,6 +144,7 @@ class Cable(contextlib.AbstractContextManager):
         self.target = None
         self.cuts = 0
         self._planned = []
+        self._era = 0
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"https://127.0.0.1:{self._listener.getsockname()[1]}"
         threading.Thread(target=self._accept, daemon=True).start()
@@ -151,6 +155,10 @@ class Cable(contextlib.AbstractContextManager):
     def cut_an_upload_after(self, size):
         self._planned.append(size)
 
+    def silence(self):
+        """From now on, swallow what the open connections carry, as a firewall that forgets them."""
+        self._era += 1
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
@@ -159,6 +167,7 @@ class Cable(contextlib.AbstractContextManager):
 
     def _carry(self, member):
         unanswered = [0]  # bytes from the member since the coordinator last spoke
+        era = self._era
 
         def pump(source, sink):
             with contextlib.suppress(OSError):
@@ -167,7 +176,8 @@ class Cable(contextlib.AbstractContextManager):
                     unanswered[0] = unanswered[0] + len(chunk) if source is member else 0
                     if self._cuts_now(unanswered[0]):
                         break
-                    sink.sendall(chunk)
+                    if era == self._era:
+                        sink.sendall(chunk)
             for end in (source, sink):
                 with contextlib.suppress(OSError):
                     end.shutdown(socket.SHUT_RDWR)

@@ -165,7 +165,7 @@ app = _command_group(
 _site_app = _command_group(
     "Offer your data to a federation, and decide who may use it.",
     {
-        "Offer data": [site.add, site.withdraw, site.remove, site.start],
+        "Offer data": [site.add, site.withdraw, site.remove, site.start, site.doctor],
         "Set conditions for its use": [site_allow.allow, site_allow.demand],
         "Decide on runs": [site_allow.pending, site_allow.approve, site_allow.decline],
         "Verify other members' keys": [site_allow.pins, site_allow.pin, site_allow.unpin],
@@ -216,9 +216,9 @@ def main() -> None:
     logger.setLevel(logging.INFO)
     try:
         if launched_by_torchrun():
-            run_on_ranks(lambda: app(prog_name="potluck"))
+            run_on_ranks(_run_command)
         else:
-            app(prog_name="potluck")
+            _run_command()
     except service.Terminated:
         log.info("Stopped on SIGTERM. Start it again to go on.")
         sys.exit(0)
@@ -230,6 +230,27 @@ def main() -> None:
             log.info("%s", "".join(traceback.format_exception(error.__cause__)))
         log.critical("%s", error)
         sys.exit(1)
+
+
+def _run_command() -> None:
+    """Run the command that the arguments name, and turn a full disk into a plain error."""
+    try:
+        try:
+            app(prog_name="potluck")
+        finally:
+            if sys.stdout:
+                sys.stdout.flush()  # now, because a failure at exit could no longer be handled
+    except OSError as error:
+        from potluck.core.retry import is_full_disk
+        from potluck.tracking.terminal import discard_output
+
+        if not (isinstance(error, BrokenPipeError) or is_full_disk(error)):
+            raise
+        discard_output(sys.stdout)
+        if isinstance(error, BrokenPipeError):  # the reader, such as `head`, has seen enough
+            sys.exit(1)
+        target = error.filename or "the output"
+        raise RunError(f"Cannot write {target}: {error.strerror or error}.") from error
 
 
 def launched_by_torchrun() -> bool:

@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -95,6 +95,16 @@ def read_entries(path: Path) -> Iterator[Any]:
             yield json.loads(line)
         except ValueError:
             yield None
+
+
+def match_folder_mode(*files: Path) -> None:
+    """Let whoever may read or write each file's folder do the same to the file.
+
+    safetensors makes its files private to their owner, unlike the files beside them.
+    """
+    for file in files:
+        with suppress(PermissionError):  # some mounted file systems have no modes
+            file.chmod(file.parent.stat().st_mode & 0o666)
 
 
 def sync(path: Path) -> None:

@@ -75,7 +75,7 @@ class DatasetExamples:
         """Yield the batches whose indices `order` lists, as the DataLoader's workers load them."""
         loader = DataLoader(
             self.dataset,
-            batch_sampler=[indices.tolist() for indices in order],
+            batch_sampler=(indices.tolist() for indices in order),
             collate_fn=self.collate_fn or collate_items,
             **self._worker_options(),
         )

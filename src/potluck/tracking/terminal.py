@@ -4,17 +4,37 @@ Names and messages may come from other organisations, so they are always printed
 Neither markup nor control characters in them take effect.
 """
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from itertools import zip_longest
+from pathlib import Path
+from typing import IO
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+
+class _NoticeConsole(Console):
+    """A console for progress and advice, whose loss must not stop the work that they are about."""
+
+    def on_broken_pipe(self) -> None:
+        """Print no more once the reader, such as `head`, has gone. Rich would exit."""
+        self.quiet = True
+        discard_output(self.file)
+
+
+def discard_output(stream: IO[str]) -> None:
+    """Drop all that a stream holds or is given from now on, since it cannot be written."""
+    with suppress(OSError), Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), stream.fileno())
+
+
 stdout_console = Console(highlight=False)
-stderr_console = Console(stderr=True, highlight=False)
+stderr_console = _NoticeConsole(stderr=True, highlight=False)
 
 _COLUMN_GAP = 3
 _CONTROL_CHARACTERS = re.compile(

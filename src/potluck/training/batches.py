@@ -1,12 +1,17 @@
 """The order in which a site sees its rows."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import overload
 
 import torch
 from torch import Tensor
 
 from potluck.core.seeds import generator
+
+BATCHES_PER_CHUNK = 4096
+"""The fewest batches that a `BatchSequence` makes at a time, unless it is shorter."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,43 @@ class BatchOrder:
             yield from selected
             count -= len(selected)
             pass_number, skip = pass_number + 1, 0
+
+    def sequence(self, start: int, count: int) -> Sequence[Tensor]:
+        """Return the same batches as `batches`, as a sequence that makes them when they are read.
+
+        So a fit of very many steps starts at once, and can be cancelled.
+        """
+        size = max(BATCHES_PER_CHUNK, self.batches_per_pass)
+        if count <= size:
+            return list(self.batches(start, count))
+
+        @lru_cache(maxsize=3)  # an optimiser step, and a look ahead, may reach into other chunks
+        def chunk(number: int) -> list[Tensor]:
+            return list(self.batches(start + number * size, size))
+
+        return BatchSequence(lambda index: chunk(index // size)[index % size], range(count))
+
+
+@dataclass(frozen=True)
+class BatchSequence(Sequence[Tensor]):
+    """The row indices of a fit's batches, each of which is made only when it is read."""
+
+    make: Callable[[int], Tensor]
+    numbers: range
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @overload
+    def __getitem__(self, index: int) -> Tensor: ...
+
+    @overload
+    def __getitem__(self, index: slice) -> "BatchSequence": ...
+
+    def __getitem__(self, index: int | slice) -> "Tensor | BatchSequence":
+        if isinstance(index, slice):
+            return BatchSequence(self.make, self.numbers[index])
+        return self.make(self.numbers[index])
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -44,7 +45,7 @@ class FitToGoal:
         self,
         weights: Weights,
         examples: Examples,
-        order: list[Tensor],
+        order: Sequence[Tensor],
         round: int,
         hooks: FitHooks,
         config: FitConfig,
@@ -74,7 +75,7 @@ class FitToGoal:
         return math.ceil(batches / settings.accumulate)
 
     def _after_step(
-        self, order: list[Tensor], hooks: FitHooks, config: FitConfig, iteration: Iteration
+        self, order: Sequence[Tensor], hooks: FitHooks, config: FitConfig, iteration: Iteration
     ) -> None:
         if hooks.after_step:
             hooks.after_step(iteration)
@@ -92,7 +93,7 @@ class FitToGoal:
             self._save_checkpoint(iteration)
 
     def _record_progress(
-        self, iteration: Iteration, batches: list[Tensor], seconds: float
+        self, iteration: Iteration, batches: Sequence[Tensor], seconds: float
     ) -> FitProgress:
         self._samples += sum(map(len, batches))
         speed = (self._samples - self._samples_before) / max(seconds, 1e-6)

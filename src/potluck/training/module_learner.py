@@ -2,7 +2,7 @@
 
 import math
 import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -201,7 +201,7 @@ class LoaderTrainer(Trainer):
         self,
         weights: Weights,
         examples: Examples,
-        order: list[Tensor],
+        order: Sequence[Tensor],
         round: int,
         hooks: FitHooks,
         config: FitConfig | None = None,

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from numbers import Real
@@ -104,7 +104,7 @@ class OwnLoopTrainer(Trainer):
         self,
         weights: Weights,
         examples: Examples,
-        order: list[Tensor],
+        order: Sequence[Tensor],
         round: int,
         hooks: FitHooks,
         config: FitConfig | None = None,

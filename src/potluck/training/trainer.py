@@ -1,7 +1,7 @@
 """The training loop that every strategy's `site.fit` runs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import ClassVar
@@ -91,7 +91,7 @@ class Trainer:
         self,
         weights: Weights,
         examples: Examples,
-        order: list[Tensor],
+        order: Sequence[Tensor],
         round: int,
         hooks: FitHooks,
         config: FitConfig | None = None,
@@ -132,7 +132,7 @@ class Trainer:
             for parameter in parameters:
                 parameter.grad = None
             first = iteration.number * settings.accumulate
-            batches = order[first : first + settings.accumulate]
+            batches = list(order[first : first + settings.accumulate])
             losses += self.find_gradients(iteration, examples, batches, hooks, scaler)
             iteration.loss = losses[-1][0] if losses else None
             if scaler:

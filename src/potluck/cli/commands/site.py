@@ -25,7 +25,7 @@ from potluck.cli.options import (
 )
 from potluck.cli.output import print_json
 from potluck.cli.service import LogFormat, LogFormatOption, stopping_on_sigterm
-from potluck.core.errors import InputError
+from potluck.core.errors import InputError, RunError
 
 if TYPE_CHECKING:
     from potluck.network.home import MemberHome
@@ -233,6 +233,29 @@ def remove(
 
     open_owner(home).remove(name)
     print_result(f"Removed: {name}")
+
+
+def doctor(as_json: AsJson = False, home: HomePath = None) -> None:
+    """Test the site's connection, clock, disk and data.
+
+    The command follows the way to the coordinator: its name, its port, any proxy, its certificate
+    and the sign-in. It says what mends each fault, and exits with status 1 if any check fails.
+    """
+    with fast_imports():
+        from potluck.network.home import MemberHome
+        from potluck.network.site.doctor import examine_site
+        from potluck.tracking.terminal import print_result
+
+    results, styles = [], {"failed": "red", "warning": "yellow"}
+    for found in examine_site(MemberHome(home)):
+        results.append(found)
+        if not as_json:
+            line = f"{found.result:<8}{found.check:<13}{found.detail}"
+            print_result(line, styles.get(found.result, ""))
+    if as_json:
+        print_json(results)
+    if failed := [found.check for found in results if found.result == "failed"]:
+        raise RunError(f"These checks failed: {', '.join(dict.fromkeys(failed))}.")
 
 
 def sent(as_json: AsJson = False, home: HomePath = None) -> None:

@@ -65,6 +65,7 @@ def save_model(
     folder.mkdir()
     learner = plan.learner.for_site_model(site)
     (savers[group] if learner is plan.learner else learner.save)(weights, folder)
+    disk.match_folder_mode(*folder.rglob("*.safetensors"))
     tables = recipe.tables()
     reading = {k: v for k, v in tables["data"].items() if k in ReadSettings.model_fields}
     for table, key, name in ((tables["task"], "kind", "task"), (reading, "opener", "opener")):
@@ -251,6 +252,7 @@ class TrainedModel:
                     self._write_merged(draft)
                 else:
                     shutil.copytree(self.folder, draft)
+                disk.match_folder_mode(*draft.rglob("*.safetensors"))
                 if (self.folder / MODEL_CARD_FILE).exists():  # this model is itself an export
                     shutil.copy(self.folder / MODEL_CARD_FILE, draft)
                 else:

@@ -141,6 +141,7 @@ class Checkpoints:
     ) -> None:
         with disk.replacing(self._path(record["round"])) as draft:
             messages.save(saved, draft)
+            disk.match_folder_mode(draft)
         metrics_bytes = disk.append(self._metrics, _json_lines(metrics))
         disk.append(
             self._journal, _json_lines([{"record": record, "metrics_bytes": metrics_bytes}])

@@ -359,23 +359,23 @@ class SiteContext(ProtectedSite):
         examples: Examples,
         local: LocalSettings | None = None,
         shard: Sequence[int] | None = None,
-    ) -> list[Tensor]:
+    ) -> Sequence[Tensor]:
         """Return the indices of each batch of the next fit."""
         local = local or self._environment.local
         if shard:
             seed = derive_seed(self._environment.seed, "shards")
             dealt = ShardOrder(len(examples), local.batch_size, local.drop_last, seed, *shard)
             count = local.steps or (local.epochs or 1) * dealt.batches_per_pass
-            return list(dealt.batches(0, count))
+            return dealt.sequence(0, count)
         if local.steps is None:
             seed = self._seed("batches", self._call.number, len(self._fits))
             order = BatchOrder(len(examples), local.batch_size, local.drop_last, seed)
-            return list(order.batches(0, (local.epochs or 1) * order.batches_per_pass))
+            return order.sequence(0, (local.epochs or 1) * order.batches_per_pass)
         seed = derive_seed(self._environment.seed, self.name, "batches")
         order = BatchOrder(len(examples), local.batch_size, local.drop_last, seed)
         position = self.state.get(_POSITION, 0)
         self.state[_POSITION] = position + local.steps
-        return list(order.batches(position, local.steps))
+        return order.sequence(position, local.steps)
 
     def _seed(self, *purpose: str | int) -> int:
         return derive_seed(self._environment.seed, self.round, self.name, *purpose)

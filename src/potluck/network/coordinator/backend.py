@@ -180,7 +180,7 @@ class RemoteBackend:
             blob.digest: path for blob, path in arguments if blob.size <= transfer.INLINE_BYTES
         }
         enclosed = {digest: path.read_bytes().hex() for digest, path in small.items()}
-        salt = self._membership.job_salt
+        salt = self.membership.job_salt
         job_id = _json_digest([salt, work] if salt else work)
         job = Job.model_validate(work | {"id": job_id, "enclosed": enclosed})
         uncompressed = uncompressed_shapes(reducers)

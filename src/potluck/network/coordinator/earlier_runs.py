@@ -11,6 +11,7 @@ from potluck.engine.recipes.settings import FederationSettings
 from potluck.engine.results.models import TrainedModel
 from potluck.engine.rounds.checkpoints import JOURNAL, read_journal
 from potluck.network.coordinator.access import RunAccess
+from potluck.network.coordinator.attendance import ATTENDANCE_FILE
 from potluck.network.coordinator.redaction import withholding_model
 from potluck.network.coordinator.store import CoordinatorStore
 from potluck.network.orders import RunOrder
@@ -100,6 +101,8 @@ class EarlierRun:
         shutil.copy(self._out / "metrics.jsonl", out)
         for warning in read_warnings(self._access.folder):
             warn(warning.text, site=warning.site)
+        if (attendance := self._access.folder / ATTENDANCE_FILE).exists():
+            shutil.copy(attendance, folder)
         with disk.replacing(folder / "plan.json") as draft:  # last, as it marks the copy as whole
             shutil.copy(self._access.folder / "plan.json", draft)
 

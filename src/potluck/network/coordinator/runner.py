@@ -211,6 +211,7 @@ class RunThread(threading.Thread):
             earlier = EarlierRun(self._store, self._run.order, continued).check_continuation()
             self._store.runs.note_taking_part(self._id, earlier.contributors)
             earlier.copy_to(self._folder)
+            self.backend.attendance.load()
         self.backend.local = recipe.local
         runs_rounds = "task" if recipe.is_analysis else "strategy"
         self.backend.has_own_rounds = runs_rounds in recipe.own_code

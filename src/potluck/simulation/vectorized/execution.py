@@ -107,4 +107,4 @@ def _site_batches(site: SiteContext) -> SiteBatches:
     examples = site.data.examples["train"]
     if type(examples) is not TensorExamples:  # a user's dataset may augment at random
         site.seed_globals()
-    return SiteBatches.of(examples, site.next_batches(examples), site.size, site.seed)
+    return SiteBatches.of(examples, list(site.next_batches(examples)), site.size, site.seed)
