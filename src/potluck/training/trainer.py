@@ -21,6 +21,9 @@ from potluck.training.ranks import Ranks
 from potluck.training.replica import Replica
 from potluck.training.settings import LocalSettings
 
+PREFETCH_STEPS = 1024
+"""Examples are told the batches of this many steps at a time, since a fit may have millions."""
+
 
 @dataclass(frozen=True)
 class FitHooks:
@@ -125,13 +128,14 @@ class Trainer:
         steps = math.ceil(len(order) / settings.accumulate)
         iteration = Iteration(model, self.replica.parameters, optimizer)
         losses: list[tuple[Tensor, float]] = []
-        prefetch(examples, order[config.first_step * settings.accumulate :])
         for number in range(config.first_step, steps):
             iteration.number = number
             self.callback.check()
             for parameter in parameters:
                 parameter.grad = None
             first = iteration.number * settings.accumulate
+            if (number - config.first_step) % PREFETCH_STEPS == 0:
+                prefetch(examples, order[first : first + PREFETCH_STEPS * settings.accumulate])
             batches = list(order[first : first + settings.accumulate])
             losses += self.find_gradients(iteration, examples, batches, hooks, scaler)
             iteration.loss = losses[-1][0] if losses else None
