@@ -62,7 +62,7 @@ def slow(*values, id):
         pytest.param(changed(dose=1e90), False, "'columns.dose.sum' is absurd", id="absurd"),
         slow(without("dose"), True, "has no column 'dose'", id="column, secure"),
         slow(without("ill"), False, "has no column 'ill'", id="label"),
-        slow(changed(dose="n.d."), False, "'dose'", id="stray text"),
+        slow(changed(dose=1e200), False, "cannot use its data", id="failure"),
     ],
 )
 def test_a_site_with_bad_data_is_left_out_as_if_it_had_not_been_asked(fed, rows, secure, reason):
@@ -118,7 +118,7 @@ def test_no_site_is_blamed_for_a_fault_of_the_recipe(fed):
 @pytest.mark.slow
 def test_without_a_quorum_the_site_with_an_absurd_statistic_is_named(fed):
     start(fed, changed(dose=1e90))
-    warnings = fed.wait(fed.submit(), "failed").warnings
+    warnings = fed.wait(fed.submit(rounds=1)).warnings
     assert any(text.startswith("Site 'north'") and "is absurd" in text for text in warnings)
 
 
