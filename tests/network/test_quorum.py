@@ -58,7 +58,7 @@ def slow(*values, id):
 @pytest.mark.parametrize(
     ("rows", "secure", "reason"),
     [
-        pytest.param(without("dose"), False, "has no column 'dose'", id="column"),
+        slow(without("dose"), False, "has no column 'dose'", id="column"),
         pytest.param(changed(dose=1e90), False, "'columns.dose.sum' is absurd", id="absurd"),
         slow(without("dose"), True, "has no column 'dose'", id="column, secure"),
         slow(without("ill"), False, "has no column 'ill'", id="label"),
@@ -116,12 +116,24 @@ def test_no_site_is_blamed_for_a_fault_of_the_recipe(fed):
 
 
 @pytest.mark.slow
+def test_a_sound_site_is_not_blamed_when_too_many_others_fail(fed):
+    bad = changed(dose=1e200)
+    fed.site("north", rows=bad), fed.site("south", rows=bad), fed.site("west")
+    status = fed.wait(fed.submit(federation=QUORUM), "failed")
+    assert ("cannot use its data" in status.detail, "'west'" in str(status.warnings)) == (
+        True,
+        False,
+    )
+
+
+@pytest.mark.slow
 def test_without_a_quorum_the_site_with_an_absurd_statistic_is_named(fed):
     start(fed, changed(dose=1e90))
     warnings = fed.wait(fed.submit(rounds=1)).warnings
     assert any(text.startswith("Site 'north'") and "is absurd" in text for text in warnings)
 
 
+@pytest.mark.slow
 def test_an_absurd_update_is_left_out_of_its_round_and_that_outlasts_a_restart(fed, monkeypatch):
     def inflate(fields):
         fields["delta"] = fields["delta"].map(lambda tensor: tensor * 1e20)

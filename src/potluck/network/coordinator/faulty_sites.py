@@ -90,6 +90,8 @@ def find_faulty_sites(
                 return found
         return []
 
+    if error_among(list(replies_by_site)) is None:  # the replies did not cause the error
+        return []
     # A site is a suspect if set-up fails on its replies alone. That is no proof, because set-up
     # also fails on an honest site alone if that site has only test rows.
     suspects = [
