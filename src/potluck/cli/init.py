@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from potluck.cli.init_text import guess_text_task, is_free_text, text_input_colu
 from potluck.core.errors import InputError, abbreviate
 from potluck.data.arrow_types import is_image_type
 from potluck.data.id_columns import mark_id_columns, person_column
+from potluck.data.imaging.cells import ImageColumn
 from potluck.data.imaging.paths import image_path_columns, with_image_paths
 from potluck.data.readers import ReadSettings, source_path
 from potluck.data.readers.image_files import PATIENT_COLUMN
@@ -24,11 +26,12 @@ from potluck.data.rows import Rows, normalize_name
 from potluck.engine.recipes.parsing import parse_recipe
 from potluck.engine.recipes.reading import overlay, read_without_recipe
 from potluck.engine.recipes.recipe import Recipe
-from potluck.models.settings import TREES, TreeSettings
+from potluck.models.settings import DEFAULT_BACKBONE, TREES, TreeSettings
 from potluck.simulation.population import read_population
 from potluck.simulation.run import prepare_simulation
 from potluck.tasks import TASKS
 from potluck.tasks.tabular import cells
+from potluck.tasks.vision.backbones import are_photographs, names_backbone
 from potluck.tracking.terminal import print_notice, print_result
 
 log = logging.getLogger(__name__)
@@ -40,6 +43,7 @@ With more, `init` guesses regression.
 """
 MIN_ROWS_FOR_TREES = 2000
 """The fewest rows for which `init` chooses trees. See `benchmarks/trees.py` for the comparison."""
+_SAMPLED_IMAGES = 20
 _QUICK_MODELS = ("linear", "mlp", TREES)
 _LABEL_NAMES = ("label", "target", "class", "outcome", "diagnosis", "y")
 _SITE_NAMES = ("site", "hospital", "clinic", "centre", "center", "bank", "lab", "client")
@@ -68,7 +72,8 @@ _COMMENTS = {
     "task.kind": ", ".join(TASKS),
     "task.label": "the inputs are all other columns, unless features or text names them",
     "model.lora": "train small adapters; without this line, the whole model trains",
-    "model.name": 'trees, linear, mlp, lenet, resnet18, "net.py:Net"; for text, a Hugging Face id',
+    "model.name": 'trees, linear, mlp, lenet, resnet18, "net.py:Net", or a Hugging Face id',
+    "model.freeze": "train only a new last layer; without this line, the whole model trains",
     "local.optimizer": "sgd, adam or adamw",
     "local.epochs": "passes over a site's rows in each round; or use steps = 100",
     "strategy.name": "fedavg, fedprox, fedavgm, fedadam, fedyogi or scaffold",
@@ -207,12 +212,36 @@ def _guess_recipe(
     if text and "features" not in chosen:
         one = text[0] if isinstance(text, list) and len(text) == 1 else text
         return {"data": data, "task": {"kind": kind, "label": label, "text": one}}
-    return {
-        "data": data,
-        "task": {"kind": kind, "label": label},
-        "model": {"name": "lenet" if images else "mlp"},
-        "local": {"optimizer": "adam"} if images else {},
-    }
+    tables = {"data": data, "task": {"kind": kind, "label": label}}
+    if images:
+        return tables | _guess_image_network(contents[0], given.get("model"))
+    return tables | {"model": {"name": "mlp"}, "local": {}}
+
+
+def _guess_image_network(rows: Rows, chosen: object) -> dict[str, Any]:
+    """Guess `model` and `local` for labelled images. `chosen` is the user's `[model]` table."""
+    chosen = chosen if isinstance(chosen, dict) else {}
+    if names_backbone(chosen):
+        return {}
+    if chosen.keys() & {"name", "init", "head"} or not _holds_photographs(rows):
+        return {"model": {"name": "lenet"}, "local": {"optimizer": "adam"}}
+    print_notice(
+        f"The model is the pretrained {DEFAULT_BACKBONE}, which the run downloads. To train "
+        'without a download, set model.name = "cnn", and remove model.freeze.'
+    )
+    is_tuned = "lora" in chosen or chosen.get("pretrained") is False
+    return {"model": {"name": DEFAULT_BACKBONE} | ({} if is_tuned else {"freeze": True})}
+
+
+def _holds_photographs(rows: Rows) -> bool:
+    """Return whether most of a sample of the rows' images are flat and large."""
+    name = next(column.name for column in rows.table.schema if is_image_type(column.type))
+    images, verdicts = ImageColumn(rows, name), []
+    for index in range(0, len(rows), len(rows) // _SAMPLED_IMAGES + 1):
+        with suppress(InputError):  # `potluck check` names the images that cannot be read
+            facts = images.facts_of(index)
+            verdicts.append(are_photographs((facts.channels, *facts.size)))
+    return 2 * sum(verdicts) > len(verdicts)
 
 
 def _guess_label(rows: Rows) -> str:

@@ -12,6 +12,8 @@ from potluck.core.validation import validate
 from potluck.models.networks import NETWORKS, NETWORKS_WITH_BATCH_NORM
 
 DEFAULT_HIDDEN = [200, 200]
+DEFAULT_BACKBONE = "facebook/dinov2-small"
+"""The pretrained model that `init` and error messages suggest for photographs."""
 BASE_PIN_KEY = "(frozen base)"
 """The key of a `BasePin` in what the sites agreed. It is stored, so it never changes."""
 
@@ -98,8 +100,8 @@ class ModelSettings(Settings):
     name: str = "mlp"
     """The model: linear, mlp, lenet, cnn, resnet18, resnet50, or your own as "file.py:Class".
 
-    For boosted trees on a table, give "trees". For text, give a Hugging Face id or folder. Each
-    text task has its own default.
+    For boosted trees on a table, give "trees". For a pretrained model of images or text, give a
+    Hugging Face id or folder. Each text task has its own default.
     """
     hidden: OneOrMore[Count] | None = None
     """The widths of an MLP's hidden layers. The default is [200, 200]."""
@@ -118,7 +120,7 @@ class ModelSettings(Settings):
     Give the widths of their hidden layers, or [] for a single linear layer.
     """
     freeze: bool | None = None
-    """Train only the head, and keep the network from `init` fixed, to probe its features."""
+    """Train only the head. A pretrained model of images, or the network of `init`, stays fixed."""
     lora: LoraSettings | None = None
     """For Hugging Face models: freeze the model, and train low-rank adapters instead."""
     quantize: Quantization | None = None
@@ -126,7 +128,7 @@ class ModelSettings(Settings):
     revision: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
     """For a Hugging Face id: the branch, tag or commit to use. The default is "main"."""
     base_sha256: Sha256 | None = None
-    """With `lora`: the digest that the frozen weights must have.
+    """With `lora` or `freeze`: the digest that a Hugging Face model's frozen weights must have.
 
     The default is the digest of the coordinator's copy.
     """
@@ -153,9 +155,14 @@ class ModelSettings(Settings):
         """Internal. The settings of boosted trees."""
         return TreeSettings._make(getattr(self, key) for key in TreeSettings._fields)
 
+    @property
+    def has_frozen_base(self) -> bool:
+        """Internal. Whether each party reads frozen weights from its own copy of a base model."""
+        return bool(self.lora or (self.freeze and not self.init))
+
     def pinned(self, agreed: Mapping[str, Any]) -> Self:
         """Internal. Return the settings with the commit and digest that the sites agreed on."""
-        if not (self.lora and BASE_PIN_KEY in agreed):
+        if not (self.has_frozen_base and BASE_PIN_KEY in agreed):
             return self
         pin = validate(BasePin, agreed[BASE_PIN_KEY], BASE_PIN_KEY)
         digest = self.base_sha256 or pin.sha256
@@ -183,8 +190,13 @@ class ModelSettings(Settings):
 
     @model_validator(mode="after")
     def _check_init(self) -> Self:
-        if self.init == "" or (not self.init and (self.freeze or self.init_sha256)):
+        if self.init == "" or (self.init_sha256 and not self.init):
             raise ValueError("set init to the folder of a finished run, or remove its settings.")
+        if self.freeze and not (self.init or is_base_model(self.name)):
+            raise ValueError(
+                "freeze needs trained weights. Set init to the folder of a finished run, or name "
+                f'a pretrained model such as "{DEFAULT_BACKBONE}".'
+            )
         return self
 
     @model_validator(mode="after")
@@ -204,11 +216,14 @@ class ModelSettings(Settings):
             raise ValueError(f'model.hidden is only for "mlp", not {name!r}. Remove it.')
         if self.args and name in NETWORKS:
             raise ValueError(f"{name!r} takes no model.args. Remove them.")
-        for key in ("quantize", "base_sha256"):
-            if getattr(self, key) and not self.lora:
+        for key, is_frozen in (("quantize", self.lora), ("base_sha256", self.has_frozen_base)):
+            if getattr(self, key) and not is_frozen:
                 raise ValueError(
                     f"model.{key} is for a frozen model. Set model.lora = {{ rank = 8 }} too."
                 )
-        if self.lora and self.pretrained is False:
-            raise ValueError("model.lora would freeze random weights. Remove it.")
+        if self.lora and self.freeze:
+            raise ValueError("model.lora freezes the model already. Remove one of lora and freeze.")
+        if self.has_frozen_base and self.pretrained is False:
+            key = "lora" if self.lora else "freeze"
+            raise ValueError(f"model.{key} would freeze random weights. Remove it.")
         return self

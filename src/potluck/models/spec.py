@@ -102,7 +102,8 @@ def _check_model_suits(settings: ModelSettings, shape: tuple[int, ...]) -> None:
     if name not in NETWORKS and not is_reference(name):
         raise InputError(
             f"model.name: there is no model {name!r}. {suggest(name, [*NETWORKS, TREES])} "
-            'Name a model of your own as "file.py:Class". A Hugging Face model needs task.text.'
+            'Name a model of your own as "file.py:Class". A Hugging Face model needs task.text, or '
+            "images as the input."
         )
     if name in ("lenet", "cnn", "resnet18", "resnet50") and len(shape) != 3:
         raise InputError(

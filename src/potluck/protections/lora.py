@@ -153,7 +153,13 @@ def _factor_names(weights: Weights) -> list[tuple[str, str]]:
 
 
 def _factorize(ups: Tensor, downs: Tensor, near: Tensor) -> tuple[Tensor, Tensor]:
-    """Return B and A whose product is the truncated SVD of `ups @ downs`, with A near `near`."""
+    """Return B and A whose product is the truncated SVD of `ups @ downs`, with A near `near`.
+
+    A convolution's factors have two more axes, for its kernel. B's kernel is 1 by 1.
+    """
+    if near.ndim > 2:
+        b, a = _factorize(ups.flatten(1), downs.flatten(1), near.flatten(1))
+        return b[..., None, None], a.reshape(near.shape)
     left, left_rest = torch.linalg.qr(ups)
     right, right_rest = torch.linalg.qr(downs.T)
     u, values, vh = torch.linalg.svd(left_rest @ right_rest.T, full_matrices=False)

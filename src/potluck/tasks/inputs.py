@@ -15,6 +15,7 @@ from potluck.data.imaging.cells import ImageColumn
 from potluck.data.imaging.paths import image_path_columns
 from potluck.data.readers.quantities import DATE, PERCENT
 from potluck.data.rows import Rows, normalize_name
+from potluck.models.backbones.preprocessing import NORMALIZATION_KEY, Preprocessing
 from potluck.tasks.tabular import cells, unfamiliar, yes_no
 from potluck.tasks.tabular.features import CATEGORIES_HINT
 
@@ -26,6 +27,8 @@ class ModelInputs(ABC):
 
     shape: tuple[int, ...]
     """The shape of one encoded row."""
+    preprocessing: Preprocessing | None = None
+    """A pretrained model's own steps for preparing images, if the network is such a model."""
 
     @abstractmethod
     def encode(self, rows: Rows) -> Tensor:
@@ -201,6 +204,8 @@ class ImageInputs(ModelInputs):
         self._column: str = agreed["column"]
         self._format = images.PixelFormat.from_agreement(agreed)
         self.shape = self._shape = self._format.shape
+        if NORMALIZATION_KEY in agreed:
+            self.preprocessing = Preprocessing.from_agreement(agreed)
 
     def encode(self, rows: Rows) -> Tensor:
         return images.read_pixels(rows, self._column_in(rows), self._format)
@@ -223,6 +228,12 @@ class ImageInputs(ModelInputs):
         return {"Images": f"{self._shape_in_words()}, from column {self._column!r}"}
 
     def instructions(self) -> str:
+        if steps := self.preprocessing:
+            return (
+                f"Each image is upright and RGB. It is {steps.describe_resizing()}. Its pixels are "
+                f"scaled to lie from 0 to 1, and then normalised with the means {steps.mean} and "
+                f"the standard deviations {steps.std}. Transparent parts are white."
+            )
         return (
             f"Each image is upright, resized (bilinear) to {self._shape_in_words()}, with "
             "channels first and pixels divided by 255, so that they lie from 0 to 1. Transparent "

@@ -1,4 +1,4 @@
-"""The objectives on tables and images, whose network is a built-in one or the user's own."""
+"""The objectives on tables and images, whose network is built in, pretrained or the user's own."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
@@ -17,8 +17,10 @@ from potluck.core.errors import InputError
 from potluck.data.examples import Batch, Examples
 from potluck.data.images import LazyPixels, join_pixels
 from potluck.data.rows import Rows
+from potluck.models.backbones.library import HeadLabels
+from potluck.models.backbones.loader import BackboneLoader, merge_adapter
 from potluck.models.networks import NETWORKS
-from potluck.models.settings import ModelSettings
+from potluck.models.settings import DEFAULT_BACKBONE, ModelSettings
 from potluck.models.spec import (
     NETWORK_FILE,
     EncoderWithHead,
@@ -32,9 +34,13 @@ from potluck.tasks.base import Objective
 from potluck.tasks.inputs import ModelInputs
 from potluck.tasks.learner import MODEL_FILE, Observer, Tally
 from potluck.tasks.targets import Target
+from potluck.tasks.vision.augmentation import SupervisedAugmentation
+from potluck.tasks.vision.backbones import are_photographs
 from potluck.tasks.warm_start import WarmStart
 
 PREDICT_ROWS = 256
+BACKBONE_ROWS = 32
+"""How many images go through a pretrained model at once, outside training."""
 
 _MAX_PIXEL = torch.tensor(255.0)
 _README = """\
@@ -81,11 +87,21 @@ class NetworkObjective(Objective):
         self._settings = model
         self._root = root
         self._spec: ModelSpec | None = None
+        self._backbone: BackboneLoader | None = None
+        if inputs.preprocessing:
+            labels = HeadLabels(target.names, target.problem_type) if target else HeadLabels()
+            self._backbone = BackboneLoader(model, root, labels, inputs.preprocessing)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_spec": None}  # a class from a user's file does not pickle
 
+    @property
+    def gains_from_bf16(self) -> bool:
+        return bool(self._backbone)
+
     def build(self) -> nn.Module:
+        if self._backbone:
+            return self._backbone.build()
         network, settings = self._model_spec().build(), self._settings
         if settings.init:
             warm_start = WarmStart(settings.init, self._root)
@@ -101,7 +117,8 @@ class NetworkObjective(Objective):
         """Return the model's outputs for all the rows, on the CPU."""
         model.to(device).eval()
         self.inputs.warn_of_unfamiliar(rows)
-        parts = self.inputs.encode_lazily(rows).split(PREDICT_ROWS)
+        at_once = BACKBONE_ROWS if self._backbone else PREDICT_ROWS
+        parts = self.inputs.encode_lazily(rows).split(at_once)
         with torch.no_grad():
             return torch.cat(
                 [forward(model, as_floats(part.contiguous()).to(device)).cpu() for part in parts]
@@ -116,6 +133,9 @@ class NetworkObjective(Objective):
 
     def save(self, model: nn.Module, folder: Path) -> None:
         """Write the weights, the network's source and a README on how to use them."""
+        if self._backbone:
+            self._backbone.save(model, folder, self.inputs.instructions(), self.explain_outputs())
+            return
         super().save(model, folder)
         spec = self._model_spec()
         for name, source in spec.sources.items():
@@ -137,6 +157,8 @@ class NetworkObjective(Objective):
 
     def load(self, folder: Path) -> nn.Module:
         """Read a saved model. From then on, this objective uses that folder's network source."""
+        if self._backbone:
+            return self._backbone.load(folder)
         self._spec = self._resolve_spec(saved=folder)
         model = self._add_head(self._spec.build())
         try:
@@ -146,6 +168,9 @@ class NetworkObjective(Objective):
                 f"Cannot load {folder / MODEL_FILE} into the {NETWORK_FILE} beside it: {error}"
             ) from error
         return model
+
+    def merge_adapter_weights(self, model: nn.Module) -> nn.Module:
+        return merge_adapter(model) if self._backbone else model
 
     @property
     def _network_target(self) -> Target | None:
@@ -210,10 +235,22 @@ class SupervisedObjective(NetworkObjective):
     """The objective of classification and regression on tables and images."""
 
     def __init__(
-        self, inputs: ModelInputs, target: Target, model: ModelSettings, root: Path
+        self,
+        inputs: ModelInputs,
+        target: Target,
+        model: ModelSettings,
+        root: Path,
+        augment: SupervisedAugmentation | None = None,
     ) -> None:
         super().__init__(inputs, target, model, root)
         self.target = target
+        self._augment = augment
+
+    def build(self) -> nn.Module:
+        model = super().build()
+        if self._augment:
+            self._augment.attach_to(model)
+        return model
 
     @markers.encodes_row_by_row
     def encode(self, rows: Rows) -> TensorExamples:
@@ -247,7 +284,14 @@ class SupervisedObjective(NetworkObjective):
         return self.target.describe() | self.inputs.describe()
 
     def warnings(self) -> list[str]:
-        return self.target.warnings() + self.inputs.warnings()
+        found = self.target.warnings() + self.inputs.warnings()
+        if self._settings.name in ("linear", "mlp") and are_photographs(self.inputs.shape):
+            found.append(
+                f"The model {self._settings.name!r} has weights for every pixel, and learns little "
+                f'from images this large. Set model.name = "{DEFAULT_BACKBONE}" and '
+                'model.freeze = true, or model.name = "cnn".'
+            )
+        return found
 
     def verbatim_input_columns(self) -> list[str]:
         return self.inputs.verbatim_columns()

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from potluck.core.errors import InputError
 from potluck.core.reducers import Gather, Sum
@@ -29,7 +29,10 @@ from potluck.tasks.text.sequence_classification import SequenceClassificationObj
 from potluck.tasks.text.settings import Columns, TokenCount, text_defaults
 from potluck.tasks.trees.learner import TreeLearner
 from potluck.tasks.vision import image_shape
+from potluck.tasks.vision.augmentation import SupervisedAugmentation
+from potluck.tasks.vision.backbones import backbone_defaults, names_backbone
 from potluck.tasks.vision.image_task import ImageInputTask
+from potluck.tasks.vision.linear_probe import LinearProbeObjective
 
 DEFAULT_TREE_ROUNDS = 100
 ENCODING_VERSION = 2
@@ -59,10 +62,17 @@ class SupervisedTask(ImageInputTask):
     """The size that images are resized to: one side, or [height, width]. The default is their
     median size.
     """
+    augment: SupervisedAugmentation | None = None
+    """Random crops, flips and colour changes of the training images: true, or a table."""
     text: Columns | None = None
     """The columns of text to predict from with a Hugging Face model, in place of `features`."""
     max_length: TokenCount | None = None
     """The most tokens of a text. The default is 512, or the model's limit if that is lower."""
+
+    @field_validator("augment", mode="before")
+    @classmethod
+    def _read_augment_flag(cls, given: Any) -> Any:
+        return ({} if given else None) if isinstance(given, bool) else given
 
     @model_validator(mode="after")
     def _check_text(self) -> Self:
@@ -74,8 +84,9 @@ class SupervisedTask(ImageInputTask):
             raise ValueError("task.image is the only input. Remove text, features and categorical.")
         if self.image and normalize_name(self.image) in _normalized(self.label):
             raise ValueError("task.image names the label. Give it the column of images.")
-        if self.intensity and self.text:
-            raise ValueError("task.intensity is only for images. Remove it.")
+        for key in ("intensity", "augment"):
+            if self.text and getattr(self, key):
+                raise ValueError(f"task.{key} is only for images. Remove it.")
         if set(_normalized(self.text)) & set(_normalized(self.label)):
             raise ValueError("task.text names the label. Give it the column to predict from.")
         if self.max_length and not self.text:
@@ -98,10 +109,14 @@ class SupervisedTask(ImageInputTask):
         return self
 
     def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the defaults for boosted trees, or for fine-tuning a text encoder."""
+        """Return the defaults for boosted trees, or for a pretrained model of text or images."""
         if model.get("name") == TREES:
             return {"rounds": DEFAULT_TREE_ROUNDS}
-        return text_defaults(model, DEFAULT_ENCODER, batch_size=32) if self.text else {}
+        if self.text:
+            return text_defaults(model, DEFAULT_ENCODER, batch_size=32)
+        if names_backbone(model) and type(self).objective is SupervisedTask.objective:
+            return backbone_defaults(model)
+        return {}
 
     def task_traits(self) -> TaskTraits:
         """Declare the columns that the settings name."""
@@ -159,7 +174,10 @@ class SupervisedTask(ImageInputTask):
         target = agreed_target(agreed["target"])
         if self.text:
             return SequenceClassificationObjective(self.text, self.max_length, target, model, root)
-        return SupervisedObjective(agreed_inputs(agreed["inputs"]), target, model, root)
+        inputs = agreed_inputs(agreed["inputs"])
+        if inputs.preprocessing and model.freeze and not self.augment:
+            return LinearProbeObjective(inputs, target, model, root)
+        return SupervisedObjective(inputs, target, model, root, self.augment)
 
     @step(header=Gather(role="public"), columns=Sum(), images=Sum())
     def survey(self, site: DataSite) -> Reply:
@@ -220,7 +238,7 @@ class SupervisedTask(ImageInputTask):
             column = next(iter(images.values()))
             shape = image_shape.choose_shape(column, survey["images"], self.image_size)
             return shape | self._agree_on_intensity_if_needed(fed, survey["images"])
-        for key in ("image_size", "intensity"):
+        for key in ("image_size", "intensity", "augment"):
             if getattr(self, key):
                 raise InputError(f"task.{key} is set, but the data has no images. Remove it.")
 

@@ -24,6 +24,8 @@ from potluck.tasks.tabular.cells import cell_key
 from potluck.tasks.tabular.yes_no import with_other_spellings
 from potluck.tasks.targets import Target, agreed_target
 
+_PRETRAINED_FILES = ("config.json", "adapter_config.json")
+
 
 class WarmStart:
     """The earlier model that `model.init` names: a run's last model, or a model's folder."""
@@ -34,10 +36,12 @@ class WarmStart:
         self._folder = path if (path / CARD).exists() else disk.find_folder(path / "model")
         self._network = Path(init) / self._folder.relative_to(path) / NETWORK_FILE
         refuse_newer_run(path)
-        if not (self._folder / NETWORK_FILE).exists():
+        is_pretrained = any((self._folder / name).exists() for name in _PRETRAINED_FILES)
+        if is_pretrained or not (self._folder / NETWORK_FILE).exists():
             raise InputError(
-                f"model.init: {path} holds no network for tables or images. Give the folder of a "
-                "finished run. A Hugging Face model's folder goes in model.name."
+                f"model.init: {path} holds no network for tables or images that is built in or "
+                "your own. Give the folder of a finished run. A Hugging Face model's folder goes "
+                'in model.name, as in "RUN/model".'
             )
         try:
             card = read_stored(self._folder / CARD)

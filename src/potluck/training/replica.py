@@ -23,6 +23,7 @@ class Replica:
         """Build the network. Without a `device`, it is only for reading and saving weights."""
         seed_globals(derive_seed(seed, "model"), CPU)
         model = objective.build()
+        self._values_outside = objective.values_outside_network
         self.model = (
             objective.place_network_on_device(model, device) if device else model.to(CPU)
         ).eval()
@@ -46,7 +47,7 @@ class Replica:
     @property
     def values(self) -> int:
         """How many numbers the parameters hold, frozen ones included."""
-        return sum(parameter.numel() for parameter in self.model.parameters())
+        return self._values_outside + sum(p.numel() for p in self.model.parameters())
 
     def _shared(self) -> dict[str, Tensor]:
         # Buffers are looked up each time, since a module may replace one instead of changing it.

@@ -29,7 +29,7 @@ from potluck.engine.sites.runtime import count_rows
 from potluck.tasks.learner import Learner
 from potluck.training.learner import TorchLearner
 
-STARTING_POINT_KEYS = ("init", "init_sha256", "freeze")
+STARTING_POINT_KEYS = ("init", "init_sha256", "freeze", "base_sha256")
 """The keys of `[model]` that only say how training began. Without them, all weights travel."""
 
 

@@ -35,6 +35,7 @@ from potluck.tasks.text.generation import GenerationObjective
 from potluck.tasks.trees.forest import Forest
 from potluck.tasks.trees.learner import TreeLearner
 from potluck.tasks.trees.xgboost_format import write_xgboost
+from potluck.tasks.vision.linear_probe import LinearProbeObjective
 from potluck.training.devices import find_device
 from potluck.training.learner import TorchLearner, TrainingConfig, require_network
 
@@ -272,7 +273,7 @@ class TrainedModel:
     def _write_onnx(self, folder: Path) -> None:
         is_trees = isinstance(self.learner, TreeLearner)
         objective = self.learner.objective if isinstance(self.learner, TorchLearner) else None
-        if not is_trees and type(objective) is not SupervisedObjective:
+        if not is_trees and type(objective) not in (SupervisedObjective, LinearProbeObjective):
             raise InputError(
                 "--format onnx is for a classification or a regression on a table or on images, "
                 f"and {self.folder} holds another kind of model. Leave out --format."

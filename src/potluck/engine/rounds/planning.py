@@ -7,7 +7,7 @@ from potluck.core.errors import abbreviate
 from potluck.core.setup import Agreement
 from potluck.core.transport import Backend
 from potluck.data.sites import RowCounts
-from potluck.engine.recipes.base_model import pin_base
+from potluck.engine.recipes.base_model import add_base_model
 from potluck.engine.recipes.compatibility import check_sites
 from potluck.engine.recipes.groups import check_members, site_groups
 from potluck.engine.recipes.protections import make_protections
@@ -102,4 +102,4 @@ def _agree(recipe: Recipe, fed: RoundContext) -> Agreement:
     elif recipe.model.init and isinstance(recipe.task, SupervisedTask):
         warm_start = WarmStart(recipe.model.init, recipe.data.root)
         agreed = warm_start.keep_preparation(agreed, keeps_last_layer=recipe.model.head is None)
-    return agreed | pin_base(recipe)
+    return add_base_model(recipe, agreed)

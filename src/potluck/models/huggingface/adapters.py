@@ -1,10 +1,11 @@
 """LoRA adapters, through PEFT.
 
-Only plain LoRA on linear layers is offered. Variants that change the base (PiSSA, OLoRA, LoftQ),
-the rank (AdaLoRA) or the form of the update (DoRA) would not average or merge as B·A does.
+Only plain LoRA is offered. Variants that change the base (PiSSA, OLoRA, LoftQ), the rank (AdaLoRA)
+or the form of the update (DoRA) would not average or merge as B·A does.
 """
 
 import logging
+import re
 import sys
 from functools import cache
 from importlib.util import find_spec
@@ -67,6 +68,36 @@ def attach_lora(
     for parameter in adapted.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+    return adapted
+
+
+def attach_image_lora(
+    model: nn.Module, settings: LoraSettings, heads: list[str], source: str, revision: str | None
+) -> Any:
+    """Freeze a network for images and add LoRA adapters, but train the layers `heads` in full.
+
+    By default the linear layers get adapters. If there are none, as in a ResNet, the convolutions
+    do. `source` and `revision` are saved with the adapter, to say which base model it fits.
+    """
+    inner = {name: layer for name, layer in model.named_modules() if name not in heads}
+    linear = [name for name, layer in inner.items() if isinstance(layer, nn.Linear)]
+    convolutions = [
+        name
+        for name, layer in inner.items()
+        if isinstance(layer, nn.Conv2d) and layer.groups == 1  # a grouped one would not merge
+    ]
+    layers = linear + convolutions if settings.targets else linear or convolutions
+    peft = _import_peft()
+    config = peft.LoraConfig(
+        r=settings.rank,
+        lora_alpha=settings.alpha,
+        lora_dropout=settings.dropout,
+        # As a pattern, because PEFT would take "conv1" in a list for every name that ends so.
+        target_modules="|".join(map(re.escape, select_targets(layers, settings.targets))),
+        modules_to_save=heads or None,
+    )
+    adapted = peft.get_peft_model(model, config, revision=revision)
+    adapted.active_peft_config.base_model_name_or_path = source
     return adapted
 
 

@@ -1,4 +1,4 @@
-"""ResNet-18 and ResNet-50, with torchvision's parameter names."""
+"""ResNets of 18 to 152 layers, with the parameter names of torchvision and timm."""
 
 from collections import OrderedDict
 
@@ -85,8 +85,26 @@ class ResNet18(nn.Sequential):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
 
 
+class ResNet34(ResNet18):
+    """ResNet-34, with the same stem and arguments as `ResNet18`."""
+
+    stages = ((64, 3), (128, 4), (256, 6), (512, 3))
+
+
 class ResNet50(ResNet18):
     """ResNet-50, with the same stem and arguments as `ResNet18`."""
 
     block = Bottleneck
     stages = ((256, 3), (512, 4), (1024, 6), (2048, 3))
+
+
+class ResNet101(ResNet50):
+    """ResNet-101, with the same stem and arguments as `ResNet18`."""
+
+    stages = ((256, 3), (512, 4), (1024, 23), (2048, 3))
+
+
+class ResNet152(ResNet50):
+    """ResNet-152, with the same stem and arguments as `ResNet18`."""
+
+    stages = ((256, 3), (512, 8), (1024, 36), (2048, 3))

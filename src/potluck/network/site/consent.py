@@ -20,6 +20,7 @@ from potluck.engine.recipes.disclosure import (
 from potluck.engine.recipes.guarantee import describe_guarantee
 from potluck.engine.recipes.recipe import NETWORK_TABLES, Recipe
 from potluck.engine.recipes.unseen import unseen_names
+from potluck.models.settings import is_base_model
 from potluck.network.identity import key_fingerprint
 from potluck.network.protocol import EVERYONE, Permissions
 from potluck.network.site.approval import OrderAtSite, RunRequest
@@ -151,7 +152,7 @@ def _training_lines(request: OrderAtSite) -> list[str]:
     if earlier := whole.federation.continues:
         lines.append(f"It goes on from run {earlier}, whose rounds count towards that number.")
     if not request.signed.bundle:  # a run's own code can learn and read whatever it likes
-        lines += _column_lines(recipe)
+        lines += [*_column_lines(recipe), *_base_model_lines(recipe)]
     if person := recipe.data.group:
         lines.append(
             f"Rows with the same {person!r} count as one person. That column is used only here, "
@@ -168,6 +169,27 @@ def _training_lines(request: OrderAtSite) -> list[str]:
         lines.append(
             "You are an unseen site, so you take part in no round and send no change to the "
             "model. Your rows show how well the model does at a site that it has never seen."
+        )
+    return lines
+
+
+def _base_model_lines(recipe: Recipe) -> list[str]:
+    """Say which pretrained model the run starts from, if any, and how much of it trains."""
+    model = recipe.model
+    if not is_base_model(model.name):
+        return []
+    lines = [
+        f"The run starts from the pretrained model {model.name!r}. Your site uses it only if you "
+        f"have allowed it with `potluck site add --model {shlex.quote(model.name)}`, which lets "
+        "the site download it from Hugging Face, or have added =FOLDER to use your own copy."
+    ]
+    if model.has_frozen_base:
+        part = "small additions to it (adapters)" if model.lora else "a new last layer"
+        lines.append(f"That model stays as it is. The run trains only {part}.")
+    if model.freeze and not getattr(recipe.task, "augment", None):
+        lines.append(
+            "The model turns each of your images into a list of numbers, called its features. "
+            "They are not sent, but your site keeps them in its cache folder for later runs."
         )
     return lines
 

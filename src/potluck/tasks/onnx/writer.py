@@ -54,6 +54,13 @@ _IMAGE_FEED = """\
 # `images` is a list of Pillow images.
 resized = [image.convert("{mode}").resize(({width}, {height}), 2) for image in images]  # bilinear
 inputs = {{"image": np.stack([np.atleast_3d(image) for image in resized]).astype(np.float32)}}"""
+_BACKBONE_FEED = """\
+from PIL import Image
+
+{resize}
+
+# `images` is a list of Pillow images.
+inputs = {{"image": np.stack([resize(image) for image in images]).astype(np.float32)}}"""
 _IMAGE_INPUTS = """\
 The input `image` is float32 of shape [rows, {height}, {width}, {channels}]: rows, height, width and
 channels. Its pixels lie from 0 to 255, and the graph scales them. Decode each image, turn it
@@ -112,6 +119,8 @@ def _image_inputs(graph: OnnxGraph, agreed: Agreement) -> tuple[str, dict[str, s
     pixels = graph.add_input("image", FLOAT, list(shape.values()))
     pixels = graph.apply("Transpose", pixels, perm=[0, 3, 1, 2])
     feed = _IMAGE_FEED.format(mode="L" if shape["channels"] == 1 else "RGB", **shape)
+    if steps := agreed_inputs(agreed).preprocessing:
+        feed = _BACKBONE_FEED.format(resize=steps.resizing_source())
     words = {"feed": feed, "inputs": _IMAGE_INPUTS.format(**shape)}
     return graph.apply("Div", pixels, graph.constant(255, np.float32)), words
 

@@ -42,6 +42,7 @@ from potluck.tasks.selfsupervised.methods import (
 from potluck.tasks.tabular import cells
 from potluck.tasks.vision import image_shape
 from potluck.tasks.vision.augmentation import DRAWS_PER_VIEW, Augmentation
+from potluck.tasks.vision.backbones import backbone_defaults, names_backbone
 from potluck.tasks.vision.image_task import ImageInputTask
 
 EVALUATION_BATCH_SIZE = 128
@@ -130,6 +131,9 @@ class SelfSupervised(ImageInputTask):
     def defaults(self, model: Mapping[str, Any]) -> dict[str, Any]:
         """Return the defaults for self-supervised training, with a small CNN as the encoder."""
         local = {"optimizer": "adam", "batch_size": 128, "drop_last": True, "schedule": "cosine"}
+        if names_backbone(model) and type(self).objective is SelfSupervised.objective:
+            defaults = backbone_defaults(model)
+            return defaults | {"local": local | defaults["local"] | {"batch_size": 32}}
         return {"model": {} if "init" in model else {"name": "cnn"}, "local": local}
 
     def task_traits(self) -> TaskTraits:
@@ -237,7 +241,7 @@ class SelfSupervisedObjective(NetworkObjective):
 
     @property
     def gains_from_bf16(self) -> bool:
-        return self._settings.name in ("cnn", "resnet18", "resnet50")
+        return self._settings.name in ("cnn", "resnet18", "resnet50") or super().gains_from_bf16
 
     def build(self) -> nn.Module:
         encoder = super().build()

@@ -15,10 +15,10 @@ import pyarrow as pa
 import torch
 
 from potluck.core.errors import InputError
+from potluck.data.arrow_cache import ArrowCache
 from potluck.data.examples import Batch, Examples
 from potluck.data.fingerprints import table_fingerprint
 from potluck.data.rows import Indices, Rows, normalize_name
-from potluck.data.token_cache import cached_tokens
 from potluck.models.huggingface import adapters, memory
 from potluck.models.huggingface.pretrained import PretrainedLoader
 from potluck.tasks.base import Objective
@@ -126,7 +126,7 @@ class TextObjective(Objective):
         key = json.dumps([self._tokenization_digest, table_fingerprint(table)])
         fields = COMMON_FIELDS | self.sample_fields()
         examples = TextExamples(
-            cached_tokens(key, lambda: to_record_batch(self.samples(rows), fields))
+            ArrowCache("tokens").get(key, lambda: to_record_batch(self.samples(rows), fields))
         )
         if not examples.total("weight"):
             raise InputError(

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import torch
 from pydantic import Field
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from potluck.core.settings import NonNegative, Positive, Settings
@@ -102,6 +102,38 @@ class Augmentation(Settings):
         sigma = _to_device_of((0.1 + 1.9 * amount).where(chosen < self.blur, 1e-3), images)
         down, across = (_gaussian_kernel(sigma, side) for side in images.shape[2:])
         return down @ images @ across.mT
+
+
+class SupervisedAugmentation(Augmentation):
+    """The random changes that are made to a labelled training image each time that it is used.
+
+    They are milder than those of self-supervision, because an image must still show its label.
+    """
+
+    crop: Annotated[Positive, Field(le=1)] = 0.5
+    """The smallest share of an image's area that a random crop shows."""
+    flip: Probability = 0.5
+    """The probability that an image is mirrored left to right. Set 0 if the side matters."""
+    strength: Annotated[Positive, Field(le=1.25)] = 0.25
+    """The size of the colour changes that `jitter` makes.
+
+    At 1, brightness, contrast and saturation change by up to 80%, and hue by up to a fifth of a
+    turn.
+    """
+    grey: Probability = 0.0
+    """The probability that an image is turned grey."""
+
+    def attach_to(self, model: nn.Module) -> None:
+        """Internal. Make a model change its inputs at random whenever it is in training mode.
+
+        A hook does it, so that a strategy with a loss of its own trains on changed images too.
+        """
+        model.register_forward_pre_hook(self._change_inputs)
+
+    def _change_inputs(self, model: nn.Module, inputs: tuple[Tensor]) -> Tensor | None:
+        if not model.training:
+            return None
+        return self.apply(inputs[0], torch.rand(len(inputs[0]), DRAWS_PER_VIEW))
 
 
 def _crop_offset(draw: Tensor, size: Tensor) -> Tensor:

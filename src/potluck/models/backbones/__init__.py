@@ -1,0 +1,1 @@
+"""Pretrained networks for images (backbones), from transformers or from timm."""
