@@ -81,7 +81,7 @@ def test_every_route_against_every_caller(fed):
 
     bodies = {
         "POST /members": {"key": "k" * 43},
-        "POST /key-changes": {"name": "north", "old": north.home.key.public, "new": "k" * 43}
+        "POST /key-changes": {"name": "north", "old": "j" * 43, "new": "k" * 43}
         | {"old_signature": "", "new_signature": ""},
         "POST /invitations": {"name": "guest"},
         "POST /datasets": {"name": "guest", "parts": {"train": {}}},
