@@ -1,13 +1,17 @@
 """DataFrames and Arrow tables as the data sources of a recipe that is run from Python."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from potluck.core.errors import InputError
+from potluck.data.imaging.paths import with_image_paths
+from potluck.data.rows import Rows
 from potluck.engine.results.site_models import site_folder
 
 
@@ -19,17 +23,25 @@ def with_tables_as_files(settings: Mapping[str, Any], folder: Path) -> dict[str,
     """
     if not isinstance(data := settings.get("data"), Mapping):
         return dict(settings)
-    data = dict(data)
+    data, task = dict(data), settings.get("task")
+    named = [task.get(key) for key in ("image", "mask")] if isinstance(task, Mapping) else []
+    images = Path(str(data.get("root", "")), str(data.get("image_folder") or "")).absolute()
+    as_file = partial(_as_file, image_folder=images, image_columns=[str(n) for n in named if n])
     for key in data.keys() & {"sites", "path", "validation", "test"}:
         if isinstance(given := data[key], Mapping):
-            data[key] = {site: _as_file(given[site], folder / key, str(site)) for site in given}
+            data[key] = {site: as_file(given[site], folder / key, str(site)) for site in given}
         else:
-            data[key] = _as_file(given, folder / key, "table")
+            data[key] = as_file(given, folder / key, "table")
     return {**settings, "data": data}
 
 
-def _as_file(source: Any, folder: Path, name: str) -> Any:
-    """Write a table to a file that is named after `name`. Return any other source as it is."""
+def _as_file(
+    source: Any, folder: Path, name: str, image_folder: Path, image_columns: list[str]
+) -> Any:
+    """Write a table to a file that is named after `name`. Return any other source as it is.
+
+    Paths of images are made absolute first, since the file does not lie beside the images.
+    """
     is_pandas = hasattr(source, "iloc") and hasattr(source, "columns")
     if not (is_pandas or hasattr(source, "__arrow_c_stream__")):
         return source
@@ -40,7 +52,8 @@ def _as_file(source: Any, folder: Path, name: str) -> Any:
         table = (
             pa.Table.from_pandas(source, preserve_index=False) if is_pandas else pa.table(source)
         )
-        pq.write_table(table, path)
+        rows = Rows(table, f"data.{folder.name}", np.arange(len(table)) + 1, folder=image_folder)
+        pq.write_table(with_image_paths(rows, image_columns).table, path)
     except (pa.ArrowException, ValueError) as error:
         raise InputError(
             f"Cannot use the table for data.{folder.name} ({name}): {error}. Give each column one "

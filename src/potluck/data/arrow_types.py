@@ -8,6 +8,8 @@ import pyarrow as pa
 
 IMAGE_FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 """The type that readers give a column of image files. A cell holds a file's bytes, or its path."""
+KEEPS_NAME = {b"potluck": b"keeps its name"}
+"""The metadata of a column of images that a recipe names, which a reader must not rename."""
 
 
 def is_image_type(kind: pa.DataType) -> bool:

@@ -51,14 +51,14 @@ def _image_file_bytes(path: Path) -> Iterator[bytes]:
     if not path.name or path.name.lower().endswith(PICTURE_SUFFIXES):
         return
     try:
-        if folder := dicom_series.series_folder(path):
-            files = dicom_series.dicom_files_in(folder)
+        if dicom_series.series_folder(path):
+            files = list(dicom_series.series_files(path))
         else:
             is_scan = nifti.is_nifti(path) or dicom_series.is_dicom(path)
             files = nifti.channel_files(path) if is_scan else []
         for file in files:
             yield _content_digest(file, (stat := file.stat()).st_size, stat.st_mtime_ns)
-    except OSError:  # the image is named as unreadable when it is decoded
+    except (OSError, ValueError):  # the image is named as unreadable when it is decoded
         yield b"unreadable"
 
 

@@ -12,6 +12,7 @@ from potluck.core.setup import Agreement
 from potluck.data import images
 from potluck.data.arrow_types import is_image_type
 from potluck.data.imaging.cells import ImageColumn
+from potluck.data.imaging.faults import warn_of_lost_contrast
 from potluck.data.imaging.paths import image_path_columns
 from potluck.data.readers.quantities import DATE, PERCENT
 from potluck.data.rows import Rows, normalize_name
@@ -211,7 +212,9 @@ class ImageInputs(ModelInputs):
         return images.read_pixels(rows, self._column_in(rows), self._format)
 
     def encode_lazily(self, rows: Rows) -> Tensor | images.LazyPixels:
-        return images.open_pixels(ImageColumn(rows, self._column_in(rows)), self._format)
+        column = ImageColumn(rows, self._column_in(rows))
+        warn_of_lost_contrast(column, self._format.intensity)
+        return images.open_pixels(column, self._format)
 
     def _column_in(self, rows: Rows) -> str:
         """Name the agreed column, or else the only column of images that these rows have."""
@@ -225,25 +228,39 @@ class ImageInputs(ModelInputs):
         return self._shape.channels
 
     def describe(self) -> dict[str, str]:
-        return {"Images": f"{self._shape_in_words()}, from column {self._column!r}"}
+        described = {"Images": f"{self._shape_in_words()}, from column {self._column!r}"}
+        if (intensity := self._format.intensity).rule != "8-bit":
+            described["Values"] = intensity.describe()
+        return described
 
     def instructions(self) -> str:
         if steps := self.preprocessing:
             return (
                 f"Each image is upright and RGB. It is {steps.describe_resizing()}. Its pixels are "
-                f"scaled to lie from 0 to 1, and then normalised with the means {steps.mean} and "
-                f"the standard deviations {steps.std}. Transparent parts are white."
+                f"{self._format.intensity.describe()}, to lie from 0 to 1, and then normalised "
+                f"with the means {steps.mean} and the standard deviations {steps.std}. "
+                "Transparent parts are white."
             )
-        return (
+        text = (
             f"Each image is upright, resized (bilinear) to {self._shape_in_words()}, with "
-            "channels first and pixels divided by 255, so that they lie from 0 to 1. Transparent "
-            "parts are white."
+            f"channels first and pixels {self._format.intensity.describe()}, so that they lie from "
+            "0 to 1. Transparent parts are white."
         )
+        if self._format.intensity.rule != "8-bit":
+            text += " Values are scaled and clipped before resizing, and NaN becomes 0."
+        if self._format.slices:
+            text += (
+                " A volume's axes point to the head, the back and the left. The slices of its "
+                "first channel come first, and all slices are the network's channels."
+            )
+        return text
 
     def _shape_in_words(self) -> str:
         channels, height, width = self._shape
+        slices = self._format.slices
+        channels //= slices or 1
         colors = {1: "grey", 3: "RGB"}.get(channels, f"{channels} channels")
-        return f"{height} high by {width} wide, {colors}"
+        return f"{f'{slices} slices, ' if slices else ''}{height} high by {width} wide, {colors}"
 
 
 def agreed_inputs(agreed: Agreement) -> ModelInputs:

@@ -85,6 +85,8 @@ class WarmStart:
             }
             notes = [*own["notes"], *_new_category_notes(earlier, own)]
             kept["inputs"] = own | {"features": features, "left_out": left_out, "notes": notes}
+        if "intensity" in earlier and own.get("intensity", {}).get("rule") == "shared":
+            kept["inputs"] = own | {"intensity": earlier["intensity"]}
         earlier, own = self._agreed.get("target", {}), agreed.get("target", {})
         is_regression = earlier.get("kind") == own.get("kind") == "values"
         if (

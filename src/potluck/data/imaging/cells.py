@@ -215,8 +215,7 @@ def is_picture(file: Path | bytes) -> bool:
 def read_file(file: Path | bytes, as_mask: bool = False) -> Scan:
     """Decode a picture, a NIfTI file, a DICOM file or a DICOM series."""
     if is_picture(file):
-        with pictures.open_picture(file) as image:
-            return pictures.read_picture(image)
+        return pictures.read_picture(file)
     if isinstance(file, bytes):
         return read_dicom([file])
     if nifti.is_nifti(file):

@@ -13,7 +13,14 @@ SERIES_MARK = "#"
 """The character between a folder and the UID of one of its series, in the path of that series."""
 
 _PREAMBLE_BYTES = 128
-_TAGS = ["SOPClassUID", "SeriesInstanceUID", "PatientID", "ImagePositionPatient", "NumberOfFrames"]
+_TAGS = [
+    "SOPClassUID",
+    "SeriesInstanceUID",
+    "PatientID",
+    "ImagePositionPatient",
+    "NumberOfFrames",
+    "Rows",
+]
 
 # pydicom warns of each header field that breaks the standard, as many real ones do. Threads decode,
 # so `catch_warnings` cannot be used.
@@ -59,13 +66,16 @@ def list_images(files: list[Path], joins_series: bool = True) -> list[DicomImage
     images: dict[str | Path, list[tuple[Path, str, str]]] = {}
     for path in files:
         try:
-            header = pydicom.dcmread(
-                path, stop_before_pixels=True, force=True, specific_tags=[*_TAGS, "Rows"]
-            )
-            if "SOPClassUID" in header and "Rows" not in header and _is_document(header):
+            header = pydicom.dcmread(path, stop_before_pixels=True, force=True, specific_tags=_TAGS)
+            if _is_document(header):
                 continue
-            uid, patient = (str(header.get(tag) or "") for tag in _TAGS[1:3])
-            is_slice = header.get("ImagePositionPatient") and (header.get(_TAGS[-1]) or 1) == 1
+            uid, patient = (
+                str(header.get("SeriesInstanceUID", "")),
+                str(header.get("PatientID", "")),
+            )
+            is_slice = (
+                header.get("ImagePositionPatient") and (header.get("NumberOfFrames") or 1) == 1
+            )
         except Exception:  # pydicom's parser raises many kinds
             uid, patient, is_slice = "", "", False
         key = uid if joins_series and is_slice else path
@@ -74,18 +84,17 @@ def list_images(files: list[Path], joins_series: bool = True) -> list[DicomImage
 
 
 def _is_document(header: Any) -> bool:
-    return "Image" not in header.SOPClassUID.name
+    """Return whether a header is a report's, a plan's or the like, and not a damaged image's."""
+    return (
+        "Rows" not in header and "SOPClassUID" in header and "Image" not in header.SOPClassUID.name
+    )
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=64)
 def _images_in(folder: Path, modified: int) -> list[DicomImage]:
-    return list_images(dicom_files_in(folder))
-
-
-def dicom_files_in(folder: Path) -> list[Path]:
-    """Return the DICOM files that lie directly in a folder, in order of name."""
+    """Return the images directly in a folder. `modified` tells the cache when it has changed."""
     visible = [path for path in sorted(folder.iterdir()) if not path.name.startswith(".")]
-    return list(filter(is_dicom, visible))
+    return list_images(list(filter(is_dicom, visible)))
 
 
 def series_folder(path: Path) -> Path | None:

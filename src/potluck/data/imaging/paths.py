@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from potluck.core.errors import CellError
-from potluck.data.arrow_types import IMAGE_FILE
+from potluck.data.arrow_types import IMAGE_FILE, KEEPS_NAME
 from potluck.data.imaging import dicom_series, nifti
 from potluck.data.rows import Rows, normalize_name
 
@@ -21,6 +21,7 @@ IMAGE_SUFFIXES = (*PICTURE_SUFFIXES, *nifti.SUFFIXES, *dicom_series.SUFFIXES)
 USUAL_COLUMNS = ("image", "mask")
 """The columns whose paths are read as images even if the recipe does not name them."""
 _SAMPLED_CELLS = 20
+_TEXT_TYPES = (pa.string(), pa.large_string())
 
 
 def image_stem(path: Path) -> str:
@@ -37,7 +38,7 @@ def image_cells(paths: Iterable[Path | str | None]) -> pa.Array:
 def holds_image_paths(rows: Rows, name: str) -> bool:
     """Return whether a column is text, and most of its first cells are paths of existing images."""
     column = rows.column(name)
-    if column.type != pa.string():
+    if column.type not in _TEXT_TYPES:
         return False
     cells = column.drop_null()[:_SAMPLED_CELLS].to_pylist()
     return 2 * sum(_is_image(_joined(rows, cell)) for cell in cells) > len(cells)
@@ -52,9 +53,11 @@ def with_image_paths(rows: Rows, named: Iterable[str] = ()) -> Rows:
     """Return the rows with their paths as images, in the `named` columns and in the usual ones."""
     wanted, table = set(map(normalize_name, named)), rows.table
     for at, name in enumerate(table.column_names):
-        is_named = normalize_name(name) in wanted and table[at].type == pa.string()
+        is_named = normalize_name(name) in wanted and table[at].type in _TEXT_TYPES
         if is_named or (normalize_name(name) in USUAL_COLUMNS and holds_image_paths(rows, name)):
-            table = table.set_column(at, name, resolve_paths(rows, name))
+            table = table.set_column(
+                at, pa.field(name, IMAGE_FILE, metadata=KEEPS_NAME), resolve_paths(rows, name)
+            )
     return rows if table is rows.table else replace(rows, table=table)
 
 

@@ -1,11 +1,13 @@
 """Read the formats that Pillow decodes, such as PNG, JPEG and TIFF, as images and as masks."""
 
 import io
+import re
+import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -49,12 +51,33 @@ def open_picture(file: PictureFile) -> Iterator["Image"]:
 
 def is_deep(image: "Image") -> bool:
     """Return whether a picture holds 16-bit, 32-bit or float values."""
-    return image.mode.startswith(("I", "F"))
+    return image.mode.startswith(("I", "F")) or _low_byte_mode(image) is not None
+
+
+def _low_byte_mode(image: "Image") -> str | None:
+    """Return the raw mode that decodes the low bytes of a 16-bit colour picture, if it is one.
+
+    Pillow decodes only the high bytes of such a picture, which leaves 12-bit colours 16 levels.
+    """
+    tiles = getattr(image, "tile", None)
+    if image.format not in ("PNG", "TIFF") or not tiles:
+        return None
+    raw_mode = tiles[0].args if isinstance(tiles[0].args, str) else tiles[0].args[0]
+    if not (match := re.fullmatch(r"(RGB[AX]?;16)([BLN])", raw_mode)):
+        return None
+    is_big_endian = match[2] == "B" or (match[2] == "N" and sys.byteorder == "big")
+    return match[1] + ("L" if is_big_endian else "B")
+
+
+def is_flat(image: "Image") -> bool:
+    """Decode an 8-bit picture, and return whether all its pixels are alike."""
+    extremes = to_8_bit(image, count_channels(image)).getextrema()
+    return all(low == high for low, high in np.reshape(extremes, (-1, 2)))
 
 
 def count_channels(image: "Image") -> int:
     """Return 1 for a grey picture, and 3 for one in colour."""
-    return 1 if is_deep(image) or image.mode in _GREY_MODES else 3
+    return 1 if image.mode.startswith(("I", "F")) or image.mode in _GREY_MODES else 3
 
 
 def upright_size(image: "Image") -> tuple[int, int]:
@@ -81,17 +104,37 @@ def to_8_bit(image: "Image", channels: int) -> "Image":
     return image.convert("L" if channels == 1 else "RGB")
 
 
-def read_picture(image: "Image") -> Scan:
+def read_picture(file: PictureFile) -> Scan:
     """Decode a picture at its own size and depth."""
     from PIL import ImageOps
 
-    if not is_deep(image):
-        return picture_scan(_channels_first(to_8_bit(image, count_channels(image))))
-    is_inverted = getattr(image, "tag_v2", {}).get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO
-    ImageOps.exif_transpose(image, in_place=True)
-    values = _channels_first(image)
+    with open_picture(file) as image:
+        if not is_deep(image):
+            return picture_scan(_channels_first(to_8_bit(image, count_channels(image))))
+        is_inverted = getattr(image, "tag_v2", {}).get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO
+        low_byte_mode = _low_byte_mode(image)
+        ImageOps.exif_transpose(image, in_place=True)
+        values = _channels_first(image)[:3]
+    if low_byte_mode:
+        values = values.astype(np.uint16) << 8 | _decode_as(file, low_byte_mode)[:3]
     # Pillow inverts only 8-bit TIFFs.
     return picture_scan(65535 - values if is_inverted and values.dtype == np.uint16 else values)
+
+
+def _decode_as(file: PictureFile, raw_mode: str) -> Pixels:
+    """Decode a picture's bytes in another raw mode than its header gives."""
+    from PIL import ImageOps
+
+    image: Any
+    with open_picture(file) as image:
+        image.tile = [
+            tile._replace(
+                args=raw_mode if isinstance(tile.args, str) else (raw_mode, *tile.args[1:])
+            )
+            for tile in image.tile
+        ]
+        ImageOps.exif_transpose(image, in_place=True)
+        return _channels_first(image)
 
 
 def picture_scan(pixels: Pixels) -> Scan:
@@ -110,7 +153,7 @@ def read_mask_values(image: "Image") -> Pixels:
 
     is_jpeg = image.format in ("JPEG", "MPO")
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode in ("1", "P") or is_deep(image):
+    if image.mode in ("1", "P") or image.mode.startswith(("I", "F")):
         return np.asarray(image)
     if is_jpeg:
         values = np.asarray(image.convert("RGB")).max(axis=2)

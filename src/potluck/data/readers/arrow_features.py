@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from potluck.data.arrow_types import IMAGE_FILE, is_bytes_type, is_image_type
+from potluck.data.arrow_types import IMAGE_FILE, KEEPS_NAME, is_bytes_type, is_image_type
 from potluck.data.rows import normalize_name
 
 _IMAGE_SIGNATURE = re.compile(
@@ -42,6 +42,8 @@ def with_image_column(table: pa.Table) -> pa.Table:
     taken = [at for at, name in enumerate(table.column_names) if normalize_name(name) == "image"]
     chosen = taken or images
     if len(chosen) != 1 or chosen[0] not in images:
+        return table
+    if table.field(chosen[0]).metadata == KEEPS_NAME:
         return table
     column = table[chosen[0]]
     if not isinstance(column.type, pa.FixedShapeTensorType):

@@ -108,7 +108,7 @@ def _choose_reader(source: ResolvedSource) -> FormatReader:
     elif source.path.is_dir() and huggingface.is_saved_dataset(source.path):
         reader = huggingface
     elif source.path.is_dir():
-        reader = mask_folders if mask_folders.has_mask_layout(source.path) else image_folder
+        reader = mask_folders if mask_folders.has_mask_layout(source) else image_folder
     else:
         reader = _choose_file_reader(source)
     if source.part and (reader not in _READERS_WITH_PARTS or source.path.suffix.lower() == ".npy"):

@@ -55,6 +55,11 @@ def find_images(folder: Path, source: ResolvedSource) -> list[FoundImage]:
     return found
 
 
+def holds_images(folder: Path, source: ResolvedSource) -> bool:
+    """Return whether a folder has an image at any depth."""
+    return next(_walk(folder, source, ()), None) is not None
+
+
 def require_images(folder: Path, source: ResolvedSource) -> list[FoundImage]:
     """Return the result of `find_images`, or raise an error if it is empty."""
     if found := find_images(folder, source):

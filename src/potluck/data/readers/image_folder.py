@@ -10,6 +10,7 @@ from potluck.core.errors import InputError, abbreviate
 from potluck.core.run_warnings import warn
 from potluck.data.imaging.paths import image_cells
 from potluck.data.readers import image_files
+from potluck.data.readers.image_files import FoundImage
 from potluck.data.readers.source import ResolvedSource
 from potluck.data.rows import Rows
 
@@ -26,7 +27,7 @@ def read(source: ResolvedSource) -> Rows:
     images = image_files.require_images(source.path, source)
     columns = {"image": image_cells(image.path for image in images)}
     places = [_folders_around(image.path, source.path) for image in images]
-    if not has_label_pattern and any(places):
+    if not has_label_pattern and any(places) and not _are_patients(places, images, source):
         _check_classes(places, source)
         columns["label"] = pa.array([place[0] if place else None for place in places])
     columns |= image_files.describing_columns(images, source.path, source)
@@ -40,6 +41,25 @@ def read_column_names(source: ResolvedSource) -> list[str]:
 def _folders_around(image: Path, root: Path) -> tuple[str, ...]:
     """Name the folders from `root` down to an image. A series' own folder is not among them."""
     return image.parts[len(root.parts) : -1]
+
+
+def _are_patients(
+    places: Sequence[tuple[str, ...]], images: Sequence[FoundImage], source: ResolvedSource
+) -> bool:
+    """Return whether each top folder is one DICOM patient's, and warn if so.
+
+    Such a folder is often named after its patient, and a label's name would leave the site.
+    """
+    pairs = {(place[:1], image.patient_id) for place, image in zip(places, images, strict=True)}
+    folders, patients = (set(own) for own in zip(*pairs, strict=True))
+    are_patients = all(patients) and len(folders) == len(patients) == len(pairs) > 1
+    if are_patients:
+        warn(
+            f"Each folder in {source.origin} holds one patient, so its name is no label. If the "
+            f"folders are classes after all, set {_LABEL_FROM_TOP_FOLDER}.",
+            redacted="Each of its folders holds one patient, so their names are no labels.",
+        )
+    return are_patients
 
 
 def _check_classes(places: Sequence[tuple[str, ...]], source: ResolvedSource) -> None:

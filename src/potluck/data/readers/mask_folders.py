@@ -29,10 +29,16 @@ DESCRIPTION_FILE = "dataset.json"
 Words = tuple[str, ...]
 
 
-def has_mask_layout(folder: Path) -> bool:
+def has_mask_layout(source: ResolvedSource) -> bool:
     """Return whether a folder has a subfolder of images beside one of masks."""
-    names = _subfolders(folder).keys()
-    return bool(names & set(_IMAGE_FOLDERS) and names & set(_MASK_FOLDERS))
+    return all(_first_with_images(names, source) for names in (_IMAGE_FOLDERS, _MASK_FOLDERS))
+
+
+def _first_with_images(names: Sequence[str], source: ResolvedSource) -> Path | None:
+    """Return the first subfolder of one of these names that holds images, and not text, say."""
+    folders = _subfolders(source.path)
+    candidates = (folders[name] for name in names if name in folders)
+    return next((path for path in candidates if image_files.holds_images(path, source)), None)
 
 
 def read(source: ResolvedSource) -> Rows:
@@ -81,10 +87,8 @@ def _choose_folders(source: ResolvedSource) -> tuple[Path, Path | None]:
         parts = [part for part, names in _DECATHLON_PARTS.items() if names[0] in folders]
         of_images, of_masks = _DECATHLON_PARTS[source.choose_part("split", parts, ["train"])]
         return folders[of_images], folders.get(of_masks)
-    images, masks = (
-        next(folders[name] for name in names if name in folders)
-        for names in (_IMAGE_FOLDERS, _MASK_FOLDERS)
-    )
+    images, masks = (_first_with_images(names, source) for names in (_IMAGE_FOLDERS, _MASK_FOLDERS))
+    assert images and masks
     inner = [path.name for path in _subfolders(images).values()]
     if source.part or image_files.are_split_names(inner):
         split = source.choose_part("split", inner, inner)

@@ -14,6 +14,7 @@ from typing import Any
 from potluck.core.errors import InputError
 from potluck.core.formats import read_stored
 from potluck.core.validation import validate
+from potluck.data.imaging.intensity import Intensity
 from potluck.tasks.preparation.settings import PrepareSettings
 from potluck.tasks.targets import agreed_target
 
@@ -73,7 +74,13 @@ class ModelCardWriter:
         inputs = self._agreed.get("inputs", {})
         if inputs.get("kind") == "image":
             size = f"{inputs['height']} high and {inputs['width']} wide"
-            return [f"Images, resized to {size}. Colour channels: {inputs['channels']}."]
+            channels = inputs["channels"] // inputs.get("slices", 1)
+            text = f"Images, resized to {size}. Colour channels: {channels}."
+            if "slices" in inputs:
+                text += f" They are volumes, resized to {inputs['slices']} slices."
+            if "intensity" in inputs:
+                text += f" Their values are {Intensity.from_agreement(inputs).describe()}."
+            return [text]
         if inputs.get("kind") != "table":
             settings = {k: v for k, v in self._model["task"].items() if k != "kind" and v}
             return [_table(["Setting of the task", "Value"], settings.items())] if settings else []

@@ -207,9 +207,12 @@ class TrainedModel:
             named = map(str, label if isinstance(label, list) else [label])
             labels = set(map(normalize_name, self.preparation.names_of(named)))
             headers += [[name for name in headers[0] if normalize_name(name) not in labels], None]
+        attempts: list[dict[str, Any]] = [{"columns": columns} for columns in headers]
+        if "name_pattern" in reading:  # new images may be named otherwise
+            attempts.append({"name_pattern": None})
         failures = []
-        for columns in headers:
-            settings = validate(ReadSettings, {**reading, "columns": columns, **changes}, "data")
+        for attempt in attempts:
+            settings = validate(ReadSettings, {**reading, **attempt, **changes}, "data")
             try:
                 if not isinstance(source, str):
                     return read_in_memory(source, settings)

@@ -145,6 +145,13 @@ def _with_sound_images(
             f"{abbreviate(flat)}. They are used, but show nothing.",
             redacted="Some images are flat, with all pixels alike.",
         )
+    if faults.with_pages:
+        warn(
+            f"{len(faults.with_pages)} of {len(rows)} images have several pages, and only the "
+            f"first is read: {abbreviate(list(faults.with_pages.values()))}. Save a volume "
+            "as NIfTI.",
+            redacted="Some images have several pages, and only the first is read.",
+        )
     return usable
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from potluck.core.setup import Agreement
-from potluck.tasks.inputs import agreed_inputs
+from potluck.tasks.inputs import ImageInputs, agreed_inputs
 from potluck.tasks.onnx.columns import OnnxColumn
 from potluck.tasks.onnx.graph import DOUBLE, FLOAT, INT64, STRING, OnnxGraph
 from potluck.tasks.onnx.predictors import apply_forest, apply_network
@@ -66,6 +66,15 @@ The input `image` is float32 of shape [rows, {height}, {width}, {channels}]: row
 channels. Its pixels lie from 0 to 255, and the graph scales them. Decode each image, turn it
 upright, make transparent parts white, and resize it first, because the graph does none of these."""
 
+_SCAN_FEED = """\
+# `images` is an array of images with their channels first, prepared as below.
+inputs = {"image": 255 * np.moveaxis(images, 1, -1).astype(np.float32)}"""
+_SCAN_INPUTS = """\
+The input `image` is float32 of shape [rows, {height}, {width}, {channels}]: rows, height, width and
+channels. Prepare each image as follows, put its channels last, and multiply it by 255.
+
+{preparation}"""
+
 
 def write_onnx(
     model: nn.Module | Forest, agreed: Agreement, preparation: Preparation, folder: Path
@@ -122,6 +131,12 @@ def _image_inputs(graph: OnnxGraph, agreed: Agreement) -> tuple[str, dict[str, s
     if steps := agreed_inputs(agreed).preprocessing:
         feed = _BACKBONE_FEED.format(resize=steps.resizing_source())
     words = {"feed": feed, "inputs": _IMAGE_INPUTS.format(**shape)}
+    if "intensity" in agreed or "slices" in agreed:
+        preparation = ImageInputs(agreed).instructions()
+        words = {
+            "feed": _SCAN_FEED,
+            "inputs": _SCAN_INPUTS.format(**shape, preparation=preparation),
+        }
     return graph.apply("Div", pixels, graph.constant(255, np.float32)), words
 
 
