@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from potluck.core.setup import Agreement
-from potluck.tasks.inputs import ImageInputs, agreed_inputs
+from potluck.tasks.inputs import agreed_inputs
 from potluck.tasks.onnx.columns import OnnxColumn
 from potluck.tasks.onnx.graph import DOUBLE, FLOAT, INT64, STRING, OnnxGraph
 from potluck.tasks.onnx.predictors import apply_forest, apply_network
@@ -132,7 +132,9 @@ def _image_inputs(graph: OnnxGraph, agreed: Agreement) -> tuple[str, dict[str, s
         feed = _BACKBONE_FEED.format(resize=steps.resizing_source())
     words = {"feed": feed, "inputs": _IMAGE_INPUTS.format(**shape)}
     if "intensity" in agreed or "slices" in agreed:
-        preparation = ImageInputs(agreed).instructions()
+        preparation = agreed_inputs(agreed).instructions()
+        if steps:
+            preparation += " Leave out the normalisation, which the graph does."
         words = {
             "feed": _SCAN_FEED,
             "inputs": _SCAN_INPUTS.format(**shape, preparation=preparation),
