@@ -167,6 +167,13 @@ def test_each_kind_of_fault_names_its_file(tmp_path, caplog):
     assert "have no image: orphan.png" in caplog.text
 
 
+def test_flat_arrays_are_found(tmp_path):
+    images = np.zeros((4, 5, 5), np.float32)
+    images[0, 0, 0], images[1, 2, 2], images[2, 2, 2] = 1, 1, np.nan
+    np.save(tmp_path / "a.npy", images)
+    assert list(find_faults(read(tmp_path / "a.npy"), "image").flat) == [2, 3]
+
+
 @pytest.mark.parametrize(
     "files",
     [

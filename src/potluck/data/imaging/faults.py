@@ -10,7 +10,8 @@ from potluck.core.run_warnings import warn
 from potluck.data.imaging import pictures
 from potluck.data.imaging.cells import ImageColumn, UnreadableImage, is_picture
 from potluck.data.imaging.intensity import Intensity
-from potluck.data.rows import Rows
+from potluck.data.imaging.scan import Pixels
+from potluck.data.rows import RowMask, Rows
 
 
 @dataclass
@@ -34,9 +35,7 @@ def find_faults(rows: Rows, image_column: str, mask_column: str | None = None) -
         is_empty = images.cells.is_null().to_numpy()
         for index in np.flatnonzero(is_empty).tolist():
             faults.unreadable[index] = f"{images.locate(index)}: it is empty"
-        arrays, axes = images.arrays, (2, 3)
-        varies = (np.fmin.reduce(arrays, axes) < np.fmax.reduce(arrays, axes)).any(axis=1)
-        for index in np.flatnonzero(~varies & ~is_empty).tolist():
+        for index in np.flatnonzero(_are_flat(images.arrays) & ~is_empty).tolist():
             faults.flat[index] = images.locate(index)
     else:
         for index, verdict in enumerate(images.for_each(lambda at: _judge_image(images, at))):
@@ -90,6 +89,17 @@ def warn_of_lost_contrast(images: ImageColumn, intensity: Intensity) -> None:
             f"{abbreviate(list(map(images.locate, ranges)), 4)}. {advice}",
             redacted=f"Some images {finding}. {advice}",
         )
+
+
+def _are_flat(arrays: Pixels) -> RowMask:
+    """Return whether the pixels are all alike in each image of [rows, channels, height, width]."""
+    are_flat = np.ones(len(arrays), bool)
+    # The middle line clears most images, at a small part of the cost.
+    for part in (arrays[:, :, [arrays.shape[2] // 2]], arrays):
+        left = part[are_flat]
+        varies = np.fmin.reduce(left, axis=(2, 3)) < np.fmax.reduce(left, axis=(2, 3))
+        are_flat[are_flat] = ~varies.any(axis=1)
+    return are_flat
 
 
 class _ImageVerdict(NamedTuple):
