@@ -2,8 +2,9 @@
 
 Usage: benchmarks/isolated.sh python benchmarks/many_sites.py 200 2000
 
-All sites do each of these things at the same moment. Meanwhile another process makes the requests
-of `potluck status`, on a new connection each time, and pauses for a second in between.
+The sites enrol ten at a time, without a pause. They all approve, and answer each round, at once.
+Meanwhile another process makes the requests of `potluck status RUN`, on a new connection each time,
+and pauses for a second in between.
 """
 
 import argparse

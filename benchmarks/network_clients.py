@@ -22,6 +22,7 @@ DATASET = {
     "parts": {"train": {"x": "number"}},
     "permissions": {"train": ["*"], "download": ["*"], "metrics": ["*"]},
 }
+ENROLLING_AT_ONCE = 10
 VALUES = 1000
 """The size of the model for which light sites send a change."""
 
@@ -38,12 +39,13 @@ class LightSites:
             "census.count": encode_reply(deployment.folder, counts=counts),
             "strategy.train": encode_reply(deployment.folder, delta=delta),
         }
+        self.enrolling = asyncio.Semaphore(ENROLLING_AT_ONCE)
         self.events = Counter()
         """How many sites have "enrolled" and "approved", and how many heartbeats they sent."""
         self.sites = [LightSite(self, deployment, prefix, number) for number in range(count)]
 
     async def work(self):
-        """Have all sites enrol at once, and work until a run has ended."""
+        """Have all sites enrol, and work until a run has ended."""
         await asyncio.gather(*(site.work() for site in self.sites))
 
 
@@ -56,8 +58,9 @@ class LightSite:
         self.credential = ""
 
     async def work(self):
-        self.link = await self.connect()
-        await self.enrol()
+        async with self.crowd.enrolling:
+            self.link = await self.connect()
+            await self.enrol()
         heartbeats = asyncio.create_task(self.send_heartbeats())
         cursor = ""
         while True:

@@ -5,15 +5,17 @@ import logging
 import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support.federation import until
+from support.federation import PATIENCE_SECONDS, until
 from support.raw_clients import http, order
 
 from potluck.network.coordinator import auth, open_files
 from potluck.network.coordinator.jobs import JobQueue, JobSlot
+from potluck.network.coordinator.store import CoordinatorStore
 from potluck.network.coordinator.store.members import OPERATOR
 from potluck.network.protocol import Invite, Offer, Permissions
 
@@ -36,15 +38,17 @@ def add_sites(fed, count):
 def test_a_sites_requests_read_no_other_sites_rows(fed, monkeypatch):
     fed.owner("north", standing=False)
     run = fed.sam.send(order(fed, sites=["north", *add_sites(fed, 50)]))
-    client, rows, sizes = http(fed, "north"), fed.store.database.rows, []
+    client, sizes = http(fed, "north"), []
 
-    def counting(*query):
-        found = rows(*query)
+    def counting(read, *query):
+        found = read(*query)
         if threading.current_thread() is not fed.service.scheduler:
             sizes.append(len(found))
         return found
 
-    monkeypatch.setattr(fed.store.database, "rows", counting)
+    for name in ("rows", "many_rows"):
+        read = getattr(fed.store.database, name)
+        monkeypatch.setattr(fed.store.database, name, partial(counting, read))
     client.get("/work").raise_for_status()
     client.get(f"/runs/{run}/order").raise_for_status()
     client.put(f"/runs/{run}/verdict", json={"state": "approved"}).raise_for_status()
@@ -112,6 +116,16 @@ def test_status_does_not_wait_behind_sites_requests(fed, monkeypatch):
         finally:
             released.set()
     assert {answer.result().status_code for answer in sent} == {200}
+
+
+def test_a_read_does_not_wait_for_a_write_and_sees_only_what_is_committed(tmp_path):
+    store, text = CoordinatorStore(tmp_path, create=True), 'a\0"é\n'
+    store.save_setting("motto", "old")
+    with ThreadPoolExecutor() as pool, store.database.transaction():
+        store.save_setting("motto", text)
+        assert pool.submit(store.setting, "motto").result(PATIENCE_SECONDS) == "old"
+        assert store.setting("motto") == text
+    assert store.database.many_rows("value", "settings WHERE key = ?", "motto") == [[text]]
 
 
 def test_the_limit_of_open_files_is_raised():

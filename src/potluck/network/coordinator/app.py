@@ -248,7 +248,7 @@ def make_app(scheduler: RunScheduler) -> FastAPI:
     app.state.scheduler = scheduler
     app.state.authenticator = Authenticator(scheduler.store)
     app.state.turns = asyncio.Semaphore(QUEUED_AT_ONCE)
-    for routes in (members, runs, work, changes):
+    for routes in (work, members, runs, changes):  # the busiest first, as they are tried in order
         app.include_router(routes.router, prefix=API_PREFIX)
     dashboard.add_to(app)
     expected = InputError, RunError, RequestValidationError, ClientDisconnect, OSError

@@ -53,9 +53,10 @@ OwnSlot = Annotated[JobSlot, Depends(_own_slot)]
 
 
 @router.post("/heartbeat", openapi_extra=admits("owner", body_bytes=8192))
-async def heartbeat(scheduler: CurrentScheduler, member: CurrentMember, beat: Heartbeat) -> None:
+async def heartbeat(request: Request, beat: Heartbeat) -> None:
     """Show that the caller's site is running, and say what it is doing."""
-    scheduler.jobs.record_contact(member.name, beat.activity)
+    # This is the most frequent request, so it does without FastAPI's dependencies, which are slow.
+    request.app.state.scheduler.jobs.record_contact(request.state.member.name, beat.activity)
 
 
 @router.get("/work", openapi_extra=admits("owner"))

@@ -1,10 +1,12 @@
 """The coordinator's SQLite file. The server and the administrator's commands share it."""
 
+import json
 import sqlite3
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from potluck.core.errors import InputError
 from potluck.core.formats import check_format
@@ -62,6 +64,7 @@ class Database:
 
     def __init__(self, path: Path) -> None:
         self._lock = threading.RLock()
+        self._reader_lock = threading.Lock()
         path.touch(mode=0o600)
         try:
             self._db = sqlite3.connect(path, 30, isolation_level=None, check_same_thread=False)
@@ -73,15 +76,36 @@ class Database:
             self._db.execute("PRAGMA synchronous = FULL")
             self._db.execute("PRAGMA secure_delete = ON")  # a deleted run leaves no recipe or log
             self._migrate()
+            self._reader = sqlite3.connect(path, 30, isolation_level=None, check_same_thread=False)
+            self._reader.row_factory = sqlite3.Row
         except sqlite3.OperationalError as error:
             raise InputError(f"Cannot open {path}: {error}.") from error
         except sqlite3.DatabaseError as error:
             raise damaged_store_error(path) from error
 
     def rows(self, query: str, *values: object) -> list[sqlite3.Row]:
-        """Execute a statement, and return all of its rows."""
-        with self._lock:
+        """Execute a statement, and return all of its rows.
+
+        A SELECT does not wait for another thread's transaction, which may be waiting for the disk.
+        It then reads what was last committed, through a second connection.
+        """
+        if not self._lock.acquire(blocking=not query.startswith("SELECT")):
+            with self._reader_lock:
+                return self._reader.execute(query, values).fetchall()
+        try:
             return self._db.execute(query, values).fetchall()
+        finally:
+            self._lock.release()
+
+    def many_rows(self, columns: str, source: str, *values: object) -> list[list[Any]]:
+        """Return the rows of `SELECT columns FROM source` as lists, in no particular order.
+
+        It is for a query with a row for each site. SQLite hands them over as one JSON text, because
+        Python would otherwise wait for its interpreter lock once for every row.
+        """
+        query = f"SELECT json_group_array(json_array({columns})) FROM {source}"
+        rows: list[list[Any]] = json.loads(self.rows(query, *values)[0][0])
+        return rows
 
     def row(self, query: str, *values: object) -> sqlite3.Row | None:
         """Execute a statement, and return its first row if it has any."""
@@ -106,6 +130,7 @@ class Database:
                     self._db.execute("ROLLBACK")
 
     def close(self) -> None:
+        self._reader.close()
         self._db.close()
 
     def _format(self) -> int:

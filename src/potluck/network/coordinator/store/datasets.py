@@ -36,11 +36,12 @@ class DatasetTable:
         Sites that lack the dataset are left out. Revoked sites are included, because their last
         permissions still apply to whatever was trained on their data.
         """
-        query = "SELECT site, offer FROM datasets WHERE name = ?"
         return {
             site: self._parse(site, name, offer)
             for name in order.datasets
-            for site, offer in self._database.rows(query, name)
+            for site, offer in self._database.many_rows(
+                "site, offer", "datasets WHERE name = ?", name
+            )
             if order.dataset_at(site) == name
         }
 

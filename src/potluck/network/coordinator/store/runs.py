@@ -181,13 +181,11 @@ class RunTable:
 
     def stands(self, run: str) -> dict[str, SiteApproval]:
         """Return each site's decision on a run, in the order in which the sites were asked."""
-        query = (
-            "SELECT site, state, reason, took_part, log FROM stands WHERE run = ? ORDER BY rowid"
-        )
-        rows = self._database.rows(query, run)
+        columns = "rowid, site, state, reason, took_part, log"
+        rows = sorted(self._database.many_rows(columns, "stands WHERE run = ?", run))
         # Most sites have decided alike, and then they share one object.
         approval = cache(_site_approval)
-        return {row[0]: approval(*row[1:]) for row in rows}
+        return {row[1]: approval(*row[2:]) for row in rows}
 
     def asks(self, run: str, site: str) -> bool:
         """Return whether a site has been asked to take part in a run."""
