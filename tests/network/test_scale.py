@@ -36,7 +36,7 @@ def add_sites(fed, count):
 
 
 def test_a_sites_requests_read_no_other_sites_rows(fed, monkeypatch):
-    fed.owner("north", standing=False)
+    north = fed.owner("north", standing=False)
     run = fed.sam.send(order(fed, sites=["north", *add_sites(fed, 50)]))
     client, sizes = http(fed, "north"), []
 
@@ -54,7 +54,10 @@ def test_a_sites_requests_read_no_other_sites_rows(fed, monkeypatch):
     client.put(f"/runs/{run}/verdict", json={"state": "approved"}).raise_for_status()
     client.post("/datasets", json=DATASET).raise_for_status()
     assert [o["site"] for o in client.get("/datasets?site=north").json()] == ["north"]
+    north.policy_sync.withdraw_strays()
+    north.allow("sam", "clinic", ["train"], standing=False, key=None)
     assert max(sizes) == 1
+    assert [len(client.get("/runs", params={"prefix": p}).json()) for p in (run[:3], "x")] == [1, 0]
     assert len(client.get("/datasets").json()) == 51
 
 

@@ -235,7 +235,9 @@ class RunClient:
         If `prefix` is None, return the id of this member's latest run. If this member has submitted
         none, return the id of the latest run that it can see.
         """
-        runs = self.statuses()
+        # A coordinator of the first release ignores the prefix, and lists all runs.
+        params = {"prefix": prefix if prefix and prefix.isascii() else ""}
+        runs = self.connection.ask("GET", "/runs", list[RunStatus], params=params)
         if prefix is None:
             runs = [run for run in runs if run.submitter == self.name] or runs
             if not runs:

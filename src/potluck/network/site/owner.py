@@ -6,6 +6,7 @@ import tempfile
 import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -206,7 +207,9 @@ class SiteOwner:
         """
         connection = self.policy_sync.connection
         with suppress(CoordinatorUnreachable):
-            offers = connection.ask("GET", "/datasets", list[Offer])
+            offers = connection.ask(
+                "GET", "/datasets", list[Offer], params={"site": self.home.name}
+            )
             own = (o for o in offers if (o.site, o.name) == (self.home.name, dataset.name))
             if any(member in names for offer in own for _, names in offer.permissions):
                 return
@@ -324,7 +327,8 @@ class SiteOwner:
         Neither is an error: rights can be given before a member joins, or gets a new key.
         """
         with suppress(CoordinatorUnreachable):
-            members = self.policy_sync.connection.ask("GET", "/members", list[Member])
+            ask = partial(self.policy_sync.connection.ask, "GET", "/members", list[Member])
+            members = ask(params={"name": name}) or ask()  # the warning lists them all
             keys = {member.name: key_fingerprint(member.key) for member in members}
             if name not in keys:
                 log.warning("Nobody has joined as %r yet. Members: %s.", name, abbreviate([*keys]))

@@ -61,9 +61,10 @@ def link(scheduler: CurrentScheduler, member: CurrentMember) -> Link:
 
 
 @router.get("/members", openapi_extra=admits(*ROLES))
-def list_members(scheduler: CurrentScheduler) -> list[Member]:
-    """Return all members, revoked ones included."""
-    return scheduler.store.members.all()
+def list_members(scheduler: CurrentScheduler, name: Name | None = None) -> list[Member]:
+    """Return all members, revoked ones included, or only the one called `name`."""
+    members = scheduler.store.members
+    return members.all() if name is None else members.named(name)
 
 
 @router.post("/invitations", openapi_extra=admits("administrator"))

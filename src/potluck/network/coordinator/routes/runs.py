@@ -103,12 +103,16 @@ def submit(scheduler: CurrentScheduler, member: CurrentMember, signed: SignedOrd
 
 
 @router.get("/runs", openapi_extra=admits(*ROLES))
-def list_runs(scheduler: CurrentScheduler, member: CurrentMember) -> list[RunStatus]:
-    """Return the status of every run that the caller can see, oldest first."""
+def list_runs(
+    scheduler: CurrentScheduler, member: CurrentMember, prefix: str = ""
+) -> list[RunStatus]:
+    """Return the status of every run that the caller can see, oldest first.
+
+    With `prefix`, it returns only the runs whose ids start so.
+    """
     store = scheduler.store
-    return [
-        run_status(scheduler, access) for access in visible_runs(store, member, store.runs.all())
-    ]
+    runs = [run for run in store.runs.all() if run.id.startswith(prefix)]
+    return [run_status(scheduler, access) for access in visible_runs(store, member, runs)]
 
 
 @router.get("/runs/{run}", openapi_extra=admits(*ROLES))

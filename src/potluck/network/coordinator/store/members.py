@@ -43,6 +43,11 @@ class MemberTable:
         query = "SELECT count(*) FROM members WHERE role = 'owner' AND NOT revoked"
         return int(self._database.rows(query)[0][0])
 
+    def named(self, name: str) -> list[Member]:
+        """Return a list of the member with this name, which is empty if there is none."""
+        rows = self._database.rows("SELECT * FROM members WHERE name = ?", name)
+        return [Member(**row) for row in rows]
+
     def with_key(self, key: str) -> Member | None:
         row = self._database.row("SELECT * FROM members WHERE key = ?", key)
         return Member(**row) if row else None
