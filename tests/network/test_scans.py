@@ -9,7 +9,6 @@ from support.federation import SUBMITTER, USUAL
 from support.scans import save_picture, save_series, spots
 
 import potluck
-from potluck.core.errors import InputError
 from potluck.engine.recipes.reading import recipe_from
 from potluck.network.site.owner import SiteOwner, read_datasets
 
@@ -65,9 +64,19 @@ def test_series_train_at_real_sites_as_in_a_simulation(fed, tmp_path, monkeypatc
     assert [secret for secret in SECRETS if secret.encode() in everything] == []
 
 
-def test_a_path_outside_the_folder_is_refused_at_registration(fed, tmp_path):
+def test_a_path_outside_the_registered_folder_is_refused(fed, tmp_path, caplog):
     for name in ("site/a.png", "site/b.png", "elsewhere.png"):
         save_picture(tmp_path / name, np.eye(4, dtype=np.uint8))
     (tmp_path / "site" / "a.csv").write_text("scan,label\na.png,0\nb.png,1\n../elsewhere.png,1")
-    with pytest.raises(InputError, match=r"'scan' leads outside .*site in row 4"):
-        read_datasets(fed.join("north"), {"train": [f"ct={tmp_path}/site/a.csv"]}, {}, None)
+    owner = SiteOwner(fed.join("north"))
+    owner.add(read_datasets(owner.home, {"train": [f"ct={tmp_path}/site/a.csv"]}, {}, None), {}, {})
+    assert f"'scan' leads outside {tmp_path}/site in row 4" in caplog.text
+    owner.allow(SUBMITTER, None, USUAL, True, None)
+    fed.start("north")
+    tables = {
+        "data": {"dataset": "ct", "image_folder": "/"},  # which is not the submitter's to set
+        "task": {"kind": "classification", "image": "scan"},
+    }
+    status = str(fed.wait(fed.sam.submit(recipe_from(tables, {})), "failed"))
+    assert "lead outside the registered folder" in status
+    assert "elsewhere" not in status

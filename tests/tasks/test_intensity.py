@@ -140,7 +140,7 @@ def test_a_table_of_paths_goes_from_init_to_predict(tmp_path, cli):
     lines = ["file,view,label"]
     for number, (image, label) in enumerate(zip(*spots(40), strict=True)):
         save_picture(tmp_path / "set" / f"{number}.tif", (900 * image - 1000).astype(np.float32))
-        lines.append(f"{number}.tif,PA,{label}")
+        lines.append(f"{number}.tif,{'AP' if number % 3 else 'PA'},{label}")
     (tmp_path / "set" / "labels.csv").write_text("\n".join(lines))
     assert cli("init", "set/labels.csv", "--set", "model.name=linear").status == 0
     (recipe,) = tmp_path.glob("*.toml")
@@ -153,7 +153,12 @@ def test_a_table_of_paths_goes_from_init_to_predict(tmp_path, cli):
     alone = potluck.predict(tmp_path / "run", tmp_path / "set" / "1.tif")
     assert alone["prediction"][0] == predicted["prediction"][1]
 
+    scores = potluck.evaluate(tmp_path / "run", tmp_path / "set" / "labels.csv")
+    assert scores["metrics"]["accuracy"] == 1
+
     table = potluck.read_table(tmp_path / "set" / "labels.csv")
     tables = {"rounds": 1, "task": {"kind": "classification", "image": "file"}}
     from_python = potluck.run(tables | {"data": {"path": table, "image_folder": "set"}})
     assert not from_python.summary.get("dropped_rows")
+    unnamed = {"rounds": 1, "task": {"kind": "classification"}, "data": {"path": "set/labels.csv"}}
+    assert "'file' holds paths of images" in str(potluck.run(unnamed).summary["warnings"])

@@ -24,15 +24,21 @@ def with_tables_as_files(settings: Mapping[str, Any], folder: Path) -> dict[str,
     if not isinstance(data := settings.get("data"), Mapping):
         return dict(settings)
     data, task = dict(data), settings.get("task")
-    named = [task.get(key) for key in ("image", "mask")] if isinstance(task, Mapping) else []
+    named = _image_columns(task) if isinstance(task, Mapping) else []
     images = Path(str(data.get("root", "")), str(data.get("image_folder") or "")).absolute()
-    as_file = partial(_as_file, image_folder=images, image_columns=[str(n) for n in named if n])
+    as_file = partial(_as_file, image_folder=images, image_columns=named)
     for key in data.keys() & {"sites", "path", "validation", "test"}:
         if isinstance(given := data[key], Mapping):
             data[key] = {site: as_file(given[site], folder / key, str(site)) for site in given}
         else:
             data[key] = as_file(given, folder / key, "table")
     return {**settings, "data": data}
+
+
+def _image_columns(task: Mapping[str, Any]) -> list[str]:
+    """Name the columns that a `[task]` table reads as images, before the recipe is parsed."""
+    needs_images = task.get("kind") in ("segmentation", "self-supervised")
+    return [str(task.get(key, key)) for key in ("image", "mask") if needs_images or key in task]
 
 
 def _as_file(

@@ -12,6 +12,7 @@ from potluck.core.errors import InputError, suggest
 from potluck.core.run_warnings import WarningLog, listening, warn
 from potluck.core.usercode import is_reference
 from potluck.data.id_columns import mark_id_columns, person_column
+from potluck.data.imaging.paths import with_image_paths
 from potluck.data.people import separate_people
 from potluck.data.readers import ReadSettings
 from potluck.data.sites import SiteData
@@ -139,8 +140,9 @@ def _read_site(
 ) -> SiteData:
     """Read a source as the model's sites read theirs, and make all its rows test rows."""
     preparation, person = replace(model.preparation, for_prediction=False), recipe.data.group
-    verbatim = recipe.task.task_traits().verbatim_columns
-    rows = model.read(source, reading, verbatim)
+    traits = recipe.task.task_traits()
+    rows = model.read(source, reading, traits.verbatim_columns)
+    rows = with_image_paths(rows, preparation.names_of(traits.image_columns))
     if person and (column := next(filter(rows.has, preparation.names_of([person])), None)):
         rows = separate_people(rows, column)
     elif person and needs_people:

@@ -18,8 +18,6 @@ PICTURE_SUFFIXES = (
     *(".png", ".ppm", ".tif", ".tiff", ".webp"),
 )
 IMAGE_SUFFIXES = (*PICTURE_SUFFIXES, *nifti.SUFFIXES, *dicom_series.SUFFIXES)
-USUAL_COLUMNS = ("image", "mask")
-"""The columns whose paths are read as images even if the recipe does not name them."""
 _SAMPLED_CELLS = 20
 _TEXT_TYPES = (pa.string(), pa.large_string())
 
@@ -49,12 +47,11 @@ def image_path_columns(rows: Rows) -> list[str]:
     return [name for name in rows.table.column_names if holds_image_paths(rows, name)]
 
 
-def with_image_paths(rows: Rows, named: Iterable[str] = ()) -> Rows:
-    """Return the rows with their paths as images, in the `named` columns and in the usual ones."""
+def with_image_paths(rows: Rows, named: Iterable[str]) -> Rows:
+    """Return the rows with the text in the `named` columns read as the paths of images."""
     wanted, table = set(map(normalize_name, named)), rows.table
     for at, name in enumerate(table.column_names):
-        is_named = normalize_name(name) in wanted and table[at].type in _TEXT_TYPES
-        if is_named or (normalize_name(name) in USUAL_COLUMNS and holds_image_paths(rows, name)):
+        if normalize_name(name) in wanted and table[at].type in _TEXT_TYPES:
             table = table.set_column(
                 at, pa.field(name, IMAGE_FILE, metadata=KEEPS_NAME), resolve_paths(rows, name)
             )

@@ -8,14 +8,14 @@ from typing import Any
 
 import pyarrow as pa
 
-from potluck.core.errors import InputError, RunError, abbreviate, suggest
+from potluck.core.errors import CellError, InputError, RunError, abbreviate, suggest
 from potluck.core.run_warnings import warn
 from potluck.core.validation import validate as validate_settings
 from potluck.data.arrow_types import is_image_type
 from potluck.data.fingerprints import rows_fingerprint, table_fingerprint
 from potluck.data.imaging.paths import image_path_columns, with_image_paths
 from potluck.data.readers import ReadSettings, source_path
-from potluck.data.rows import normalize_name
+from potluck.data.rows import Rows, normalize_name
 from potluck.data.settings import DataSettings
 from potluck.data.sites import SiteData
 from potluck.engine.recipes.reading import read_without_recipe
@@ -60,11 +60,7 @@ def describe_dataset(
     known = [column for read in rows.values() for column in read.table.column_names]
     earlier = before.columns if before else OwnerColumns()
     columns = _changed_columns(earlier, column_changes or {}, list(dict.fromkeys(known)))
-    offered = {part: columns.offered(read) for part, read in rows.items()}
-    tables = {
-        part: with_image_paths(read, image_path_columns(read)).table
-        for part, read in offered.items()
-    }
+    tables = {part: _with_images(columns.offered(read)).table for part, read in rows.items()}
     if not all(table.num_columns for table in tables.values()):
         raise InputError(f"--keep and --drop leave a part of {name!r} without columns.")
     fingerprints = {part: table_fingerprint(table) for part, table in tables.items()}
@@ -83,6 +79,16 @@ def describe_dataset(
     return RegisteredDataset(
         public=public, sources=sources, reading=reading, columns=columns, digest=digest
     )
+
+
+def _with_images(rows: Rows) -> Rows:
+    """Return the rows with their paths as images, and warn of paths that a run would refuse."""
+    for name in image_path_columns(rows):
+        try:
+            rows = with_image_paths(rows, [name])
+        except CellError as error:
+            warn(f"{error} Until then, your site refuses every run that reads these images.")
+    return rows
 
 
 def _changed_columns(

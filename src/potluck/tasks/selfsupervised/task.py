@@ -147,7 +147,7 @@ class SelfSupervised(ImageInputTask):
             super().task_traits(),
             required_columns=named,
             readable_columns=[*named, self.label or "label"] if named else None,
-            image_columns=named,
+            image_columns=named or ["image"],
             compares_rows=True,
             private_state_exposure=queue if self.queue else "",
         )

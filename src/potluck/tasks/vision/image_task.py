@@ -35,7 +35,7 @@ class ImageInputTask(Task):
     image: Annotated[str, Field(min_length=1)] | None = None
     """The column of images, or of their paths, which start at the table's folder.
 
-    The default is the only column of images. Paths need no such key in a column called "image".
+    The default is the only column of images. A column of paths counts only if this key names it.
     """
     intensity: IntensitySetting | None = None
     """How pixel values are scaled to 0 to 1: a window as [black, white], "shared" or "per-image".
