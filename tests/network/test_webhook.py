@@ -11,6 +11,7 @@ from support.federation import until
 from support.raw_clients import HandSite, order
 
 from potluck.network.coordinator import webhook
+from potluck.network.identity import Invitation
 from potluck.network.orders import Bundle
 
 
@@ -86,6 +87,19 @@ def test_administrators_are_told_of_code(federate, chat, monkeypatch):
     edit = {"model": {"name": "net.py:Net", "hidden": None}}
     run = fed.sam.send(order(fed, bundle=bundle, edit=edit))
     assert ("awaits_code_approval", run, ["ada"]) in heard(chat, 2)
+
+
+def test_a_names_new_holder_is_not_told_of_the_former_holders_runs(federate, chat):
+    chat.status = 503
+    fed = federate(webhook=chat.url)
+    fed.owner("north")
+    fed.sam.cancel(run := fed.submit())
+    fed.revoke("north")
+    fed.home("anew").join(Invitation.parse(fed.invite("north")), None)
+    attempts = len(chat.attempts)
+    until(lambda: len(chat.attempts) > attempts + 1)
+    chat.status = 200
+    assert heard(chat, 1) == [("cancelled", run, ["sam"])]
 
 
 def test_an_outage_loses_nothing_and_a_refusal_blocks_nothing(federate, chat, caplog):

@@ -152,7 +152,9 @@ class Webhook(threading.Thread):
         current = {m.name: m.role for m in self._store.members.all() if not m.revoked}
         if event == "awaits_code_approval":
             members = [name for name, role in current.items() if role == "administrator"]
-        members = [name for name in dict.fromkeys(members) if name in current]
+        else:  # the new holder of a name has no part in its former holder's runs
+            named = current.keys() - self._store.former_holders.of_run(run.id).keys()
+            members = [name for name in dict.fromkeys(members) if name in named]
         if not members and event in ("awaits_approval", "awaits_sites"):
             return  # they were revoked
         # Chat services read <...> as a link or a mention, so the names are escaped.
