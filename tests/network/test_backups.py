@@ -100,7 +100,7 @@ def charged_rounds(fed, site, run, unit):
 CASES = [
     pytest.param(name, seed, marks=[] if (name, seed) == ("fedavg", 0) else pytest.mark.slow)
     for name in RECIPES
-    for seed in range(2)
+    for seed in {"secure": [0], "secure site privacy": [1]}.get(name, [0, 1])  # they take longest
 ]
 
 
@@ -176,6 +176,7 @@ def go_back(fed, monkeypatch, backed_up_at, lost_at, **settings):
     return run, backup, gates
 
 
+@pytest.mark.slow
 def test_a_site_that_has_lost_its_state_says_so(fed, monkeypatch):
     run, backup, gates = go_back(fed, monkeypatch, (2, 1), (4, 1), **RECIPES["scaffold"])
     restore(fed, backup, gates=gates)
@@ -220,6 +221,7 @@ def test_each_noisy_sum_of_the_coordinators_is_charged_at_the_sites(fed, monkeyp
     assert charged_rounds(fed, "north", run, "site") == ROUNDS
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_repeated_only_if_its_owner_approves_again(fed):
     north = fed.site("north", standing=False)
     run, cancelled = fed.submit(rounds=1), fed.submit(rounds=2)

@@ -65,6 +65,7 @@ def test_folds_are_deleted_with_their_run_and_not_alone(fed, cli):
     assert fed.sam.statuses() == []
 
 
+@pytest.mark.slow
 def test_retention_deletes_runs_that_ended_long_enough_ago(fed, cli):
     def retention(*arguments):
         return cli("retention", *arguments, "--store", fed.store.path)
@@ -93,6 +94,7 @@ def test_retention_deletes_runs_that_ended_long_enough_ago(fed, cli):
     assert (fed.pull(longer) / "model").exists()
 
 
+@pytest.mark.slow
 def test_a_replaced_key_keeps_its_rights_and_its_pins(fed, cli):
     def replace(name):
         return cli("replace-key", "--home", fed.home(name).path)
@@ -184,6 +186,7 @@ def test_a_new_holder_of_a_submitters_name_inherits_nothing(fed, cli):
     fed.wait(fed.submit(rounds=1))
 
 
+@pytest.mark.slow
 def test_a_new_holder_of_a_sites_name_has_no_say_over_its_runs(fed, cli):
     fed.join("eve", "submitter")
     fed.site("north").allow("eve", None, USUAL, False, None)

@@ -33,7 +33,7 @@ class RunAccess:
         return self._store.runs.stands(self.run.id)
 
     @cached_property
-    def _offers(self) -> dict[str, Offer]:
+    def _offers(self) -> dict[str, Offer | None]:
         return {**self._store.datasets.asked_for(self.run.order), **self.former_holders}
 
     @property
