@@ -9,6 +9,7 @@ x-potluck: &potluck
     context: .
     dockerfile: Containerfile
   restart: unless-stopped
+  stop_grace_period: 30s
   read_only: true
   tmpfs: [/tmp]
   cap_drop: [ALL]
@@ -25,21 +26,17 @@ services:
     ports: ["8443:8443"]
     volumes: ["coordinator:/var/lib/potluck"]
     healthcheck:
-      test:
-        - CMD
-        - python
-        - -c
-        - >-
-          import httpx, ssl;
-          authority = ssl.create_default_context(cafile='store/ca.crt');
-          httpx.get('https://localhost:8443/readyz', verify=authority, trust_env=False).raise_for_status()
+      test: >-
+        python -c "import httpx, ssl;
+        authority = ssl.create_default_context(cafile='store/ca.crt');
+        httpx.get('https://localhost:8443/readyz', verify=authority, trust_env=False).raise_for_status()"
       start_period: 60s
 
   site:
     <<: *potluck
     command: [join, --once]
     environment:
-      POTLUCK_SITE_INVITATION:
+      POTLUCK_SITE_INVITATION: ${POTLUCK_SITE_INVITATION:-none} # read only at the first start
       POTLUCK_SITE_DATA:
       POTLUCK_SITE_ALLOW:
       POTLUCK_SITE_LOG_FORMAT: json
