@@ -128,6 +128,12 @@ def test_features_are_computed_once_and_only_the_head_travels(tables, tmp_path, 
     assert first.summary["bytes_up"] < 3 * 2 * 2 * head_bytes
 
 
+@slow
+def test_spawned_workers_compute_the_same_features(tables):
+    recipe = tables("vit", model=FROZEN, rounds=3, threads=2)  # threads rule out forking
+    assert potluck.run(recipe, workers=2).metrics == run(recipe, None).metrics
+
+
 def test_record_privacy_covers_a_frozen_model_with_batch_norm(tables, tmp_path):
     privacy = {"unit": "record", "epsilon": 8, "delta": 1e-3}
     result = run(tables("resnet", model=FROZEN, privacy=privacy), tmp_path / "run")

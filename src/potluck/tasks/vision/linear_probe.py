@@ -93,21 +93,21 @@ class FeatureExamples:
         self._pixels = pixels
         self._targets = targets
         self._extract = extract
-        self._features: Tensor | None = None
-        self._is_known = torch.zeros(len(targets), dtype=torch.bool)
+        # Not one tensor that is filled in, because worker processes would share its memory.
+        self._features: dict[int, Tensor] = {}
 
     def __len__(self) -> int:
         return len(self._targets)
 
     def batch(self, indices: Tensor) -> Batch:
-        missing = indices[~self._is_known[indices]].unique()
-        for part in missing.split(BACKBONE_ROWS) if len(missing) else ():
-            features = self._extract(self._pixels.index_select(0, part))
-            if self._features is None:
-                self._features = torch.zeros(len(self), features.shape[1])
-            self._features[part], self._is_known[part] = features, True
-        assert self._features is not None
-        return Batch(self._features[indices], self._targets[indices], len(indices))
+        wanted = indices.tolist()
+        missing = sorted({index for index in wanted if index not in self._features})
+        for start in range(0, len(missing), BACKBONE_ROWS):
+            part = missing[start : start + BACKBONE_ROWS]
+            features = self._extract(self._pixels.index_select(0, torch.tensor(part)))
+            self._features.update(zip(part, features, strict=True))
+        inputs = torch.stack([self._features[index] for index in wanted])
+        return Batch(inputs, self._targets[indices], len(wanted))
 
 
 class LinearProbeObjective(SupervisedObjective):
@@ -139,6 +139,10 @@ class LinearProbeObjective(SupervisedObjective):
     def encode(self, rows: Rows) -> FeatureExamples:  # type: ignore[override]
         pixels = self.inputs.encode_lazily(rows)
         return FeatureExamples(pixels, self.target.encode(rows), self._extract)
+
+    def describe(self) -> dict[str, str]:
+        cost = "frozen; the first round computes each image's features, unless they are cached"
+        return super().describe() | {"Backbone": cost}
 
     def save(self, model: nn.Module, folder: Path) -> None:
         network = self._backbone.build()
