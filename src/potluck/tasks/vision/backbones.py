@@ -36,7 +36,7 @@ def backbone_defaults(model: Mapping[str, Any]) -> dict[str, Any]:
     """
     local: dict[str, Any] = {"optimizer": "adamw"}
     if model.get("freeze"):
-        return {"rounds": 20, "local": local | {"lr": 3e-3}, "evaluate": {"batch_size": 32}}
+        return {"rounds": 20, "local": local | {"lr": 0.01}, "evaluate": {"batch_size": 32}}
     if "lora" in model or model.get("pretrained") is False:
         local["lr"] = 1e-3
     else:
