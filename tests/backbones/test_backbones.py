@@ -134,6 +134,7 @@ def test_spawned_workers_compute_the_same_features(tables):
     assert potluck.run(recipe, workers=2).metrics == run(recipe, None).metrics
 
 
+@slow
 def test_record_privacy_covers_a_frozen_model_with_batch_norm(tables, tmp_path):
     privacy = {"unit": "record", "epsilon": 8, "delta": 1e-3}
     result = run(tables("resnet", model=FROZEN, privacy=privacy), tmp_path / "run")
@@ -154,6 +155,7 @@ def test_adapters_of_convolutions_average_by_their_products():
     torch.testing.assert_close(found, u[:, :2] * values[:2] @ vh[:2], atol=1e-4, rtol=1e-4)
 
 
+@slow
 def test_regression_from_a_table_of_paths(tables, colours, tmp_path):
     shutil.copytree(colours / "north", tmp_path / "north")
     lines = [

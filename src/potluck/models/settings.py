@@ -194,8 +194,8 @@ class ModelSettings(Settings):
             raise ValueError("set init to the folder of a finished run, or remove its settings.")
         if self.freeze and not (self.init or is_base_model(self.name)):
             raise ValueError(
-                "freeze needs trained weights. Set init to the folder of a finished run, or name "
-                f'a pretrained model such as "{DEFAULT_BACKBONE}".'
+                "freeze needs trained weights, so set init to the folder of a finished run, or "
+                f'name a pretrained model such as "{DEFAULT_BACKBONE}".'
             )
         return self
 

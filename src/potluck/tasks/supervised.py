@@ -22,6 +22,7 @@ from potluck.models.settings import TREES, ModelSettings
 from potluck.tasks.base import CheckedColumns, DataSite, Objective, TaskTraits
 from potluck.tasks.inputs import agreed_inputs
 from potluck.tasks.learner import Learner
+from potluck.tasks.linear_probe import LinearProbeObjective
 from potluck.tasks.network import SupervisedObjective
 from potluck.tasks.tabular import features
 from potluck.tasks.targets import agreed_target
@@ -32,7 +33,6 @@ from potluck.tasks.vision import image_shape
 from potluck.tasks.vision.augmentation import SupervisedAugmentation
 from potluck.tasks.vision.backbones import backbone_defaults, names_backbone
 from potluck.tasks.vision.image_task import ImageInputTask
-from potluck.tasks.vision.linear_probe import LinearProbeObjective
 
 DEFAULT_TREE_ROUNDS = 100
 ENCODING_VERSION = 2

@@ -28,6 +28,7 @@ from potluck.models.settings import ModelSettings
 from potluck.tasks import TASKS
 from potluck.tasks.base import CARD
 from potluck.tasks.learner import Learner
+from potluck.tasks.linear_probe import LinearProbeObjective
 from potluck.tasks.network import SupervisedObjective
 from potluck.tasks.preparation.preparation import Preparation
 from potluck.tasks.preparation.settings import PrepareSettings
@@ -35,7 +36,6 @@ from potluck.tasks.text.generation import GenerationObjective
 from potluck.tasks.trees.forest import Forest
 from potluck.tasks.trees.learner import TreeLearner
 from potluck.tasks.trees.xgboost_format import write_xgboost
-from potluck.tasks.vision.linear_probe import LinearProbeObjective
 from potluck.training.devices import find_device
 from potluck.training.learner import TorchLearner, TrainingConfig, require_network
 
