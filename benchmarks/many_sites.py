@@ -36,13 +36,13 @@ from support.runs import summary
 
 
 def time_status(home, stopped, results):
-    seconds = []
+    seconds = {}  # by the time at which each call began
     while not stopped.wait(1):
         client = RunClient(MemberHome(home))
         with closing(client.connection):
             began = time.monotonic()
             client.status(client.find(None))
-            seconds.append(time.monotonic() - began)
+            seconds[began] = time.monotonic() - began
     results.put(seconds)
 
 
@@ -56,10 +56,10 @@ def warm_up(deployment, client):
     deployment.store.members.revoke("first-0", OPERATOR)
 
 
-def measure(deployment, count, rounds):
+def measure(deployment, count, rounds, has_heartbeats):
     client = deployment.submitter()
     warm_up(deployment, client)
-    sites = LightSites(deployment, count)
+    sites = LightSites(deployment, count, has_heartbeats=has_heartbeats)
     coordinator = psutil.Process(deployment.processes["coordinator"].pid)
     context = multiprocessing.get_context("forkserver")
     stopped, results = context.Event(), context.Queue()
@@ -94,8 +94,11 @@ def measure(deployment, count, rounds):
         "heartbeats a site": round(sites.events["heartbeats"] / count, 1),
         "status": {
             "calls": len(seconds),
-            "median seconds": round(median(seconds), 3),
-            "slowest seconds": round(max(seconds), 3),
+            "median seconds": round(median(seconds.values()), 3),
+            "slowest seconds": {
+                k: round(max((s for t, s in seconds.items() if a[1] <= t < b[1]), default=0), 3)
+                for k, (a, b) in stages.items()
+            },
         },
         "resident MB": round(coordinator.memory_info().rss / 1e6),
     }
@@ -105,12 +108,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sites", nargs="+", type=int)
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument(
+        "--no-heartbeats",
+        action="store_true",
+        help="Leave out the heartbeats, whose number grows with the time that the run takes.",
+    )
     options = parser.parse_args()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     for count in options.sites:
         with tempfile.TemporaryDirectory() as folder, Forked(Path(folder)) as deployment:
-            print(json.dumps(measure(deployment, count, options.rounds)), flush=True)
+            result = measure(deployment, count, options.rounds, not options.no_heartbeats)
+            print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

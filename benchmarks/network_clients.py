@@ -30,7 +30,7 @@ VALUES = 1000
 class LightSites:
     """A number of light sites that have been invited to one deployment."""
 
-    def __init__(self, deployment, count, prefix="site"):
+    def __init__(self, deployment, count, prefix="site", has_heartbeats=True):
         self.port, self.identity = deployment.port, deployment.store.address.identity
         self.context = ssl.create_default_context(cafile=deployment.store.path / "ca.crt")
         counts = {"train_rows": 1, "validation_rows": 0, "test_rows": 0, "dropped_rows": 0}
@@ -39,6 +39,7 @@ class LightSites:
             "census.count": encode_reply(deployment.folder, counts=counts),
             "strategy.train": encode_reply(deployment.folder, delta=delta),
         }
+        self.has_heartbeats = has_heartbeats
         self.enrolling = asyncio.Semaphore(ENROLLING_AT_ONCE)
         self.events = Counter()
         """How many sites have "enrolled" and "approved", and how many heartbeats they sent."""
@@ -93,6 +94,8 @@ class LightSite:
         self.crowd.events["enrolled"] += 1
 
     async def send_heartbeats(self):
+        if not self.crowd.has_heartbeats:
+            return
         link = await self.connect()
         try:
             while True:
