@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import groupby
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 from typer.core import TyperCommand, TyperGroup
@@ -77,7 +77,7 @@ class ServiceCommand(PlainHelpCommand):
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self._prefix = "POTLUCK_SERVE" if self.name == "serve" else "POTLUCK_SITE"
-        self._parameters: list[Any] = self.params
+        self._parameters = cast(list[Any], self.params)
         for parameter in self._parameters:
             parameter.envvar = service.environment_variable(self._prefix, parameter)
             parameter.show_envvar = True  # in the help, and in an error about the value

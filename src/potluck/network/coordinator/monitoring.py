@@ -123,7 +123,7 @@ class StateCollector(Collector):
         yield _gauge("sites_online", "The sites that are running and connected.", online)
 
         counts = store.runs.count_by_state()
-        states = {state: counts[state] for state in (*UNFINISHED_STATES, *ENDED_STATES)}
+        states = {str(state): counts[state] for state in (*UNFINISHED_STATES, *ENDED_STATES)}
         yield _gauges("runs", "The stored runs, by state.", "state", states)
         runners = scheduler.runners.items()
         rounds = {run: runner.rounds_done for run, runner in runners}
