@@ -325,4 +325,6 @@ def _listen(settings: ServerSettings, store: CoordinatorStore) -> socket.socket:
             "Give another --port or --host."
         ) from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    # Without this, an upload whose sender has vanished would keep its files open for ever.
+    listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     return listener
