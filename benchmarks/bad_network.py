@@ -135,6 +135,8 @@ def compare(federation, relay, recipe, options):
     time.sleep(random.Random(options.seed).uniform(0, 3))  # so that transfers are under way
     noticed = cut(relay, federation, client, run, options.cut)
     healed, done = time.monotonic(), federation.rounds_done(run)
+    if done == options.rounds:
+        sys.exit("The run was over before the cut. Give more --rounds.")
     wait_until(lambda: federation.rounds_done(run) > done, 0.1)
     print(f"Cut for {options.cut:g} s in round {done + 1}. Seconds until each party noticed:")
     print(", ".join(f"{party} {seconds:.1f}" for party, seconds in noticed.items()))

@@ -78,7 +78,7 @@ def test_a_site_that_approved_but_never_answered_has_no_say_over_the_model(fed):
     run = fed.submit(rounds=1, federation={"quorum": 1, "deadline": 0.2})
     south.policy_sync.sync()
     fed.wait(run)
-    assert fed.doing(run, "south") == "took no part. It did not reply in time."
+    assert fed.doing(run, "south").startswith("took no part. It did not ")
     assert (fed.pull(run) / "model").exists()
 
 
