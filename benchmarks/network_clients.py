@@ -15,7 +15,7 @@ import potluck
 from potluck.core import messages
 from potluck.network.coordinator.store.members import OPERATOR
 from potluck.network.identity import SigningKey
-from potluck.network.protocol import API_PREFIX, ENDED_STATES, HEARTBEAT_SECONDS, Invite
+from potluck.network.protocol import API_PREFIX, ENDED_STATES, Invite
 
 DATASET = {
     "name": "data",
@@ -99,9 +99,9 @@ class LightSite:
         link = await self.connect()
         try:
             while True:
-                await self.ask("POST", "/heartbeat", {"activity": "idle"}, link)
+                pace = await self.ask("POST", "/heartbeat", {"activity": "idle"}, link)
                 self.crowd.events["heartbeats"] += 1
-                await asyncio.sleep(HEARTBEAT_SECONDS)
+                await asyncio.sleep(pace["again"])
         finally:
             link[1].close()
 

@@ -18,6 +18,8 @@ from potluck.network.coordinator.jobs import JobQueue, JobSlot
 from potluck.network.coordinator.store import CoordinatorStore
 from potluck.network.coordinator.store.members import OPERATOR
 from potluck.network.protocol import Invite, Offer, Permissions
+from potluck.network.site import agent as site_agent
+from potluck.network.site.agent import SiteAgent
 
 DATASET = {"name": "clinic", "parts": {"train": {"ill": "number"}}}
 
@@ -129,6 +131,24 @@ def test_a_read_does_not_wait_for_a_write_and_sees_only_what_is_committed(tmp_pa
         assert pool.submit(store.setting, "motto").result(PATIENCE_SECONDS) == "old"
         assert store.setting("motto") == text
     assert store.database.many_rows("value", "settings WHERE key = ?", "motto") == [[text]]
+
+
+def test_a_large_federation_asks_for_fewer_heartbeats_and_waits_longer(fed, monkeypatch):
+    monkeypatch.setattr("potluck.network.coordinator.jobs.OFFLINE_SECONDS", 15)
+    agent, jobs = SiteAgent(fed.join("north"), "cpu"), fed.service.scheduler.jobs
+    pauses, online = [], []
+    monkeypatch.setattr(jobs, "seconds_since_contact", lambda _: 25)
+    monkeypatch.setattr(site_agent, "time", SimpleNamespace(monotonic=lambda: 0))
+    monkeypatch.setattr(
+        agent._heartbeat_due, "wait", lambda s: (pauses.append(s), agent._ended.set())
+    )
+    for others in (0, 999, 5000):
+        for number in range(others):
+            jobs.record_contact(str(number))
+        agent._ended.clear()
+        agent._send_heartbeats()
+        online.append(jobs.is_online("north"))
+    assert (pauses, online) == ([5, 10, 20], [False, False, True])
 
 
 def test_the_limit_of_open_files_is_raised():

@@ -19,7 +19,7 @@ from potluck.network.diagnosis import FailedConnection, clock_offset
 from potluck.network.identity import CoordinatorAddress, SigningKey, decode_base64
 from potluck.network.protocol import (
     API_PREFIX,
-    HEARTBEAT_SECONDS,
+    LONGEST_HEARTBEAT_SECONDS,
     POLL_SECONDS,
     PROTOCOL,
     RELEASE,
@@ -83,7 +83,7 @@ class Connection:
                 verify=_ssl_context(address, company_ca),
                 timeout=PATIENT_TIMEOUT,
                 # Heartbeats reuse their connection, and one that died while idle is soon forgotten.
-                limits=httpx.Limits(keepalive_expiry=2 * HEARTBEAT_SECONDS),
+                limits=httpx.Limits(keepalive_expiry=LONGEST_HEARTBEAT_SECONDS + 2),
                 headers={"User-Agent": f"potluck/{RELEASE}", "Accept-Encoding": "identity"},
             )
         except (ValueError, ImportError, httpx.InvalidURL):  # whose text may hold a password

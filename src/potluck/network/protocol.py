@@ -26,7 +26,10 @@ It is only shown to people. `PROTOCOL` decides which versions can work together.
 """
 
 HEARTBEAT_SECONDS = 5
+LONGEST_HEARTBEAT_SECONDS = 20
+"""The longest pause between heartbeats for which the coordinator of a large federation asks."""
 OFFLINE_SECONDS = 15
+"""The silence after which a site counts as offline. It grows with the pause between heartbeats."""
 JOB_CHECK_SECONDS = 2.0
 """How often a working site asks whether its job is still wanted."""
 POLL_SECONDS = 20
@@ -295,6 +298,13 @@ class Heartbeat(WireModel):
     """A site's sign of life, with a word on what it is doing."""
 
     activity: ShortText
+
+
+class HeartbeatPace(WireModel):
+    """The coordinator's answer to a heartbeat. The first release answers with null instead."""
+
+    again: Annotated[float, Field(ge=1, le=60)] = HEARTBEAT_SECONDS
+    """The seconds after which to send the next heartbeat."""
 
 
 class Failure(WireModel):

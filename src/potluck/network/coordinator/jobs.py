@@ -16,8 +16,16 @@ from pathlib import Path
 
 from potluck.network.coordinator.progress import EpochTracker
 from potluck.network.coordinator.validation import ValidatedReply
-from potluck.network.protocol import OFFLINE_SECONDS, STUCK_PREFIX, Job
+from potluck.network.protocol import (
+    HEARTBEAT_SECONDS,
+    LONGEST_HEARTBEAT_SECONDS,
+    OFFLINE_SECONDS,
+    STUCK_PREFIX,
+    Job,
+)
 
+HEARTBEATS_PER_SECOND = 100
+"""The rate of all sites' heartbeats above which the coordinator asks for longer pauses."""
 WAKING_SHARE = 1 / 8
 """The share of a run's open jobs that must be answered before its thread is woken."""
 
@@ -171,8 +179,15 @@ class JobQueue:
         """Return whether a site has been heard from since the coordinator started."""
         return site in self._last_seen
 
+    @property
+    def heartbeat_seconds(self) -> float:
+        """The pause that sites are asked to make between heartbeats. It never shrinks."""
+        pause = len(self._last_seen) / HEARTBEATS_PER_SECOND
+        return min(max(pause, HEARTBEAT_SECONDS), LONGEST_HEARTBEAT_SECONDS)
+
     def is_online(self, site: str) -> bool:
-        return self.seconds_since_contact(site) < OFFLINE_SECONDS
+        longer_by = self.heartbeat_seconds - HEARTBEAT_SECONDS
+        return self.seconds_since_contact(site) < OFFLINE_SECONDS + longer_by
 
     def obstacle(self, site: str) -> str:
         """Return why a site is stuck, such as "cannot write: ...", or "" if it is not."""

@@ -24,6 +24,7 @@ from potluck.network.protocol import (
     Assignment,
     Failure,
     Heartbeat,
+    HeartbeatPace,
     Job,
     Work,
 )
@@ -276,9 +277,14 @@ class SiteAgent:
         while not self._ended.is_set():
             self._heartbeat_due.clear()
             began, beat = time.monotonic(), Heartbeat(activity=self._obstacle or self._activity)
+            pace: HeartbeatPace | None = None
             with suppress(PotluckError):  # the main thread gets the same error, and handles it
-                self._connection.tell("POST", "/heartbeat", beat, timeout=HEARTBEAT_TIMEOUT_SECONDS)
-            self._heartbeat_due.wait(began + HEARTBEAT_SECONDS - time.monotonic())
+                kind: Any = HeartbeatPace | None
+                pace = self._connection.ask(
+                    "POST", "/heartbeat", kind, beat, timeout=HEARTBEAT_TIMEOUT_SECONDS
+                )
+            pause = pace.again if pace else HEARTBEAT_SECONDS
+            self._heartbeat_due.wait(began + pause - time.monotonic())
 
     def _report_obstacle(self, obstacle: str) -> None:
         """Tell the coordinator at once why the site is stuck, or with "" that it no longer is.

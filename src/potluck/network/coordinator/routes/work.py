@@ -26,6 +26,7 @@ from potluck.network.protocol import (
     Digest,
     Failure,
     Heartbeat,
+    HeartbeatPace,
     Question,
     Received,
     Work,
@@ -53,10 +54,16 @@ OwnSlot = Annotated[JobSlot, Depends(_own_slot)]
 
 
 @router.post("/heartbeat", openapi_extra=admits("owner", body_bytes=8192))
-async def heartbeat(request: Request, beat: Heartbeat) -> None:
-    """Show that the caller's site is running, and say what it is doing."""
+async def heartbeat(request: Request, beat: Heartbeat) -> Response:
+    """Show that the caller's site is running, and say what it is doing.
+
+    In the answer, `again` is the number of seconds after which to send the next heartbeat.
+    """
     # This is the most frequent request, so it does without FastAPI's dependencies, which are slow.
-    request.app.state.scheduler.jobs.record_contact(request.state.member.name, beat.activity)
+    jobs = request.app.state.scheduler.jobs
+    jobs.record_contact(request.state.member.name, beat.activity)
+    pace = HeartbeatPace(again=jobs.heartbeat_seconds)
+    return Response(pace.model_dump_json(), media_type="application/json")
 
 
 @router.get("/work", openapi_extra=admits("owner"))
