@@ -1,5 +1,6 @@
 """Local training, against torch.optim and plain loops."""
 
+import copy
 import math
 from itertools import chain
 
@@ -223,3 +224,31 @@ def test_weights_that_overflow_on_a_sites_last_step_are_not_committed(tmp_path):
     with pytest.raises(potluck.RunError, match=r"finite.* round 1"):
         lines.train(rounds=2, strategy=strategy, out=tmp_path)
     assert runs.tensors(tmp_path)["weight"].isfinite().all()
+
+
+def test_batch_norm_takes_a_last_batch_of_one_row_with_its_running_statistics():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Linear(4, 1)).double()
+    site = TensorDataset(torch.randn(5, 3).double(), torch.randn(5, 1).double())
+    seen = []
+
+    def record(now):
+        seen.append((now.batch.inputs, now.batch.targets))
+        return torch.zeros(())
+
+    expected = copy.deepcopy(model)
+    result = lines.train(
+        model,
+        [site],
+        loss=nn.functional.mse_loss,
+        rounds=1,
+        local={"batch_size": 4, "epochs": 2, "lr": 0.1},
+        strategy=hooked(extra_loss=record),
+    )
+    optimizer = torch.optim.SGD(expected.parameters(), 0.1)
+    for inputs, targets in seen:
+        optimizer.zero_grad()
+        nn.functional.mse_loss(expected.train(len(inputs) > 1)(inputs), targets).backward()
+        optimizer.step()
+    assert [len(inputs) for inputs, _ in seen] == [4, 1, 4, 1]
+    torch.testing.assert_close(dict(result.model.state_dict()), dict(expected.state_dict()))

@@ -15,6 +15,7 @@ from potluck.core.weights import Weights
 from potluck.data.examples import Batch, Examples, prefetch
 from potluck.tasks.base import Objective
 from potluck.training import optimizers, sharding
+from potluck.training.batch_norm import running_statistics_for_one_row
 from potluck.training.callbacks import TrainingCallback
 from potluck.training.devices import Compute
 from potluck.training.ranks import Ranks
@@ -215,7 +216,9 @@ class Trainer:
         hooks: FitHooks,
         scaler: torch.amp.GradScaler | None,
     ) -> Tensor:
-        with self.compute.autocast():
+        is_one_row = iteration.batch.weight == 1
+        norms = running_statistics_for_one_row(iteration.model) if is_one_row else nullcontext()
+        with self.compute.autocast(), norms:
             loss = (
                 hooks.loss(iteration)
                 if hooks.loss

@@ -18,7 +18,7 @@ from potluck.data.imaging.dicom import read_dicom
 from potluck.data.imaging.intensity import value_range
 from potluck.data.imaging.lazy import decoding_threads
 from potluck.data.imaging.paths import PICTURE_SUFFIXES, image_stem, resolve_paths
-from potluck.data.imaging.scan import Geometry, Pixels, Scan
+from potluck.data.imaging.scan import Geometry, HasGeometry, Pixels, Scan
 from potluck.data.rows import Rows
 
 Result = TypeVar("Result")
@@ -41,7 +41,7 @@ class UnreadableImage(CellError):
 
 
 @dataclass(frozen=True, slots=True)
-class ImageFacts:
+class ImageFacts(HasGeometry):
     """The few numbers about an image that sites need in order to agree, without its pixels."""
 
     channels: int
@@ -53,16 +53,6 @@ class ImageFacts:
     @classmethod
     def of(cls, scan: Scan) -> Self:
         return cls(len(scan.pixels), scan.geometry, scan.is_8_bit, value_range(scan.pixels))
-
-    @property
-    def size(self) -> tuple[int, ...]:
-        """The height and width of a flat image, or the depth, height and width of a volume."""
-        return self.geometry.size
-
-    @property
-    def spacing(self) -> tuple[float, ...] | None:
-        """The millimetres between pixels along each axis, or None if the file does not say."""
-        return self.geometry.spacing
 
 
 class ImageColumn:
@@ -160,7 +150,7 @@ class ImageColumn:
                 )
             return read_file(self.file(index))
 
-    def read_mask(self, index: int, like: Scan | ImageFacts) -> NDArray[np.int32]:
+    def read_mask(self, index: int, like: HasGeometry) -> NDArray[np.int32]:
         """Decode one mask, which must match the image `like`, and return its stored values."""
         with self.reading(index, "mask"):
             if self.holds_arrays:

@@ -74,16 +74,11 @@ class Geometry:
         return float(np.abs(np.linalg.solve(other.affine, self.affine @ points) - points).max())
 
 
-@dataclass(frozen=True)
-class Scan:
-    """One picture or volume, upright and in the values that its file means."""
+class HasGeometry:
+    """The base of objects that describe one image."""
 
-    pixels: Pixels
-    """The values as [channels, *size], of any numeric type. Floats may be NaN or infinite."""
+    __slots__ = ()
     geometry: Geometry
-    is_8_bit: bool
-    """Whether the values are grey levels or colours from 0 to 255, and not measurements."""
-    write_mask: MaskWriter
 
     @property
     def size(self) -> tuple[int, ...]:
@@ -94,6 +89,18 @@ class Scan:
     def spacing(self) -> tuple[float, ...] | None:
         """The millimetres between pixels along each axis, or None if the file does not say."""
         return self.geometry.spacing
+
+
+@dataclass(frozen=True)
+class Scan(HasGeometry):
+    """One picture or volume, upright and in the values that its file means."""
+
+    pixels: Pixels
+    """The values as [channels, *size], of any numeric type. Floats may be NaN or infinite."""
+    geometry: Geometry
+    is_8_bit: bool
+    """Whether the values are grey levels or colours from 0 to 255, and not measurements."""
+    write_mask: MaskWriter
 
     def save_mask(self, mask: Pixels, stem: Path) -> Path:
         """Save a mask of this scan's size in the scan's format and geometry, and return its path.
