@@ -15,6 +15,8 @@ import numpy as np
 import openpyxl
 import pytest
 from docs.pages import blocks, words
+from PIL import Image
+from support import blobs
 from support.clinics import patients, write_csv
 from support.deployment import wait_until
 
@@ -178,3 +180,26 @@ def test_a_study(reader):
     assert summary("runs/feasibility")["analysis"]["by_site"]["hungary"]["rows"] == 80
     assert list(summary("runs/primary")["analysis"]["heterogeneity"])[:2] == ["age", "sex"]
     assert "site[hungary]" in Path("runs/by-site/tables/coefficients.csv").read_text()
+
+
+@pytest.mark.slow
+def test_imaging(reader):
+    page = "docs/tutorials/imaging.md"
+    for child, folder in enumerate(["north"] * 3 + ["south"] * 3 + ["new"], 1):
+        images, masks = blobs.folders(Path(folder))
+        for eye in "LR":
+            pixels, mask = blobs.case((24, 24), [child, ord(eye)], classes=1)
+            Image.fromarray(pixels).convert("RGB").save(images / f"Image_{child:02}{eye}.jpg")
+            Image.fromarray(mask > 0).save(masks / f"Image_{child:02}{eye}_1stHO.png")
+    shown = blocks(page, "toml")[0].text
+    Path("recipe.toml").write_text("rounds = 2\n" + shown.replace("= 128", "= 24"))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        reader.placeholders["8443"] = str(probe.getsockname()[1])
+    reader.follow(page)
+    evaluated = summary("runs/retina")["evaluated"]
+    assert (evaluated["rows"], evaluated["people"]) == (4, 2)
+    cases = list(csv.DictReader(io.StringIO(reader.printed["predict"])))
+    assert [case["file"] for case in cases] == ["Image_07L.png", "Image_07R.png"]
+    assert all(float(case["dice"]) > 0.7 for case in cases)
+    held_elsewhere = [*Path(".potluck", "store").rglob("*"), *Path("runs").rglob("*")]
+    assert not any(b"Image_0" in path.read_bytes() for path in held_elsewhere if path.is_file())

@@ -27,6 +27,7 @@ def predict(
     site: str | None = None,
     rows_from: str | None = None,
     device: str = "auto",
+    out: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> pa.Table:
     """Make a prediction for each row of the file at `path`, and return them as an Arrow table.
@@ -41,9 +42,12 @@ def predict(
 
     The rows go through the recipe's `[prepare]`. `rows_from` names a site in `prepare.sites` whose
     own steps they need too.
+
+    A segmentation writes a mask for each image into the new folder `out`. Its table has the size
+    of each class, and the scores of any image that comes with its true mask.
     """
     from potluck.engine.results.site_models import open_model  # which imports PyTorch
 
     model = open_model(Path(run), best, site).on(device).for_rows_from(rows_from)
     source = os.fspath(path) if isinstance(path, str | os.PathLike) else path
-    return model.predict(model.read(source, settings))
+    return model.predict(model.read(source, settings), Path(out) if out else None)

@@ -7,7 +7,7 @@ from typing import Any, cast
 from rich.filesize import decimal
 
 from potluck.cli.output import print_json
-from potluck.core.errors import abbreviate
+from potluck.core.errors import InputError, abbreviate
 from potluck.core.run_warnings import WarningLog, listening
 from potluck.data.sites import SPLITS
 from potluck.engine.recipes.reading import load_recipe, parse_assignments
@@ -18,26 +18,47 @@ from potluck.simulation.population import read_population
 from potluck.simulation.run import prepare_simulation
 from potluck.tasks.base import Objective
 from potluck.tasks.grouped import GroupObjective
+from potluck.tasks.segmentation.cases import CaseFormat
+from potluck.tasks.segmentation.task import Segmentation
 from potluck.tasks.text.objective import TextObjective
 from potluck.tracking.final_tables import MAX_SITES_SHOWN
-from potluck.tracking.terminal import print_result, print_table, safe_text, stdout_console
+from potluck.tracking.terminal import (
+    print_notice,
+    print_result,
+    print_table,
+    safe_text,
+    stdout_console,
+)
 from potluck.training.learner import require_network
 
 
-def check_recipe(path: Path, changes: list[str], as_json: bool, home: Path | None = None) -> None:
+def check_recipe(
+    path: Path,
+    changes: list[str],
+    as_json: bool,
+    home: Path | None = None,
+    draw: Path | None = None,
+) -> None:
     """Print the rows, columns and model that a recipe would use. `changes` are --set options.
 
     A recipe that names only a federation's dataset, or any recipe if a member's `home` is given, is
-    checked against the columns that the real sites have registered.
+    checked against the columns that the real sites have registered. `draw` is a file for a picture
+    of a segmentation's cases.
     """
     warnings = WarningLog()
     with listening(warnings.add):
         recipe = load_recipe(path, parse_assignments(changes))
         data = [recipe.of(group).data for group in recipe.groups or [None]]
-        if home or all(own.dataset and not (own.sites or own.path) for own in data):
+        is_remote = home or all(own.dataset and not (own.sites or own.path) for own in data)
+        if draw and (is_remote or not isinstance(recipe.task, Segmentation)):
+            raise InputError(
+                "--draw needs a segmentation of files on this machine, because no picture leaves "
+                "a site. An owner can draw their own data with --set data.path=FOLDER."
+            )
+        if is_remote:
             _check_federation(recipe, home, warnings, as_json)
         else:
-            _check_simulation(recipe, warnings, as_json)
+            _check_simulation(recipe, warnings, as_json, draw)
 
 
 def _check_federation(
@@ -61,11 +82,15 @@ def _check_federation(
     )
 
 
-def _check_simulation(recipe: Recipe, warnings: WarningLog, as_json: bool) -> None:
+def _check_simulation(
+    recipe: Recipe, warnings: WarningLog, as_json: bool, draw: Path | None
+) -> None:
     population = read_population(recipe)
     plan, runtime = prepare_simulation(
         recipe, population, states=Path()
     )  # no step here keeps state
+    if draw:
+        _draw_cases(plan, runtime, draw)
     learner = next(iter(runtime.learners.values()))
     private = learner.initial_private_weights
     model = runtime.trainer.replica.read() if runtime.trains_network else learner.initial_weights()
@@ -113,6 +138,18 @@ def _check_simulation(recipe: Recipe, warnings: WarningLog, as_json: bool) -> No
         _show_text(review)
     for name, own in groups.items():
         _show_group(name, plan.of(name), runtime, own)
+
+
+def _draw_cases(plan: RunPlan, runtime: SiteRuntime, path: Path) -> None:
+    from potluck.tasks.segmentation.preview import MAX_SITES, draw_cases  # which imports Pillow
+
+    shown = list(plan.sizes("train"))[:MAX_SITES]
+    sites = {site: runtime.sites[site].examples["train"] for site in shown}
+    try:
+        draw_cases(sites, CaseFormat.from_agreement(plan.agreed), path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror or error}.") from error
+    print_notice(f"Drew a few training images of {abbreviate(shown)} in {path}.")
 
 
 @dataclass(frozen=True)

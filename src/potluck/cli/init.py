@@ -21,6 +21,7 @@ from potluck.data.imaging.cells import ImageColumn
 from potluck.data.imaging.paths import image_path_columns, with_image_paths
 from potluck.data.readers import ReadSettings, source_path
 from potluck.data.readers.image_files import PATIENT_COLUMN
+from potluck.data.readers.mask_folders import class_names
 from potluck.data.readers.quantities import DATE
 from potluck.data.rows import Rows, normalize_name
 from potluck.engine.recipes.parsing import parse_recipe
@@ -194,6 +195,9 @@ def _guess_recipe(
         uses_lora = task["kind"] != "extractive-qa" and not from_scratch
         return {"data": data, "task": task, "model": {"lora": {"rank": 8}} if uses_lora else {}}
 
+    if task := _guess_segmentation(contents[0], chosen):
+        return {"data": _guess_sources(files, contents[0], None, folder, False), "task": task}
+
     images = _has_images(contents[0])
     has_labels = len(set(contents[0].table.column_names) - {PATIENT_COLUMN}) > 1
     default_kind = "self-supervised" if images and not has_labels else None
@@ -242,6 +246,24 @@ def _holds_photographs(rows: Rows) -> bool:
             facts = images.facts_of(index)
             verdicts.append(are_photographs((facts.channels, *facts.size)))
     return 2 * sum(verdicts) > len(verdicts)
+
+
+def _guess_segmentation(rows: Rows, chosen: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Return a segmentation's `task` table, if the user asks for one or the rows have masks."""
+    pictured = [field.name for field in rows.table.schema if is_image_type(field.type)]
+    masks = [name for name in pictured if _MASK_NAME.search(name)]
+    others = [name for name in pictured if name not in masks]
+    has_masks = "mask" in chosen or (masks and others and "label" not in chosen)
+    if chosen.get("kind", has_masks and "segmentation") != "segmentation":
+        return None
+    task: dict[str, Any] = {"kind": "segmentation"}
+    task |= {key: names[0] for key, names in (("image", others), ("mask", masks)) if names}
+    if "classes" not in chosen and (names := class_names(rows)):
+        # A class's name becomes part of a metric's, in which "/" would mark a group.
+        task["classes"] = {name.replace("/", "-"): value for value, name in names.items() if value}
+        if "ignore" in task["classes"]:  # as nnU-Net calls it
+            task["ignore"] = task["classes"].pop("ignore")
+    return task
 
 
 def _guess_label(rows: Rows) -> str:

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, JsonValue, model_validator
 from potluck.core.settings import Count, NonNegative, OneOrMore, Positive, Settings, Share
 from potluck.core.usercode import is_reference
 from potluck.core.validation import validate
-from potluck.models.networks import NETWORKS, NETWORKS_WITH_BATCH_NORM
+from potluck.models.networks import NETWORKS, NETWORKS_WITH_BATCH_NORM, UNET
 
 DEFAULT_HIDDEN = [200, 200]
 DEFAULT_BACKBONE = "facebook/dinov2-small"
@@ -100,11 +100,14 @@ class ModelSettings(Settings):
     name: str = "mlp"
     """The model: linear, mlp, lenet, cnn, resnet18, resnet50, or your own as "file.py:Class".
 
-    For boosted trees on a table, give "trees". For a pretrained model of images or text, give a
-    Hugging Face id or folder. Each text task has its own default.
+    For a segmentation, give "unet". For boosted trees on a table, give "trees". For a pretrained
+    model of images or text, give a Hugging Face id or folder. Each text task has its own default.
     """
     hidden: OneOrMore[Count] | None = None
-    """The widths of an MLP's hidden layers. The default is [200, 200]."""
+    """The widths of an MLP's hidden layers, or the channels of a U-Net's levels.
+
+    An MLP's default is [200, 200]. A U-Net's is 16, 32, 64 and so on, as deep as its patches allow.
+    """
     args: dict[str, JsonValue] = Field(default_factory=dict)
     """The arguments of your own class, or changes to a Hugging Face model's configuration."""
     init: Annotated[str, BeforeValidator(_path_to_text)] | None = None
@@ -212,8 +215,10 @@ class ModelSettings(Settings):
                     raise ValueError(
                         f"model.{key} is only for Hugging Face models, not {name!r}. Remove it."
                     )
-        if self.hidden is not None and name != "mlp":
-            raise ValueError(f'model.hidden is only for "mlp", not {name!r}. Remove it.')
+        if self.hidden is not None and name not in ("mlp", UNET):
+            raise ValueError(f'model.hidden is only for "mlp" and "unet", not {name!r}. Remove it.')
+        if name == UNET and self.hidden is not None and len(self.hidden) < 2:
+            raise ValueError("a U-Net needs two levels or more, as in model.hidden = [16, 32].")
         if self.args and name in NETWORKS:
             raise ValueError(f"{name!r} takes no model.args. Remove them.")
         for key, is_frozen in (("quantize", self.lora), ("base_sha256", self.has_frozen_base)):

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from potluck.core.errors import InputError, suggest
 from potluck.core.usercode import is_reference, load_reference, reference_path, with_local_imports
-from potluck.models.networks import NETWORKS
+from potluck.models.networks import NETWORKS, UNET
 from potluck.models.settings import TREES, ModelSettings
 
 NETWORK_FILE = "network.py"
@@ -71,6 +71,23 @@ def resolve_model(
     _check_model_suits(settings, shape)
     if outputs is None and (settings.name == "linear" or settings.hidden == []):
         raise InputError("A linear model has no features to learn. Choose another model.name.")
+    known: dict[str, Any] = {
+        "inputs": math.prod(shape),
+        "outputs": outputs or CUSTOM_ENCODER_FEATURES,
+    }
+    if not is_reference(settings.name):
+        known |= {"hidden": settings.hidden, "outputs": outputs}
+        known |= dict(zip(("channels", "height", "width"), shape, strict=False))
+    return load_spec(settings, root, known, saved)
+
+
+def load_spec(
+    settings: ModelSettings, root: Path, known: Mapping[str, Any], saved: Path | None
+) -> ModelSpec:
+    """Load the class that the settings name, from the folder of a `saved` model if one is given.
+
+    The class gets `model.args`, and those of the `known` arguments for which it has no default.
+    """
     is_custom = is_reference(settings.name)
     name = settings.name.rpartition(":")[2] if is_custom else NETWORKS[settings.name].__name__
     if saved:
@@ -82,14 +99,6 @@ def resolve_model(
         path = Path(inspect.getfile(factory))
     if not callable(factory):
         raise InputError(f"{name} in {path} should be a subclass of torch.nn.Module.")
-
-    known: dict[str, Any] = {
-        "inputs": math.prod(shape),
-        "outputs": outputs or CUSTOM_ENCODER_FEATURES,
-    }
-    if not is_custom:
-        known |= {"hidden": settings.hidden, "outputs": outputs}
-        known |= dict(zip(("channels", "height", "width"), shape, strict=False))
     arguments = {
         key: known[key] for key in _required_arguments(factory) if key in known
     } | settings.args
@@ -105,6 +114,8 @@ def _check_model_suits(settings: ModelSettings, shape: tuple[int, ...]) -> None:
             'Name a model of your own as "file.py:Class". A Hugging Face model needs task.text, or '
             "images as the input."
         )
+    if name == UNET:
+        raise InputError(f'{UNET!r} is only for task.kind = "segmentation". Choose another model.')
     if name in ("lenet", "cnn", "resnet18", "resnet50") and len(shape) != 3:
         raise InputError(
             f"The model {name!r} expects images of shape [channels, height, width], but the data "
@@ -137,6 +148,13 @@ def check_output_shape(
     if 1 in widths:
         fitting.append((_TRIAL_ROWS,))
     _run_trial_batch(model, name, shape, expected_shape, fitting.__contains__)
+
+
+def check_pixel_outputs(model: nn.Module, name: str, shape: tuple[int, ...], classes: int) -> None:
+    """Check with a dummy batch that a model gives a logit for each class at each pixel."""
+    wanted = (classes, *shape[1:])
+    expected_shape = f"[batch, {', '.join(map(str, wanted))}]. task.patch_size sets those sides"
+    _run_trial_batch(model, name, shape, expected_shape, lambda found: found[1:] == wanted)
 
 
 def count_features(model: nn.Module, name: str, shape: tuple[int, ...]) -> int:

@@ -6,6 +6,7 @@ A task says what is learned. Only the names in `__all__` are public.
 from potluck.tasks.base import Task
 from potluck.tasks.classification import Classification
 from potluck.tasks.regression import Regression
+from potluck.tasks.segmentation.task import Segmentation
 from potluck.tasks.selfsupervised.task import SelfSupervised
 from potluck.tasks.statistics.cox import Cox
 from potluck.tasks.statistics.describe import Describe
@@ -35,6 +36,7 @@ __all__ = [
     "KaplanMeier",
     "Preference",
     "Regression",
+    "Segmentation",
     "SelfSupervised",
     "Seq2Seq",
     "TrimSettings",
@@ -43,6 +45,7 @@ __all__ = [
 TASKS: dict[str, type[Task]] = {
     "classification": Classification,
     "regression": Regression,
+    "segmentation": Segmentation,
     "self-supervised": SelfSupervised,
     "chat": Chat,
     "completion": Completion,

@@ -46,11 +46,20 @@ class WarmStart:
         try:
             card = read_stored(self._folder / CARD)
             self._settings, self._agreed = dict(card["model"]), dict(card["agreed"])
-            self._inputs = agreed_inputs(self._agreed["inputs"])
+            self._read_agreement()
             stored = (self._folder / MODEL_FILE).read_bytes()
             self._tensors, self._digest = load(stored), hashlib.sha256(stored).hexdigest()
         except (OSError, LookupError, TypeError, ValueError, SafetensorError) as error:
             raise InputError(f"model.init: {self._folder} is damaged: {error!r}") from error
+
+    def _read_agreement(self) -> None:
+        if "grid" in self._agreed:
+            raise InputError(f"model.init: {self._init} is a segmentation, and this task is not.")
+        self._inputs = agreed_inputs(self._agreed["inputs"])
+
+    def _describe_data(self) -> str:
+        """Say what data the earlier model takes, for a message."""
+        return _describe_inputs(self._inputs)
 
     def complete(self, given: Mapping[str, Any], predicts: bool) -> dict[str, Any]:
         """Return the recipe's `[model]` table with the defaults that follow from the earlier model.
@@ -106,11 +115,7 @@ class WarmStart:
         `inputs`. Pass `target` only if this run reuses the earlier model's last layer, which must
         then predict the same target.
         """
-        if digest not in (None, self._digest):
-            raise InputError(
-                f"model.init: {self._init} holds other weights than model.init_sha256 names. "
-                "Use the same folder everywhere, or remove that key."
-            )
+        self.check_digest(digest)
         if inputs.signature() != self._inputs.signature():
             raise InputError(
                 f"model.init: {self._init} was trained on other inputs "
@@ -125,6 +130,14 @@ class WarmStart:
                 "For a new last layer, set model.head = []."
             )
 
+    def check_digest(self, digest: str | None) -> None:
+        """Raise an error if a SHA-256 `digest` is given, and is not that of the earlier weights."""
+        if digest not in (None, self._digest):
+            raise InputError(
+                f"model.init: {self._init} holds other weights than model.init_sha256 names. "
+                "Use the same folder everywhere, or remove that key."
+            )
+
     def load_into(self, network: nn.Module) -> None:
         """Give each of the network's tensors the stored value of the same name."""
         prefix = "0." if "head" in self._settings else ""
@@ -134,7 +147,7 @@ class WarmStart:
             if stored is None or stored.shape != tensor.shape:
                 raise InputError(
                     f"model.init: {self._init} has no {name} of shape {list(tensor.shape)}. It is "
-                    f"{self._settings['name']!r} for {_describe_inputs(self._inputs)}. Match "
+                    f"{self._settings['name']!r} for {self._describe_data()}. Match "
                     "that with model.name and task.image_size."
                 )
         network.load_state_dict(tensors)

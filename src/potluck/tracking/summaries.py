@@ -14,7 +14,10 @@ MetricsByModel: TypeAlias = Mapping[str, Mapping[str, float]]
 COMPARED_MODELS = ("alone", "global", "federated", "pooled")
 _OF_ALL_GROUPS = ("intervals", "evaluated")
 """The entries of a summary that say nothing of any one group."""
-_MAIN_METRICS = ("accuracy", "knn_accuracy", "concordance", "mae", "perplexity", "f1", "loss")
+_MAIN_METRICS = (
+    *("accuracy", "knn_accuracy", "dice", "concordance"),
+    *("mae", "perplexity", "f1", "loss"),
+)
 
 
 def metrics_by_model(part: SummaryPart) -> dict[str, Mapping[str, float]]:

@@ -77,9 +77,9 @@ def predict(
     out: Annotated[
         Path | None,
         Option(
-            metavar="FILE",
-            help="Write the predictions to this new .csv or .parquet file.  [default: print them "
-            "as CSV]",
+            metavar="PATH",
+            help="Write the predictions to this new .csv or .parquet file. For a segmentation, "
+            "name a new folder to write a mask for each image.  [default: print them as CSV]",
         ),
     ] = None,
     keep: Annotated[
@@ -98,6 +98,9 @@ def predict(
 ) -> None:
     """Make a prediction for each row of a file."""
     require_path(run, "run")
+    masks = None
+    if out and out.suffix.lower() not in (".csv", ".parquet"):
+        masks, out = out, None
     if out:
         _check_output_file(out, as_json)
     from potluck.engine.recipes.reading import parse_reading
@@ -106,8 +109,14 @@ def predict(
 
     settings = parse_reading(reading or [])
     model = open_model(run, best, site).on(device).for_rows_from(rows_from)
+    if masks and not model.segmentation:
+        raise InputError(f"--out should end in .csv or .parquet, which {masks} does not.")
     rows = model.read(file, settings)
-    table = _prepend_columns(_kept_columns(rows, keep or []), model.predict(rows))
+    table = _prepend_columns(_kept_columns(rows, keep or []), model.predict(rows, masks))
+    if masks:
+        print_notice(f"Wrote {len(table):,} masks to {masks}.")
+    elif model.segmentation:
+        print_notice("No masks were written. To write them, give --out a new folder.")
     if out:
         _save_predictions(table, out)
         print_notice(f"Wrote {len(table):,} predictions to {out}.")
@@ -170,8 +179,6 @@ def export(
 def _check_output_file(out: Path, as_json: bool) -> None:
     if as_json:
         raise InputError("Give --out for a file, or --json to print, not both.")
-    if out.suffix.lower() not in (".csv", ".parquet"):
-        raise InputError(f"--out should end in .csv or .parquet, which {out} does not.")
     require_new_path(out)
     if not out.parent.is_dir():  # checked now, because predicting may take hours
         raise InputError(f"Cannot write {out}: there is no folder {out.parent}.")

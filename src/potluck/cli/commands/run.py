@@ -128,6 +128,13 @@ def check(
             help="Only estimate a language model's memory, without reading weights or data.",
         ),
     ] = False,
+    draw: Annotated[
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="For a segmentation: draw a few images with their masks into this new .png file.",
+        ),
+    ] = None,
     device: RecipeDevice = None,
     as_json: AsJson = False,
     home: HomePath = None,
@@ -141,6 +148,8 @@ def check(
     that a federation's sites have registered.
     """
     require_path(recipe, "recipe")
+    if draw:
+        _check_picture_file(draw, memory)
     from potluck.cli.check import check_recipe
     from potluck.cli.check_memory import show_memory
     from potluck.engine.recipes.reading import load_recipe, parse_assignments
@@ -148,7 +157,14 @@ def check(
     if memory:
         show_memory(load_recipe(recipe, parse_assignments(changes or [])), as_json)
     else:
-        check_recipe(recipe, _with_device(changes, device), as_json, home)
+        check_recipe(recipe, _with_device(changes, device), as_json, home, draw)
+
+
+def _check_picture_file(draw: Path, memory: bool) -> None:
+    if memory:
+        raise InputError("--memory reads no data, so it has nothing to --draw. Give one of them.")
+    if draw.suffix.lower() != ".png" or draw.exists():
+        raise InputError(f"--draw needs the name of a new .png file, which {draw} is not.")
 
 
 def run(

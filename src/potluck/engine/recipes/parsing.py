@@ -75,6 +75,8 @@ def _add_task(tables: dict[str, Any], root: Path) -> None:
         tables["task"] = parse_task(tables.get("task", {}), root)
     for name, default in tables["task"].defaults(_table(tables, "model")).items():
         is_table = isinstance(default, dict)
+        if name == "local" and "epochs" in _table(tables, name):  # which take the place of steps
+            default = {key: value for key, value in default.items() if key != "steps"}
         tables[name] = default | _table(tables, name) if is_table else tables.get(name, default)
 
 

@@ -14,6 +14,8 @@ from potluck.data.readers.decoding import decode
 from potluck.data.rows import Rows
 from potluck.engine.recipes.parsing import parse_recipe
 from potluck.engine.recipes.recipe import Recipe
+from potluck.tasks.segmentation.network import SegmentationWarmStart
+from potluck.tasks.segmentation.task import Segmentation
 from potluck.tasks.selfsupervised.task import SelfSupervised
 from potluck.tasks.supervised import SupervisedTask
 from potluck.tasks.warm_start import WarmStart
@@ -48,9 +50,11 @@ def _parse(tables: Mapping[str, Any], folder: Path) -> Recipe:
     A recipe that arrives over the network has those defaults already, and skips this function.
     """
     recipe = parse_recipe(tables, folder)
-    if not recipe.model.init or not isinstance(recipe.task, SupervisedTask | SelfSupervised):
+    can_start_warm = isinstance(recipe.task, SupervisedTask | SelfSupervised | Segmentation)
+    if not (recipe.model.init and can_start_warm):
         return recipe
-    warm_start = WarmStart(recipe.model.init, recipe.data.root)
+    kind = SegmentationWarmStart if isinstance(recipe.task, Segmentation) else WarmStart
+    warm_start = kind(recipe.model.init, recipe.data.root)
     model = warm_start.complete(tables["model"], predicts=isinstance(recipe.task, SupervisedTask))
     return parse_recipe({**tables, "model": model}, folder)
 

@@ -13,7 +13,7 @@ from potluck.engine.sites.evaluation import Scores
 from potluck.tasks.assessment.scored_rows import Gain
 from potluck.tasks.metrics import LOWER_IS_BETTER
 
-_MAIN_GAINS = ("accuracy", "mae", "concordance", "loss")
+_MAIN_GAINS = ("accuracy", "dice", "mae", "concordance", "loss")
 _WORSE_ERROR, _WORSE_SCORE, _LEAST_CHANGE = 0.1, 0.05, 0.005
 """A model has got worse if an error has risen, or a score has fallen, by this share of its best
 value, and by at least `_LEAST_CHANGE`."""

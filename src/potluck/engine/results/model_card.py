@@ -16,6 +16,7 @@ from potluck.core.formats import read_stored
 from potluck.core.validation import validate
 from potluck.data.imaging.intensity import Intensity
 from potluck.tasks.preparation.settings import PrepareSettings
+from potluck.tasks.segmentation.cases import CaseFormat
 from potluck.tasks.targets import agreed_target
 
 MODEL_CARD_FILE = "MODEL_CARD.md"
@@ -62,7 +63,14 @@ class ModelCardWriter:
         elif target:
             described = agreed_target(target).describe()
             lines += [f"It predicts {_escaped(text)}." for text in described.values()]
+        elif self._segments:
+            classes = CaseFormat.from_agreement(self._model["agreed"]).classes
+            lines.append(f"It gives each pixel one of these: {_escaped(classes.describe())}.")
         return [" ".join(lines)]
+
+    @property
+    def _segments(self) -> bool:
+        return bool(self._model["task"]["kind"] == "segmentation")
 
     @property
     def _agreed(self) -> Mapping[str, Any]:
@@ -71,6 +79,9 @@ class ModelCardWriter:
         return self._model["agreed"] if is_known else {}
 
     def _inputs(self) -> list[str]:
+        if self._segments:
+            format = CaseFormat.from_agreement(self._model["agreed"])
+            return [f"It takes {format.grid.describe()}. Values are {format.intensity.describe()}."]
         inputs = self._agreed.get("inputs", {})
         if inputs.get("kind") == "image":
             size = f"{inputs['height']} high and {inputs['width']} wide"

@@ -2,7 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -32,6 +33,7 @@ from potluck.tasks.linear_probe import LinearProbeObjective
 from potluck.tasks.network import SupervisedObjective
 from potluck.tasks.preparation.preparation import Preparation
 from potluck.tasks.preparation.settings import PrepareSettings
+from potluck.tasks.segmentation.objective import SegmentationObjective
 from potluck.tasks.text.generation import GenerationObjective
 from potluck.tasks.trees.forest import Forest
 from potluck.tasks.trees.learner import TreeLearner
@@ -108,6 +110,19 @@ def _describe_preparation(settings: PrepareSettings, site: str | None, readme: P
 
 def _write_card(card: Mapping[str, Any], folder: Path) -> None:
     (folder / CARD).write_text(json.dumps(card, indent=2) + "\n", encoding="utf-8")
+
+
+@contextmanager
+def _writing_new_folder(target: Path) -> Iterator[Path]:
+    """Yield the path at which to make a folder, which becomes `target` once it is whole."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"{target} exists and is not an empty folder. Give another.")
+    try:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with disk.replacing(target.resolve()) as draft:
+            yield draft
+    except OSError as error:
+        raise InputError(f"Cannot write to {target}: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -221,11 +236,28 @@ class TrainedModel:
                 failures.append(error)
         raise failures[0]
 
-    def predict(self, rows: Rows) -> pa.Table:
-        """Return a row of predictions for each of these rows."""
+    def predict(self, rows: Rows, masks: Path | None = None) -> pa.Table:
+        """Return a row of predictions for each of these rows.
+
+        A segmentation also writes its masks into the new folder `masks`, if that is given.
+        """
         if not len(rows):
             raise InputError(f"{rows.origin} has no rows.")
-        return self.learner.predict(self.loaded, self.preparation.apply(rows))
+        if masks is None:
+            return self.learner.predict(self.loaded, self.preparation.apply(rows))
+        if not (objective := self.segmentation):
+            raise InputError(f"Only a segmentation writes a folder, and {self.folder} is none.")
+        device = find_device(self.device)
+        model = objective.place_network_on_device(self.loaded, device)
+        with _writing_new_folder(masks) as draft:
+            draft.mkdir()
+            return objective.segment(model, self.preparation.apply(rows), device, draft)
+
+    @property
+    def segmentation(self) -> SegmentationObjective | None:
+        """The model's objective if it predicts masks, and otherwise None."""
+        objective = self.learner.objective if isinstance(self.learner, TorchLearner) else None
+        return objective if isinstance(objective, SegmentationObjective) else None
 
     @property
     def writer(self) -> Callable[[list[ChatMessage], Callable[[str], None]], str]:
@@ -243,26 +275,20 @@ class TrainedModel:
         """
         if merge and "lora" not in self.card["model"]:
             raise InputError(f"{self.folder} has no adapter to merge. Leave out --merge.")
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise InputError(f"{target} exists and is not an empty folder. Give another.")
-        try:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            with disk.replacing(target.resolve()) as draft:
-                if format == "xgboost":
-                    self._write_xgboost(draft)
-                elif format == "onnx":
-                    self._write_onnx(draft)
-                elif merge:
-                    self._write_merged(draft)
-                else:
-                    shutil.copytree(self.folder, draft)
-                disk.match_folder_mode(*draft.rglob("*.safetensors"))
-                if (self.folder / MODEL_CARD_FILE).exists():  # this model is itself an export
-                    shutil.copy(self.folder / MODEL_CARD_FILE, draft)
-                else:
-                    ModelCardWriter(self.card, self.run).write(draft)
-        except OSError as error:
-            raise InputError(f"Cannot write to {target}: {error}") from error
+        with _writing_new_folder(target) as draft:
+            if format == "xgboost":
+                self._write_xgboost(draft)
+            elif format == "onnx":
+                self._write_onnx(draft)
+            elif merge:
+                self._write_merged(draft)
+            else:
+                shutil.copytree(self.folder, draft)
+            disk.match_folder_mode(*draft.rglob("*.safetensors"))
+            if (self.folder / MODEL_CARD_FILE).exists():  # this model is itself an export
+                shutil.copy(self.folder / MODEL_CARD_FILE, draft)
+            else:
+                ModelCardWriter(self.card, self.run).write(draft)
 
     def _write_xgboost(self, folder: Path) -> None:
         if not isinstance(self.learner, TreeLearner):

@@ -20,6 +20,8 @@ from potluck.engine.sites.runtime import count_rows
 from potluck.protections.privacy.accounting import require_accountant
 from potluck.protections.secure_aggregation.journal import journal_of
 from potluck.tasks.grouped import GroupedTask
+from potluck.tasks.segmentation.network import SegmentationWarmStart
+from potluck.tasks.segmentation.task import Segmentation
 from potluck.tasks.supervised import SupervisedTask
 from potluck.tasks.warm_start import WarmStart
 
@@ -102,4 +104,8 @@ def _agree(recipe: Recipe, fed: RoundContext) -> Agreement:
     elif recipe.model.init and isinstance(recipe.task, SupervisedTask):
         warm_start = WarmStart(recipe.model.init, recipe.data.root)
         agreed = warm_start.keep_preparation(agreed, keeps_last_layer=recipe.model.head is None)
+    elif recipe.model.init and isinstance(recipe.task, Segmentation):
+        stated = [key for key, value in recipe.task if value is not None]
+        earlier = SegmentationWarmStart(recipe.model.init, recipe.data.root)
+        agreed = earlier.keep_format(agreed, stated)
     return add_base_model(recipe, agreed)

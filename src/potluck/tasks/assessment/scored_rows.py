@@ -15,7 +15,7 @@ from potluck.tasks.tabular.cells import Floats
 
 Verdict = Literal["better", "worse", "too close to tell"]
 
-_ADDITIVE_METRICS = ("accuracy", "mse", "mae", "loss")
+_ADDITIVE_METRICS = ("accuracy", "dice", "iou", "mse", "mae", "loss")
 """The metrics whose value on all sites' rows is the weighted mean of the sites' values."""
 
 

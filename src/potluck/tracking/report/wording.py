@@ -16,6 +16,8 @@ _METRIC_NAMES = {
     "mse": "mean squared error",
     "auc": "AUC",
     "f1": "F1",
+    "dice": "Dice score",
+    "iou": "IoU",
     "r2": "R²",
     "ppv": "positive predictive value",
     "npv": "negative predictive value",
@@ -25,6 +27,8 @@ _METRIC_NAMES = {
 _MEANINGS = {
     "accuracy": "the share of rows that the model gets right",
     "knn_accuracy": "the share of rows that are labelled rightly by the rows most like them",
+    "dice": "how much the model's outlines overlap the true ones, from 0 (not at all) to 1 (fully)",
+    "iou": "the area that the model's and the true outlines share, over the area that they cover",
     "mae": "the average size of the model's mistakes, in the unit of what is predicted",
     "mse": "the average square of the model's mistakes",
     "loss": "the measure of error that training tries to lower",
@@ -44,6 +48,7 @@ _PURPOSES = {
     "completion": "The model learns to continue text.",
     "extractive-qa": "The model learns to find the answer to a question in a passage.",
     "preference": "The model learns which of two replies people prefer.",
+    "segmentation": "The model learns to outline structures in images.",
     "self-supervised": "The model learns to describe images by numbers, without their labels.",
     "seq2seq": "The model learns to write one text from another.",
 }

@@ -1,0 +1,1 @@
+"""The segmentation task, which gives each pixel of an image or a volume a class."""
