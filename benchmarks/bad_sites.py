@@ -1,28 +1,33 @@
 """What bad sites do to a run on Fashion-MNIST, and whether rules and scores find them out.
 
-Usage: python benchmarks/bad_sites.py rules|scores FASHION_MNIST_FOLDER [--iid] [--exclude]
+Usage: python benchmarks/bad_sites.py rules|scores FASHION_MNIST_FOLDER [--seeds 0 1 2]
+           [--attacks loud shift none] [--rules RULE ...] [--unmixed] [--validation] [--out FOLDER]
 
-The folder holds the four IDX files (Debian: dataset-fashion-mnist). `rules` exits with 1 unless the
-mean fails and each rule ends within 3 points of the clean run. `scores` does so unless noise and
-zeros score below the honest sites' mean, and the replay alone is flagged as one.
+The folder holds the four IDX files (Debian: dataset-fashion-mnist). `rules` exits with 1 unless
+each rule ends within 3 points of the clean mean under each attack. `scores` does so unless noise
+and zeros score below the honest sites' mean, and the replay alone is flagged as one. The same
+command resumes.
 """
 
 import argparse
 import json
 import logging
 import sys
-import tempfile
+from collections import Counter
+from itertools import product
 from pathlib import Path
 from statistics import mean
 
 import torch
+from seeds import format_gain
 
 import potluck
 from potluck.strategies.fedavg import FedAvg
 
 RECIPE = Path(__file__).with_name("recipes") / "ten_sites.toml"
-RULES = ["median", "trimmed-mean", "krum", "norm-bound"]
+RULES = ["mean", "median", "trimmed-mean", "krum", "norm-bound"]
 MOST_POINTS_LOST = 3
+BAD_SITES = ["site-03", "site-07"]
 
 
 class WithBadSites(FedAvg):
@@ -44,43 +49,81 @@ class WithBadSites(FedAvg):
         return potluck.Reply(delta=delta, weight=site.size)
 
 
-def train(options, bad, data=(), **settings):
-    """The test accuracy in percent, and the findings."""
-    data = {"root": options.data, **dict(data)} | (
-        {"partition": {"by": "iid", "sites": 10}} if options.iid else {}
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        out, strategy = Path(folder, "run"), WithBadSites(bad=bad)
-        result = potluck.run(
-            RECIPE, out=out, workers=1, seed=options.seed, data=data, strategy=strategy, **settings
-        )
-        findings = {file.stem: json.loads(file.read_text()) for file in out.glob("findings/*")}
-    return 100 * result.metrics["accuracy"], findings
+class WithSmallShift(FedAvg):
+    """The bad sites know all honest updates, and agree on one that hides among them.
+
+    Each of its values is one standard deviation below the honest mean. This is the attack "a little
+    is enough" of Baruch et al. 2019 (arXiv:1902.06156).
+    """
+
+    def round(self, state, fed):
+        send, honest = {"weights": state.weights}, [s for s in fed.sites if s not in BAD_SITES]
+        changes = dict(fed.call(self.leak, honest, send=send)["change"])
+
+        def shift(*tensors):
+            deviation, center = torch.std_mean(torch.stack(tensors), 0)
+            return center - deviation
+
+        first, *others = changes.values()
+        changes |= dict.fromkeys(BAD_SITES, first.map(shift, *others))
+        out = fed.call(self.train, fed.sites, send=send, each=lambda s: {"change": changes[s]})
+        return self.update(state, out["delta"])
+
+    @potluck.step(change=potluck.Gather(role="statistic"))
+    def leak(self, site, weights):
+        return potluck.Reply(change=site.fit(weights).weights - weights)
+
+    @potluck.step(delta=potluck.Mean())
+    def train(self, site, weights, change):
+        return potluck.Reply(delta=change, weight=site.size)
+
+
+ATTACKS = {
+    "loud": WithBadSites(bad=dict.fromkeys(BAD_SITES, "flips")),
+    "shift": WithSmallShift(),
+    "none": WithBadSites(bad={}),
+}
+
+
+def train(options, name, strategy, seed, **settings):
+    """The accuracy in percent, on the test rows unless they are left out, and the findings."""
+    data = {"root": options.data} | ({"test": None} if options.validation else {})
+    out = options.out / ("validation" if options.validation else "test") / f"{name} {seed}"
+    if not (out / "model").exists():
+        potluck.run(RECIPE, out=out, workers=1, seed=seed, data=data, strategy=strategy, **settings)
+    findings = {file.stem: json.loads(file.read_text()) for file in out.glob("findings/*")}
+    return 100 * json.loads((out / "summary.json").read_text())["metrics"]["accuracy"], findings
 
 
 def rules(options):
-    bad = {"site-03": "flips", "site-07": "flips"}
-    clean, _ = train(options, {})
-    print(f"{'clean mean':<14}{clean:>6.1f}", flush=True)
-    met = True
-    for rule in ["mean", *RULES]:
-        aggregation = {"rule": rule, "exclude_outliers": options.exclude and rule != "mean"}
+    clean = [train(options, "clean", ATTACKS["none"], seed)[0] for seed in options.seeds]
+    print(f"The clean mean: {mean(clean):.1f}", flush=True)
+    met, mix = True, {"mix": False} if options.unmixed else {}
+    for attack, rule in product(options.attacks, options.rules):
+        name = " ".join([attack, rule, *(["unmixed"] if mix else [])])
+        table = {"rule": rule} | (mix if rule != "mean" else {})
         try:
-            accuracy, findings = train(options, bad, aggregation=aggregation)
+            runs = [
+                train(options, name, ATTACKS[attack], seed, aggregation=table)
+                for seed in options.seeds
+            ]
         except potluck.RunError as error:
-            print(f"{rule:<14}{error}", flush=True)
+            print(f"{name:<28}{error}", flush=True)
             met &= rule == "mean"
             continue
-        named = findings.get("outliers", {})
-        rounds = {site: sum(map(len, reasons.values())) for site, reasons in named.items()}
-        print(f"{rule:<14}{accuracy:>6.1f}{accuracy - clean:>+7.1f}  named: {rounds}", flush=True)
-        met &= (clean - accuracy <= MOST_POINTS_LOST) == (rule != "mean")
+        accuracies, named = [accuracy for accuracy, _ in runs], Counter()
+        for _, findings in runs:
+            for site, reasons in findings.get("outliers", {}).items():
+                named[site] += sum(map(len, reasons.values()))
+        gain = format_gain(accuracies, clean)
+        print(f"{name:<28}{mean(accuracies):.1f}  {gain}  rounds named: {dict(named)}", flush=True)
+        met &= rule == "mean" or mean(clean) - mean(accuracies) <= MOST_POINTS_LOST
     return met
 
 
 def scores(options):
     bad = {"site-03": "noise", "site-05": "zeros", "site-07": "replays"}
-    met = True
+    met, options.validation = True, True
     balanced = {"held_out": "t10k-images-idx3-ubyte.gz"}  # no accuracy is taken from these runs
     for title, contributions, compression in [
         ("scored by the coordinator", balanced, None),
@@ -88,7 +131,8 @@ def scores(options):
         ("scored by a site that trains", {"validator": "site-01"}, None),
     ]:
         settings = {"contributions": contributions, "compression": compression}
-        _, findings = train(options, bad, {"test": None}, rounds=20, **settings)
+        strategy = WithBadSites(bad=bad)
+        _, findings = train(options, title, strategy, options.seeds[0], rounds=20, **settings)
         shares, reason = findings["contributions"], "it copies the last global update"
         honest = [share for site, share in shares.items() if site not in bad]
         copies = {s: len(why[reason]) for s, why in findings["outliers"].items() if reason in why}
@@ -106,9 +150,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=["rules", "scores"])
     parser.add_argument("data", type=Path)
-    parser.add_argument("--iid", action="store_true", help="give all sites the same mix of classes")
-    parser.add_argument("--exclude", action="store_true", help="set aggregation.exclude_outliers")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="scores takes one")
+    parser.add_argument("--attacks", nargs="+", choices=ATTACKS, default=["loud", "shift"])
+    parser.add_argument("--rules", nargs="+", choices=RULES, default=RULES)
+    parser.add_argument("--out", type=Path, default=Path("runs/bad-sites"))
+    parser.add_argument("--unmixed", action="store_true", help="set aggregation.mix = false")
+    parser.add_argument("--validation", action="store_true", help="score the validation rows")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     sys.exit(not {"rules": rules, "scores": scores}[options.what](options))

@@ -11,6 +11,7 @@ from support.saboteurs import Saboteurs
 import potluck
 from potluck.core.weights import Weights
 from potluck.protections.robust import rules, update_matrix
+from potluck.protections.robust.protection import RobustAggregation
 from potluck.protections.settings import AggregationSettings
 
 LOCAL = {"lr": 0.05, "batch_size": 16, "momentum": 0}
@@ -22,20 +23,38 @@ def multi_krum(rows):
     return rows[np.argsort(scores)[:-2]].mean(0)
 
 
-def bounded(rows, bound=None):
+def clipped(rows, bound=None):
     norms = np.linalg.norm(rows, axis=1, keepdims=True)
-    return (rows * np.minimum(1, (bound or np.median(norms)) / norms)).mean(0)
+    return rows * np.minimum(1, (bound or np.median(norms)) / norms)
+
+
+def mixed(rows, faulty, averaged=None):
+    nearest = [np.linalg.norm(rows - row, axis=1).argsort()[:-faulty] for row in rows]
+    return (rows if averaged is None else averaged)[np.array(nearest)].mean(1)
+
+
+def trimmed(rows):
+    return stats.trim_mean(rows, 2.01 / len(rows))
 
 
 @pytest.mark.parametrize("count", [7, 10])
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({"rule": "median"}, lambda rows: np.median(rows, 0)),
-        ({"rule": "trimmed-mean", "faulty": 2}, lambda r: stats.trim_mean(r, 2.01 / len(r))),
-        ({"rule": "krum", "faulty": 2}, multi_krum),
-        ({"rule": "norm-bound"}, bounded),
-        ({"rule": "norm-bound", "bound": 4}, lambda rows: bounded(rows, 4)),
+        ({"rule": "median", "mix": False}, lambda rows: np.median(rows, 0)),
+        ({"rule": "trimmed-mean", "faulty": 2, "mix": False}, trimmed),
+        ({"rule": "krum", "faulty": 2, "mix": False}, multi_krum),
+        ({"rule": "norm-bound", "mix": False}, lambda rows: clipped(rows).mean(0)),
+        ({"rule": "norm-bound", "bound": 4, "mix": False}, lambda rows: clipped(rows, 4).mean(0)),
+        ({"rule": "median"}, lambda rows: np.median(mixed(rows, (len(rows) - 1) // 2), 0)),
+        ({"rule": "median", "faulty": 1}, lambda rows: np.median(mixed(rows, 1), 0)),
+        ({"rule": "trimmed-mean", "faulty": 2}, lambda rows: trimmed(mixed(rows, 2))),
+        ({"rule": "krum", "faulty": 2}, lambda rows: multi_krum(mixed(rows, 2))),
+        ({"rule": "norm-bound"}, lambda r: mixed(r, len(r) // 5, clipped(r)).mean(0)),
+        (
+            {"rule": "norm-bound", "bound": 4},
+            lambda r: mixed(r, len(r) // 5, clipped(r, 4)).mean(0),
+        ),
     ],
 )
 def test_rules_agree_with_numpy_in_stripes_from_disk(monkeypatch, count, settings, expected):
@@ -62,8 +81,49 @@ def test_a_run_follows_the_median():
     weights = lines.START
     for _ in range(3):
         weights = weights - 0.05 * np.median([lines.gradient(s, weights) for s in lines.SIZES], 0)
-    result = lines.train(rounds=3, local=LOCAL, aggregation={"rule": "median"})
+    result = lines.train(rounds=3, local=LOCAL, aggregation={"rule": "median", "mix": False})
     np.testing.assert_allclose(lines.slope(result), weights)
+
+
+def median_step(weights, mix):
+    changes = -0.05 * np.array([lines.gradient(site, weights) for site in lines.SIZES])
+    return weights + np.median(mixed(changes, 1) if mix else changes, 0)
+
+
+@pytest.mark.parametrize("began_before_mixing", [False, True])
+def test_a_resumed_run_mixes_unless_it_began_without(tmp_path, monkeypatch, began_before_mixing):
+    settings = {"local": LOCAL, "aggregation": {"rule": "median"}, "out": tmp_path}
+    with monkeypatch.context() as patch:
+        if began_before_mixing:
+            unmixed = AggregationSettings(rule="median", mix=False)
+            patch.setattr(RobustAggregation, "_settings_of_run", lambda *_: unmixed)
+        lines.train(rounds=1, **settings)
+    weights = lines.START
+    for _ in range(3):
+        weights = median_step(weights, mix=not began_before_mixing)
+    np.testing.assert_allclose(lines.slope(lines.train(rounds=3, **settings)), weights)
+
+
+def combine(rows, **settings):
+    updates, sites = [Weights({"w": row}) for row in rows], list(map(str, range(len(rows))))
+    with closing(update_matrix.UpdateMatrix(updates[0])) as held:
+        for site, update in zip(sites, updates, strict=True):
+            held.put(site, update)
+        spread = rules.MedianDistances.of(held, sites)
+        return rules.apply_rule(AggregationSettings(**settings), held, spread)
+
+
+@pytest.mark.parametrize("rule", ["median", "trimmed-mean"])
+def test_mixing_keeps_what_only_one_honest_site_knows(rule):
+    rows = torch.cat([torch.eye(8), torch.full((2, 8), -10.0)])
+    assert combine(rows, rule=rule, mix=False).max() == 0
+    torch.testing.assert_close(combine(rows, rule=rule, faulty=2), torch.full((8,), 1 / 8))
+
+
+@pytest.mark.parametrize("rule", ["median", "norm-bound"])
+def test_mixing_lets_no_minority_drag_the_median_or_the_norm_bound_away(rule):
+    rows = torch.cat([torch.eye(6), torch.full((4, 6), 1e6)])
+    assert combine(rows, rule=rule).norm() <= 1 + 1e-6
 
 
 @pytest.mark.parametrize("compression", [None, {"method": "int8"}])
@@ -117,7 +177,10 @@ def test_a_round_with_no_sound_update_fails():
         ({"federation": {"quorum": 2}}, "may have 2"),
         ({"strategy": "pgfed"}, 'gradients.*use "ditto"'),
         ({"strategy": "scaffold"}, 'control_delta.*use "fedprox"'),
-        ({"aggregation": {"rule": "median", "faulty": 1}}, "faulty is only for"),
+        ({"aggregation": {"rule": "median", "faulty": 1, "mix": False}}, "faulty is only for"),
+        ({"aggregation": {"faulty": 1}}, "faulty is only for"),
+        ({"aggregation": {"rule": "median", "faulty": 2}}, "needs 5 sites.*lower aggregation.f"),
+        ({"aggregation": {"mix": True}}, "mix is only for"),
         ({"aggregation": {"exclude_outliers": True}}, "needs a robust rule"),
         ({"aggregation": {"bound": 1}}, "bound is only for"),
         ({"compression": {"method": "sparse"}}, 'mostly zeros.*"krum"'),

@@ -13,9 +13,15 @@ class AggregationSettings(Settings):
     rule: Literal["mean", "median", "trimmed-mean", "krum", "norm-bound"] = "mean"
     """The rule that combines the sites' updates into one."""
     faulty: Count | None = None
-    """How many bad sites in a round "trimmed-mean" and "krum" withstand.
+    """How many bad sites in a round the rule withstands.
 
-    The default is a fifth of the round's sites, and at least 1.
+    The default is a fifth of the round's sites, and at least 1. For "median", it is just under half
+    of them.
+    """
+    mix: bool | None = None
+    """Whether a robust rule first averages each update with all others but the `faulty` furthest.
+
+    This keeps what honest sites with unusual data have learned. The default is true.
     """
     bound: Positive | None = None
     """The L2 norm to which "norm-bound" limits an update. The default is the round's median."""
@@ -26,13 +32,22 @@ class AggregationSettings(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.faulty and self.rule not in ("trimmed-mean", "krum"):
-            raise ValueError('faulty is only for the rules "trimmed-mean" and "krum". Remove it.')
+        if self.mix is not None and self.rule == "mean":
+            raise ValueError('mix is only for a robust rule. Remove it, or set rule = "median".')
+        if self.faulty and not self.mixes and self.rule not in ("trimmed-mean", "krum"):
+            raise ValueError(
+                'faulty is only for "trimmed-mean", "krum" and a robust rule that mixes. Remove it.'
+            )
         if self.exclude_outliers and self.rule == "mean":
             raise ValueError('exclude_outliers needs a robust rule. Set rule = "trimmed-mean".')
         if self.bound and self.rule != "norm-bound":
             raise ValueError('bound is only for the rule "norm-bound". Remove it.')
         return self
+
+    @property
+    def mixes(self) -> bool:
+        """Whether updates are mixed before the rule: `mix`, or else its default."""
+        return self.rule != "mean" and self.mix is not False
 
 
 class CompressionSettings(Settings):

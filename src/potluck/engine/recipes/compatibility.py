@@ -508,6 +508,8 @@ def _site_obstacles(
         needed = min_sites_for_rule(recipe.aggregation)
         if (least := recipe.federation.needed(cohort)) < needed:
             way_out = 'use "norm-bound" with a bound' if least < 3 else 'use "median"'
+            if least >= 3 and recipe.aggregation.rule != "krum":
+                way_out = "lower aggregation.faulty"
             yield (
                 f'aggregation.rule = "{recipe.aggregation.rule}" needs {needed} sites in a round, '
                 f"and a round may have {least}. Raise strategy.sites_per_round or "

@@ -49,6 +49,7 @@ class RobustAggregation(Protection):
         if (field := request.step.update) is None:
             self._check_undeclared_fields(request.step, out := inner(request))
             return out
+        settings = self._settings_of_run(fed)
         deferred: dict[str, Reducer] = {
             name: _DeferredReducer(r) for name, r in request.reducers.items()
         }
@@ -87,10 +88,19 @@ class RobustAggregation(Protection):
                 mean = request.reducers[field]
                 delta = _reduce(mean, lambda site: updates.as_weights(updates.row(site)), weights)
             else:
-                delta = updates.as_weights(
-                    rules.apply_rule(self._aggregation, updates, from_median)
-                )
+                delta = updates.as_weights(rules.apply_rule(settings, updates, from_median))
         return replace(out, fields={field: delta, **fields}, weights=weights)
+
+    def _settings_of_run(self, fed: ProtectedRound) -> AggregationSettings:
+        """Return the settings, with the default for `mix` that the run began with.
+
+        A run that has screened updates without recording that default began before rules mixed.
+        """
+        state, settings = fed.state_of(self), self._aggregation
+        if settings.mix is not None or settings.rule == "mean":
+            return settings
+        mix = state.setdefault("mix", "seen" not in state)
+        return settings.model_copy(update={"mix": mix})
 
     def _undeclared_fields(self, step: StepSpec) -> list[str]:
         """Return the fields that may steer training although the rule does not combine them."""

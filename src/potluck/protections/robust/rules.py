@@ -5,10 +5,16 @@ Krum from Blanchard et al. 2017 (arXiv:1703.02757), and norm bounding from Sun e
 (arXiv:1911.07963). Krum is in its Multi-Krum form, which averages all but the `faulty` worst.
 Every site has one vote, since a bad one could overstate its rows. Buffers take the median under
 every rule, since distances and norms are those of the parameters.
+
+Where sites' data differ, a rule cannot tell an unusual honest update from a bad one, and loses what
+such updates carry. So the updates are first mixed: each is replaced by the mean of those nearest to
+it. This is the nearest-neighbour mixing of Allouah et al. 2023 (arXiv:2302.01772). The norm
+bound clips the updates that enter those means, and not the means, so that no site can exceed it.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from statistics import median
 from typing import Self
 
@@ -52,46 +58,87 @@ class MedianDistances:
 
 
 def assumed_faulty(settings: AggregationSettings, sites: int) -> int:
-    """Return how many bad sites a rule allows for: the setting, or else a fifth of the sites."""
-    return settings.faulty or max(1, sites // 5)
+    """Return how many bad sites a rule allows for in a round of so many sites.
+
+    A round may have fewer sites than the `faulty` setting was meant for, so the number is capped at
+    just under half of them. The median withstands that many without mixing. So that is its default,
+    and mixing does not weaken it.
+    """
+    most = (sites - 1) // 2
+    default = most if settings.rule == "median" else max(1, sites // 5)
+    return min(settings.faulty or default, most)
 
 
 def min_sites_for_rule(settings: AggregationSettings) -> int:
     """Return the fewest sites that a round needs for the rule to protect it."""
-    if settings.bound:
+    if settings.rule == "mean" or settings.bound:
         return 1
-    faulty = settings.faulty or 1
-    minimums = {"mean": 1, "trimmed-mean": 2 * faulty + 1, "krum": 2 * faulty + 3}
-    return minimums.get(settings.rule, 3)
+    return 2 * (settings.faulty or 1) + (3 if settings.rule == "krum" else 1)
 
 
 def apply_rule(
     settings: AggregationSettings, updates: UpdateMatrix, from_median: MedianDistances
 ) -> Tensor:
-    """Combine the updates of the sites in `from_median` into one row.
-
-    Those sites may be fewer than the `faulty` setting was meant for. So the number of sites that is
-    assumed to be faulty is capped at just under half of them.
-    """
+    """Combine the updates of the sites in `from_median` into one row."""
     sites, result = list(from_median.distances), from_median.median_update.clone()
-    if settings.rule == "median":
+    if settings.rule == "median" and not settings.mixes:
         return result
-    faulty = min(assumed_faulty(settings, len(sites)), (len(sites) - 1) // 2)
-    if settings.rule == "trimmed-mean":
-        for columns, values in updates.column_chunks(sites):
-            if columns.start < updates.parameter_count:
-                result[columns] = _trimmed_mean(values, faulty)
+    faulty = assumed_faulty(settings, len(sites))
+    votes = _Votes(updates, sites, from_median.median_update)
+    if settings.mixes:
+        votes = votes.mixed(len(sites) - faulty)
+    if settings.rule in ("median", "trimmed-mean"):
+        cut = faulty if settings.rule == "trimmed-mean" else (len(sites) - 1) // 2
+        for columns, values in votes.column_chunks():
+            result[columns] = _trimmed_mean(values, cut)
         return result
     if settings.rule == "krum":
-        factors = dict.fromkeys(_multi_krum(updates, from_median, faulty), 1.0)
+        factors = _multi_krum_factors(votes.squared_distances(), faulty)
     else:
-        norms = {site: updates.norms[site] for site in sites}
-        bound = settings.bound or median(norms.values())
-        factors = {site: bound / norm if norm > bound else 1 for site, norm in norms.items()}
+        factors = torch.full((len(sites),), 1 / len(sites), dtype=torch.float64)
+    if votes.mixing is not None:
+        factors = factors @ votes.mixing.double()
+    norms = [updates.norms[site] for site in sites]
+    bound = (settings.bound or median(norms)) if settings.rule == "norm-bound" else math.inf
     total = result[: updates.parameter_count].zero_()
-    for site, factor in factors.items():
-        total.add_(updates.row(site)[: len(total)], alpha=factor / len(factors))
+    for site, factor, norm in zip(sites, factors.tolist(), norms, strict=True):
+        clipped = factor * bound / norm if norm > bound else factor
+        total.add_(updates.row(site)[: len(total)], alpha=clipped)
     return result
+
+
+@dataclass(frozen=True)
+class _Votes:
+    """The vectors that a rule combines: each site's change of the parameters, or a mix of those.
+
+    They are computed in chunks whenever they are read, so that memory does not grow with the sites.
+    """
+
+    updates: UpdateMatrix
+    sites: list[str]
+    median_update: Tensor
+    mixing: Tensor | None = None
+    """A matrix whose row i holds the share of each site's update in the vote of site i."""
+
+    def column_chunks(self) -> Iterator[tuple[slice, Tensor]]:
+        for columns, values in self.updates.column_chunks(self.sites):
+            if columns.start < self.updates.parameter_count:
+                yield columns, values if self.mixing is None else self.mixing @ values
+
+    def mixed(self, neighbors: int) -> Self:
+        """Replace each update by the mean of the `neighbors` nearest, of which it is one itself."""
+        nearest = self.squared_distances().argsort(dim=1, stable=True)[:, :neighbors]
+        mixing = torch.zeros(len(self.sites), len(self.sites), dtype=self.updates.dtype)
+        return replace(self, mixing=mixing.scatter_(1, nearest, 1 / neighbors))
+
+    def squared_distances(self) -> Tensor:
+        """Return the squared L2 distance between each two votes."""
+        gram = torch.zeros(len(self.sites), len(self.sites), dtype=torch.float64)
+        for columns, values in self.column_chunks():
+            # Centring keeps the products small, so that their differences below stay precise.
+            centered = values.double() - self.median_update[columns]
+            gram += centered @ centered.T
+        return gram.diag()[:, None] + gram.diag() - 2 * gram
 
 
 def _trimmed_mean(values: Tensor, cut: int) -> Tensor:
@@ -100,19 +147,12 @@ def _trimmed_mean(values: Tensor, cut: int) -> Tensor:
     return ordered[cut : len(values) - cut].mean(0)
 
 
-def _multi_krum(updates: UpdateMatrix, from_median: MedianDistances, faulty: int) -> list[str]:
-    """Return the sites that Multi-Krum keeps: all but the `faulty` with the highest scores.
+def _multi_krum_factors(squared_distances: Tensor, faulty: int) -> Tensor:
+    """Return each vote's factor in Multi-Krum's mean of all but the `faulty` highest scores.
 
-    Of n updates, each one's score is its summed squared distance to its n - faulty - 2 nearest.
+    Of n votes, each one's score is its summed squared distance to its n - faulty - 2 nearest.
     """
-    sites = list(from_median.distances)
-    gram = torch.zeros(len(sites), len(sites), dtype=torch.float64)
-    for columns, values in updates.column_chunks(sites):
-        if columns.start < updates.parameter_count:
-            # Centring keeps the products small, so that their differences below stay precise.
-            centered = values.double() - from_median.median_update[columns]
-            gram += centered @ centered.T
-    squares = gram.diag()[:, None] + gram.diag() - 2 * gram
-    neighbors = max(1, len(sites) - faulty - 2)
-    scores = squares.sort(1).values[:, : 1 + neighbors].sum(1)  # the first is the site itself
-    return [sites[index] for index in sorted(scores.argsort(stable=True)[: len(sites) - faulty])]
+    kept = len(squared_distances) - faulty
+    neighbors = max(1, kept - 2)
+    scores = squared_distances.sort(1).values[:, : 1 + neighbors].sum(1)  # the first is itself
+    return torch.zeros_like(scores).index_fill_(0, scores.argsort(stable=True)[:kept], 1 / kept)
