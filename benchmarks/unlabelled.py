@@ -1,88 +1,184 @@
-"""Does federating help without labels? kNN accuracy on Fashion-MNIST, at 5 sites of 2 classes.
+"""How good are the features that sites with skewed classes learn without labels?
 
-Usage: python benchmarks/unlabelled.py FASHION_MNIST_FOLDER [--out runs/unlabelled] [--seed 0]
+Usage: python benchmarks/unlabelled.py compare|causes|personal FASHION_MNIST_FOLDER
+           [--seeds 0 1 2] [--out runs/unlabelled]
 
-Every row is the share of the 10,000 test images that their 200 nearest training images classify
-rightly. The same command resumes. The exit status is 1 unless FedEMA is above both the untrained
-encoder and the sites alone.
+Sites train on the first 50,000 training images. The other 10,000 are the validation images, on
+which settings are chosen. The same command resumes.
+
+compare   FedBYOL and FedEMA with their defaults, on the test images. The exit status is 1 unless
+          the example's FedEMA is 3 points above raw pixels, and not behind FedBYOL.
+causes    One change at a time, in short runs of the first seed, on the validation images.
+personal  Each site's own encoder against the global one, on the site's held-out images.
 """
 
 import argparse
+import copy
 import json
 import sys
 import time
 from pathlib import Path
+from statistics import fmean
 
+import numpy as np
 import torch
+from seeds import format_gain
 
 import potluck
+from potluck.engine.results.models import TrainedModel
+from potluck.strategies import FedEMA
 from potluck.tasks.selfsupervised.knn import knn_predict
 
 RECIPE = Path(__file__).parents[1] / "examples" / "self-supervised.toml"
-TRAINING_IMAGES, NEIGHBOURS = 60_000, 200
+TRAINING_IMAGES = 50_000
+IMAGES_PER_NEIGHBOUR = 300
+"""With this, 200 neighbours vote in a bank of all 60,000 training images."""
+LEAST_ABOVE_PIXELS = 3
+
+STRONG_VIEWS = {"crop": 0.4, "strength": 1.0}
 
 
-def raw_pixels(folder):
-    def read(split):
-        table = potluck.read_table(folder / f"{split}-images-idx3-ubyte.gz")
-        pixels = torch.tensor(table["image"].combine_chunks().to_numpy_ndarray())
-        return pixels.flatten(1).float(), torch.tensor(table["label"].to_numpy())
-
-    pixels, labels = read("t10k")
-    return (knn_predict(pixels, *read("train"), NEIGHBOURS) == labels).float().mean().item()
+class PrintsShares(FedEMA):
+    def kept_shares(self, site, weights, local):
+        shares = super().kept_shares(site, weights, local)
+        if site.name.endswith("1"):
+            print(f"  round {site.round}: {site.name} keeps {shares[0]:.2f} of its own model")
+        return shares
 
 
-def train(options, name, strategy, rounds=(), baselines=False):
-    """One process of one thread, so that its CPU time is that of a run on one idle core."""
-    start = time.process_time()
-    result = potluck.run(
-        RECIPE,
-        out=options.out / name,
-        seed=options.seed,
-        workers=1,
-        threads=1,
-        baselines=baselines,
-        data={"root": options.data},
-        task={"bank": TRAINING_IMAGES},
-        strategy=strategy,
-        evaluate={"rounds": list(rounds)},
+CAUSES = {
+    "FedBYOL": "fedavg",
+    "FedEMA, tau 0.7": PrintsShares(tau=0.7),
+    "FedEMA, tau 0.7, drift": PrintsShares(tau=0.7, distance="drift"),
+    "FedEMA, tau 0.25": PrintsShares(tau=0.25),
+}
+
+
+class OwnEncoders(FedEMA):
+    """FedEMA in which a site's own model is the one that it last trained, as under PGFed."""
+
+    def fit(self, site, weights):
+        fit = super().fit(site, weights)
+        site.state["model"] = fit.weights
+        return fit
+
+    def own_model(self, site, weights):
+        return site.state.get("model", weights)
+
+
+def read_images(folder, split):
+    table = potluck.read_table(folder / f"{split}-images-idx3-ubyte.gz")
+    pixels = torch.tensor(table["image"].combine_chunks().to_numpy_ndarray())
+    return pixels.view(-1, 1, 28, 28), torch.tensor(table["label"].to_numpy()).long()
+
+
+def train(options, name, seed, data=(), **settings):
+    """Train in one thread, so that the CPU time is that of one core. Return the run's folder."""
+    source, out = options.out.resolve() / "train.npz", options.out / f"{name} {seed}"
+    if not source.exists():
+        source.parent.mkdir(parents=True, exist_ok=True)
+        pixels, labels = read_images(options.data, "train")
+        np.savez(source, x=pixels[:TRAINING_IMAGES, 0], y=labels[:TRAINING_IMAGES])
+    if not (out / "model").exists():
+        start = time.process_time()
+        data = {"root": options.data, "path": str(source), "test": None, **dict(data)}
+        settings |= {"workers": 1, "threads": 1, "evaluate": {"rounds": []}}
+        potluck.run(RECIPE, out=out, seed=seed, data=data, **settings)
+        print(f"{out.name}: {time.process_time() - start:.0f} CPU seconds", flush=True)
+    return out
+
+
+def load_encoder(run):
+    return TrainedModel.open(run).loaded.eval().to(memory_format=torch.channels_last)
+
+
+@torch.no_grad()
+def embed(encoder, pixels):
+    return torch.cat([encoder(part / 255) for part in pixels.split(256)])
+
+
+def knn_accuracy(encoder, bank, held_out):
+    """The percentage of the held-out images that their neighbours in the bank classify rightly."""
+    features, bank_features = embed(encoder, held_out[0]), embed(encoder, bank[0])
+    votes = knn_predict(
+        features, bank_features, bank[1], round(len(bank[1]) / IMAGES_PER_NEIGHBOUR)
     )
-    return result.summary, (time.process_time() - start) / 60
+    return 100 * (votes == held_out[1]).float().mean().item()
 
 
-def show(name, accuracy, minutes=None):
-    print(f"{name:<20}{accuracy:>8.1%}", f"{minutes:>8.1f}" if minutes else "", flush=True)
-    return accuracy
+def with_true_statistics(encoder, pixels):
+    """A copy of the encoder whose batch-norm statistics are measured afresh on these images."""
+    encoder = copy.deepcopy(encoder)
+    torch.optim.swa_utils.update_bn((pixels / 255).split(256), encoder)
+    return encoder
+
+
+def compare(options):
+    images = read_images(options.data, "train"), read_images(options.data, "t10k")
+    strategies = {"FedEMA": "fedema", "FedBYOL": "fedavg"}
+    runs = [
+        {name: train(options, name, seed, strategy=rule) for name, rule in strategies.items()}
+        for seed in options.seeds
+    ]
+    pixels = [knn_accuracy(torch.nn.Flatten(), *images)] * len(runs)
+    print(f"Raw pixels {pixels[0]:.1f}")
+    scores = {}
+    for name in strategies:
+        scores[name] = own = [knn_accuracy(load_encoder(run[name]), *images) for run in runs]
+        by_seed = ", ".join(f"{score:.2f}" for score in own)
+        print(f"{name} {fmean(own):.1f} ({by_seed}); on raw pixels {format_gain(own, pixels)}")
+    print(f"FedEMA on FedBYOL: {format_gain(scores['FedEMA'], scores['FedBYOL'])}")
+    return fmean(scores["FedEMA"]) >= max(pixels[0] + LEAST_ABOVE_PIXELS, fmean(scores["FedBYOL"]))
+
+
+def causes(options):
+    pixels, labels = read_images(options.data, "train")
+    bank = pixels[:20_000], labels[:20_000]
+    validation = pixels[TRAINING_IMAGES:], labels[TRAINING_IMAGES:]
+    print(f"{'Raw pixels':<36}{knn_accuracy(torch.nn.Flatten(), bank, validation):.1f}")
+    short = {"rounds": 20, "task": {"augment": STRONG_VIEWS}, "local": {"batch_size": 64}}
+    for name, strategy in CAUSES.items():
+        encoder = load_encoder(train(options, name, options.seeds[0], strategy=strategy, **short))
+        saved, afresh = (
+            knn_accuracy(model, bank, validation)
+            for model in (encoder, with_true_statistics(encoder, pixels[:2048]))
+        )
+        print(f"{name:<36}{saved:.1f}, or {afresh:.1f} with true statistics", flush=True)
+    return True
+
+
+def personal(options):
+    # PGFed passes over all of a site's images in every round, so the sites here are small.
+    partition = {"by": "dirichlet", "sites": 5, "alpha": 0.5, "labels": None}
+    data = {"partition": partition, "limit": 12_000, "validation": 0.5}
+    settings = {"rounds": 10, "local": {"steps": 15, "batch_size": 64}, "task": {"neighbours": 20}}
+    strategies = {"PGFed": {"name": "pgfed", "intake": "fedema"}, "FedEMA alone": OwnEncoders()}
+    own, shared = {}, {}
+    for name, strategy in strategies.items():
+        own[name], shared[name] = [], []
+        for seed in options.seeds:
+            run = train(options, name, seed, data, strategy=strategy, **settings)
+            sites = json.loads((run / "summary.json").read_text())["sites"].values()
+            pairs = [[100 * s[key]["knn_accuracy"] for key in ("metrics", "global")] for s in sites]
+            print(run.name, *(f"{mine:.1f}/{common:.1f}" for mine, common in pairs), flush=True)
+            own[name].append(fmean(mine for mine, _ in pairs))
+            shared[name].append(fmean(common for _, common in pairs))
+        gain = format_gain(own[name], shared[name])
+        print(f"{name}: own {fmean(own[name]):.1f}, global {fmean(shared[name]):.1f}, gain {gain}")
+    print(f"Own encoders, PGFed on FedEMA alone: {format_gain(*own.values())}")
+    return True
 
 
 def main():
+    experiments = {"compare": compare, "causes": causes, "personal": personal}
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", choices=experiments)
     parser.add_argument("data", type=Path)
     parser.add_argument("--out", type=Path, default=Path("runs/unlabelled"))
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
-    print(f"{'':<20}{'kNN':>8} {'CPU min':>8}")
-
-    summary, minutes = train(options, "fedema", "fedema", rounds=[0])
-    fedema = show("FedEMA", summary["metrics"]["knn_accuracy"], minutes)
-    records = map(json.loads, (options.out / "fedema" / "metrics.jsonl").read_text().splitlines())
-    untrained = show(
-        "untrained", next(r["value"] for r in records if r["metric"] == "knn_accuracy")
-    )
-    show("raw pixels", raw_pixels(options.data))
-
-    baselines = train(options, "fedema", "fedema", rounds=[0], baselines=True)[0]["baselines"]
-    alone = show("sites alone", baselines["alone"]["knn_accuracy"])
-    show("all data pooled", baselines["pooled"]["knn_accuracy"])
-
-    rivals = {
-        "FedBYOL": {"name": "fedavg"},
-        "FedEMA with PGFed": {"name": "pgfed", "intake": "fedema"},
-    }
-    for name, strategy in rivals.items():
-        summary, minutes = train(options, strategy["name"], strategy)
-        show(name, summary["metrics"]["knn_accuracy"], minutes)
-    sys.exit(fedema <= max(untrained, alone))
+    torch.set_num_threads(1)
+    sys.exit(not experiments[options.what](options))
 
 
 if __name__ == "__main__":

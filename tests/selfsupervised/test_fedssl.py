@@ -16,6 +16,8 @@ def model(encoder, predictor=0.0, statistics=0.0):
 class Site:
     def __init__(self):
         self.state, self.round, self.private = {}, 0, Weights({})
+        self.warnings = []
+        self.warn = self.warnings.append
 
     def play(self, strategy, shared, trained=None, skip=0):
         """The encoder and the predictor that the site starts from."""
@@ -45,11 +47,33 @@ class Site:
 def test_fedema_matches_a_worked_example(trained, shared, starts):
     firsts, seconds = [(4, 0), (0, 3)], [[3.1, 0.675, 0.7], [0.3, 2.775, 0.7]]
     for at, scaler in enumerate([0.186667, 0.56]):
-        site, fedema = Site(), FedEMA()
+        site, fedema = Site(), FedEMA(tau=0.7)
         assert site.play(fedema, model((0, 0)), model(firsts[at], 1, 5)) == [0, 0, 0]
         assert site.play(fedema, model((1, 2.25)), model(trained[at], 1, 5)) == seconds[at]
         assert site.play(fedema, model(shared)) == starts[at]
         assert (site.state["scaler"], site.target) == (pytest.approx(scaler, rel=1e-5), "kept")
+
+
+def pull_away(fedema, rounds=30):
+    """Two sites pull apart by 1 in each round, so the global model stays at 0."""
+    site, start = Site(), 0.0
+    site.fit = lambda weights, edit_gradients: Fit(weights + model((1, 0)), 1, 1, 0.0)
+    for site.round in range(1, rounds + 1):
+        start = fedema.fit(site, model((0, 0))).weights["encoder.w"][0, 0].item() - 1
+    return start, site.warnings
+
+
+def test_the_papers_tau_runs_away_with_a_warning_and_the_default_does_not():
+    start, warnings = pull_away(FedEMA(tau=0.7))
+    assert start > 25
+    assert "Lower FedEMA's tau" in warnings[0]
+    start, warnings = pull_away(FedEMA())
+    assert (0.5 < start < 1, warnings) == (True, [])  # d = d^2 / 4 + 1 at d = 2, of which half
+
+
+def test_the_drift_does_not_feed_back():
+    fixed_point = 0.7 / (1 - 0.7)
+    assert pull_away(FedEMA(tau=0.7, distance="drift")) == (pytest.approx(fixed_point, 1e-3), [])
 
 
 def test_a_given_scaler_turns_the_autoscaler_off():
@@ -62,7 +86,7 @@ def test_no_distance_leaves_the_scaler_for_later():
     site, fedema = Site(), FedEMA()
     site.play(fedema, model((1, 1)))
     assert site.play(fedema, model((1, 1)), model((2, 1))) == [1, 1, 0]
-    assert site.play(fedema, model((1, 1))) == [1.7, 1, 0]
+    assert site.play(fedema, model((1, 1))) == [1.25, 1, 0]
 
 
 def test_a_site_that_missed_a_round_starts_wholly_from_the_global_model():

@@ -1,5 +1,6 @@
 """Whole runs: what they measure, what they leave, and what they refuse."""
 
+import itertools
 import json
 import logging
 import os
@@ -14,11 +15,14 @@ from support.stripes import stripes, write_folder
 
 import potluck
 from potluck.core import messages
+from potluck.strategies import FedEMA, fedssl
+from potluck.tasks import SelfSupervised
+from potluck.tasks.selfsupervised import task as task_module
 
 METHODS = ["byol", "simsiam", "simclr", "moco-v1"]
 EVERY_KIND = [
     *((method, {"name": "pgfed", "momentum": 0.5, "intake": "fedema"}) for method in METHODS),
-    ("byol", {"name": "fedema"}),
+    ("byol", {"name": "fedema", "distance": "drift"}),
     ("byol", {"name": "fedssl", "encoder": "target", "predictor": "ema", "keep": 0.5}),
     ("simsiam", {"name": "fedu", "threshold": 0.01}),
     ("moco-v2", {"name": "fedavg"}),
@@ -74,6 +78,48 @@ def test_targets_stay_at_their_sites_and_only_the_encoder_is_saved(recipe, tmp_p
     )
     kept = [s["potluck.private"]["target.encoder.0.weight"] for s in site_states(tmp_path / "run")]
     assert torch.pdist(torch.stack(kept).flatten(1)).min() > 0
+
+
+def test_the_global_encoder_can_be_the_mean_of_the_targets(recipe, tmp_path):
+    tables = recipe(strategy={"name": "fedssl", "average": "target"}, data={"validation": 0})
+    potluck.run(tables, out=tmp_path / "run")
+    states, saved = site_states(tmp_path / "run"), runs.tensors(tmp_path / "run")
+    for name in ("0.weight", "1.running_mean"):
+        targets = [state["potluck.private"][f"target.encoder.{name}"] for state in states]
+        means = [np.average(targets, 0, sizes) for sizes in itertools.permutations([20, 30, 25])]
+        assert any(np.allclose(saved[name], mean, atol=1e-6) for mean in means)
+    online = torch.stack([state["trained"]["encoder.0.weight"] for state in states])
+    assert (online - saved["0.weight"]).flatten(1).norm(dim=1).min() > 1e-3
+    with pytest.raises(potluck.InputError, match="lasting target"):
+        potluck.run(tables, task={"method": "simsiam"})
+
+
+@pytest.mark.parametrize("given_as", ["tables", "a name for the intake", "objects"])
+def test_a_run_resumes_with_the_first_releases_defaults(recipe, tmp_path, monkeypatch, given_as):
+    def run(out, rounds):
+        settings = {
+            "tables": {"strategy": {"name": "fedema"}},
+            "a name for the intake": {"strategy": {"name": "pgfed", "intake": "fedema"}},
+            "objects": {"strategy": FedEMA(), "task": SelfSupervised(projector=[8, 4])},
+        }[given_as]
+        tables = recipe(rounds=rounds, local={"schedule": "constant"}, data={"validation": 0})
+        potluck.run(tables | settings, out=tmp_path / out, workers=1)
+        return runs.model_bytes(tmp_path / out)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(fedssl, "DEFAULT_TAU", 0.7)
+        patch.setitem(task_module._METHOD_DEFAULTS, "byol", {"momentum": 0.99})
+        patch.delitem(task_module._METHOD_VIEWS, "byol")
+        whole = run("whole", 3)
+        run("parts", 1)
+    run("parts", 2)
+    assert run("parts", 3) == whole != run("new", 3)
+
+
+def test_writing_the_present_default_makes_another_run(recipe, tmp_path):
+    potluck.run(recipe(rounds=1, strategy={"name": "fedema", "tau": 0.7}), out=tmp_path / "run")
+    with pytest.raises(potluck.InputError, match=r"tau was 0\.7 and is now 0\.25"):
+        potluck.run(recipe(strategy={"name": "fedema", "tau": 0.25}), out=tmp_path / "run")
 
 
 def test_secure_sums_give_the_same_measurements(recipe):

@@ -2,13 +2,14 @@
 
 FedSSL has fixed rules. FedU is Zhuang et al. 2021 (arXiv:2108.06492), and FedEMA is Zhuang et al.
 2022 (arXiv:2204.04385). "Encoder" here includes the projector. Only parameters are blended:
-batch-norm statistics are always the global ones. There are two deviations from FedEMA: the distance
-is a mean of norms over matrices and kernels, and a site sets its scaler when it first takes part
-twice in a row.
+batch-norm statistics are always the global ones. There are three deviations from FedEMA: the
+distance is a mean of norms over matrices and kernels, a site sets its scaler when it first takes
+part twice in a row, and the default `tau` is lower.
 """
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from statistics import fmean
 from typing import Annotated, Any, Literal, Self
 
@@ -24,6 +25,13 @@ from potluck.tasks import SelfSupervised
 
 OpenShare = Annotated[Positive, Field(lt=1)]
 """A share above 0 and below 1."""
+
+DEFAULT_TAU = 0.25
+"""The largest first share at which FedEMA's distance cannot run away while training is steady.
+
+Measure the distance d in units of its first value. A site keeps the share tau * d of it, and
+training adds up to 1 more. So d grows at most to tau * d^2 + 1, which settles only if tau <= 1/4.
+"""
 
 _METHODS_BY_PART = {"target": ["byol"], "predictor": ["byol", "simsiam"]}
 """For each part of a model, the self-supervised methods that keep it from round to round."""
@@ -102,6 +110,8 @@ class FedSSL(BlendingStrategy):
     """Which predictor a site starts from: the global one, its own, or a blend ("ema")."""
     keep: OpenShare | None = None
     """The share of the site's own weights in an "ema" blend."""
+    average: Literal["online", "target"] | None = None
+    """Which of the sites' encoders are averaged into the global one. The default is "online"."""
 
     @model_validator(mode="after")
     def _check_keep(self) -> Self:
@@ -111,11 +121,25 @@ class FedSSL(BlendingStrategy):
 
     def _required_parts(self) -> set[str]:
         parts = set()
-        if self.encoder in ("target", "both"):
+        if self.encoder in ("target", "both") or self.average == "target":
             parts.add("target")
         if self.predictor != "global":
             parts.add("predictor")
         return parts
+
+    def fit(
+        self,
+        site: Site,
+        weights: Weights,
+        edit_gradients: Callable[[Iteration], None] | None = None,
+    ) -> Fit:
+        """Train at a site. The result holds the site's encoder that `average` names."""
+        fit = super().fit(site, weights, edit_gradients)
+        if self.average != "target":
+            return fit
+        private, online = site.private, _encoder_weights(fit.weights)
+        target = Weights({name: private[f"target.{name}"] for name in online}, online.buffer_names)
+        return replace(fit, weights=fit.weights | target)
 
     def kept_shares(self, site: Site, weights: Weights, local: Weights) -> tuple[float, float]:
         """Return the fixed shares, and replace the site's target network if `encoder` says so."""
@@ -143,7 +167,7 @@ class FedU(BlendingStrategy):
         return 0, 1 if site.state["drift"] >= self.threshold else 0
 
     def _record_fit(self, site: Site, start: Weights, trained: Weights) -> None:
-        site.state["drift"] = _mean_distance(start, _encoder_weights(trained), min_ndim=4)
+        site.state["drift"] = _drift(start, trained)
 
 
 class FedEMA(BlendingStrategy):
@@ -153,17 +177,24 @@ class FedEMA(BlendingStrategy):
 
     name: str = "fedema"
     tau: OpenShare | None = None
-    """The share of its own model that a site keeps at its first blend. The default is 0.7.
+    """The share of its own model that a site keeps at its first blend. The default is 0.25.
 
     That blend fixes the site's `scaler`, the share kept per unit of distance, for later rounds.
     """
     scaler: Positive | None = None
     """Instead of `tau`, the share that all sites keep per unit of distance: the paper's lambda."""
+    distance: Literal["global", "drift"] | None = None
+    """Which distance a site's share follows. The default is "global", as in the paper.
+
+    "global" is the distance between the site's encoder and the global one. "drift" is how far the
+    site's last round moved its kernels, as in the authors' code.
+    """
 
     @model_validator(mode="before")
     @classmethod
     def _fill_defaults(cls, given: Any) -> Any:
-        return {"tau": 0.7} | given if isinstance(given, dict) and "scaler" not in given else given
+        has_autoscaler = isinstance(given, dict) and "scaler" not in given
+        return {"tau": DEFAULT_TAU} | given if has_autoscaler else given
 
     @model_validator(mode="after")
     def _check_scaler(self) -> Self:
@@ -172,21 +203,28 @@ class FedEMA(BlendingStrategy):
         return self
 
     def kept_shares(self, site: Site, weights: Weights, local: Weights) -> tuple[float, float]:
-        """Keep a share that grows with the distance between the site's encoder and the global one.
-
-        A site that missed the last round keeps nothing.
-        """
+        """Keep a share that grows with the distance, or nothing after a missed round."""
         if site.state["round"] < site.round - 1:
             _replace_target(site, weights)
             return 0, 0
-        distance = _mean_distance(weights, _encoder_weights(local), min_ndim=2)
+        if self.distance == "drift":
+            distance = site.state["drift"]
+        else:
+            distance = _mean_distance(weights, _encoder_weights(local), min_ndim=2)
         if self.tau and distance:
             site.state.setdefault("scaler", self.tau / distance)
         kept = min(distance * (self.scaler or site.state.get("scaler", 0)), 1)
+        if kept == 1:
+            site.warn(
+                "It has kept all of its own model in a round, and taken nothing from the global "
+                f"one. Lower FedEMA's {'tau' if self.tau else 'scaler'}."
+            )
         return kept, kept
 
     def _record_fit(self, site: Site, start: Weights, trained: Weights) -> None:
         site.state["round"] = site.round
+        if self.distance == "drift":
+            site.state["drift"] = _drift(start, trained)
 
 
 def _parse_rule(given: Any) -> Any:
@@ -222,6 +260,11 @@ def _blend(shared: Weights, local: Weights, local_share: float) -> Weights:
 def _replace_target(site: Site, weights: Weights) -> None:
     """Set the site's private target network to the global encoder."""
     site.private = Weights({f"target.{name}": t for name, t in _encoder_weights(weights).items()})
+
+
+def _drift(start: Weights, trained: Weights) -> float:
+    """Return how far a fit moved the encoder's convolution kernels."""
+    return _mean_distance(start, _encoder_weights(trained), min_ndim=4)
 
 
 def _mean_distance(weights: Weights, local: Weights, min_ndim: int) -> float:

@@ -55,6 +55,8 @@ def _with_value(table: Any, key: tuple[str, ...], value: Any) -> Any:
             return table
         given = {field: getattr(table, field) for field in table.model_fields_set}
         return type(table)(**_with_value(given, key, value))
+    if isinstance(table, str):  # a name that stands for a table, such as strategy.intake
+        table = {"name": table}
     table = table if isinstance(table, Mapping) else {}
     return {**table, name: _with_value(table.get(name), inner, value) if inner else value}
 

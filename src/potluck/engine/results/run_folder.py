@@ -19,6 +19,7 @@ from potluck.core.setup import Agreement
 from potluck.engine.recipes.parsing import with_defaults
 from potluck.engine.recipes.protections import findings_of
 from potluck.engine.recipes.recipe import Recipe
+from potluck.engine.results.former_defaults import former_defaults
 from potluck.engine.results.identity import RunIdentity
 from potluck.engine.results.models import save_model
 from potluck.engine.rounds.checkpoints import JOURNAL, Checkpoints, damaged, read_journal
@@ -54,8 +55,11 @@ class RunFolder:
 
     def keep_defaults(self, recipe: Recipe) -> Recipe:
         """Return the recipe with the defaults that the run began with, despite any upgrade."""
-        started = self._started_run()
-        kept = started.identity.changed_defaults(RunIdentity.of(recipe, {})) if started else {}
+        if not (started := self._started_run()):
+            return recipe
+        kept = former_defaults(started.identity, recipe)
+        current = RunIdentity.of(with_defaults(recipe, kept) if kept else recipe, {})
+        kept |= started.identity.changed_defaults(current)
         if not kept:
             return recipe
         keys = abbreviate([".".join(key) for key in kept])

@@ -55,13 +55,18 @@ In a collapse, the encoder gives nearly the same features for every image.
 """
 
 _METHOD_DEFAULTS: dict[str, dict[str, float]] = {
-    "byol": {"momentum": 0.99},
+    "byol": {"momentum": 0.9},
     "simsiam": {},
     "simclr": {"temperature": 0.07},
     "moco-v1": {"momentum": 0.99, "temperature": 0.07, "queue": 4096},
     "moco-v2": {"momentum": 0.99, "temperature": 0.2, "queue": 4096},
 }
 """The settings that each method has, with their defaults."""
+_METHOD_VIEWS: dict[str, dict[str, float]] = {
+    "byol": {"crop": 0.7, "strength": 0.5},
+    "moco-v1": {"strength": 0.5},
+}
+"""The methods whose defaults for `augment` differ from those of `Augmentation`."""
 _METHOD_MODELS: dict[str, type[SiameseModel]] = {
     "byol": BYOL,
     "simsiam": SimSiam,
@@ -92,13 +97,17 @@ class SelfSupervised(ImageInputTask):
     median size.
     """
     augment: Augmentation = Field(default_factory=Augmentation)
-    """The random changes that make two views of an image differ."""
+    """The random changes that make two views of an image differ.
+
+    Here `crop` defaults to 0.7 for BYOL, and `strength` to 0.5 for BYOL and MoCo v1.
+    """
     projector: Annotated[OneOrMore[Count], Field(min_length=1)] | None = None
     """The widths of the layers that follow the encoder in training."""
     momentum: Share | None = None
     """The share of its weights that BYOL's or MoCo's target network keeps at each step.
 
-    The target network is a moving average of the trained one. The default is 0.99.
+    The target network is a moving average of the trained one. The default is 0.9 for BYOL, and
+    0.99 for MoCo.
     """
     temperature: Positive | None = None
     """The divisor of SimCLR's or MoCo's cosines. The default is 0.07, or 0.2 for MoCo v2."""
@@ -115,8 +124,8 @@ class SelfSupervised(ImageInputTask):
         if not isinstance(given, dict):
             return given
         method, augment = str(given.get("method", "byol")), given.get("augment", {})
-        if method == "moco-v1" and isinstance(augment, dict):
-            given = given | {"augment": {"strength": 0.5} | augment}
+        if method in _METHOD_VIEWS and isinstance(augment, dict):
+            given = given | {"augment": _METHOD_VIEWS[method] | augment}
         return _METHOD_DEFAULTS.get(method, {}) | given
 
     @model_validator(mode="after")

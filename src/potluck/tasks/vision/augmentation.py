@@ -37,7 +37,7 @@ class Augmentation(Settings):
     jitter: Probability = 0.8
     """The probability that a view's brightness, contrast, saturation and hue are changed."""
     strength: Annotated[Positive, Field(le=1.25)] = 1.0
-    """The size of the colour changes that `jitter` makes. MoCo v1's default is 0.5.
+    """The size of the colour changes that `jitter` makes.
 
     At 1, brightness, contrast and saturation change by up to 80%, and hue by up to a fifth of a
     turn.
