@@ -74,7 +74,7 @@ class Intensity:
 
 def scale_between(values: Pixels, low: float, high: float) -> NDArray[np.float32]:
     """Map values from `low` to `high` onto 0 to 1. The others are clipped, and NaN becomes 0."""
-    wide = values.astype(np.float64 if values.dtype.itemsize > 4 else np.float32)
+    wide: Pixels = values.astype(np.float64 if values.dtype.itemsize > 4 else np.float32)
     wide -= low
     wide /= high - low or 1
     return np.nan_to_num(wide.clip(0, 1, out=wide), copy=False).astype(np.float32, copy=False)

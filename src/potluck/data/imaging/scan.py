@@ -63,7 +63,7 @@ class Geometry:
         assert self.reordering is not None
         axes, directions = self.reordering.T.astype(int)
         volume = mask.reshape([self.stored_size[axis] for axis in np.argsort(axes)])
-        return np.flip(volume.transpose(axes), np.flatnonzero(directions < 0).tolist())
+        return np.flip(volume.transpose(axes), tuple(np.flatnonzero(directions < 0).tolist()))
 
     def offset_from(self, other: "Geometry") -> float:
         """Return the most voxels by which a corner lies apart in two volumes of one size."""
