@@ -161,12 +161,7 @@ class NetworkObjective(Objective):
             return self._backbone.load(folder)
         self._spec = self._resolve_spec(saved=folder)
         model = self._add_head(self._spec.build())
-        try:
-            model.load_state_dict(load_file(folder / MODEL_FILE))
-        except (OSError, RuntimeError, SafetensorError) as error:
-            raise InputError(
-                f"Cannot load {folder / MODEL_FILE} into the {NETWORK_FILE} beside it: {error}"
-            ) from error
+        load_saved_weights(model, folder)
         return model
 
     def merge_adapter_weights(self, model: nn.Module) -> nn.Module:
@@ -196,6 +191,16 @@ class NetworkObjective(Objective):
     def _resolve_spec(self, saved: Path | None = None) -> ModelSpec:
         outputs = self._network_target.widths[0] if self._network_target else None
         return resolve_model(self._settings, self._root, self.inputs.shape, outputs, saved)
+
+
+def load_saved_weights(model: nn.Module, folder: Path) -> None:
+    """Give a network the weights in a model's folder, from whose source it was built."""
+    try:
+        model.load_state_dict(load_file(folder / MODEL_FILE))
+    except (OSError, RuntimeError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot load {folder / MODEL_FILE} into the {NETWORK_FILE} beside it: {error}"
+        ) from error
 
 
 def as_floats(inputs: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from potluck.core.errors import InputError
 from potluck.core.run_warnings import warn
 from potluck.core.setup import Agreement
 from potluck.data.imaging.cells import ImageFacts
+from potluck.tasks.vision.image_shape import counted_median
 
 MAX_PATCH_PIXELS = {2: 256**2, 3: 96**3}
 """The most pixels in a patch that the sites choose, by the number of axes."""
@@ -76,11 +77,11 @@ class WorkingGrid:
         sides = _for_each_axis(size, "image_size", len(axes))
         steps = _for_each_axis(spacing, "spacing", len(axes))
         if sides is None and _all_have_spacing(counts, is_required=steps is not None):
-            steps = steps or [_median(counts[f"spacing {axis}"]) for axis in axes]
+            steps = steps or [counted_median(counts[f"spacing {axis}"]) for axis in axes]
         if steps:
-            typical = [_median(counts[f"length {axis}"]) / steps[axis] for axis in axes]
+            typical = [counted_median(counts[f"length {axis}"]) / steps[axis] for axis in axes]
         else:
-            typical = sides or [_median(counts[f"pixels {axis}"]) for axis in axes]
+            typical = sides or [counted_median(counts[f"pixels {axis}"]) for axis in axes]
         chosen = _for_each_axis(patch, "patch_size", len(axes)) or _choose_patch(typical, steps)
         return cls(max(map(int, counts["channels"])), chosen, sides, steps)
 
@@ -164,15 +165,6 @@ def _all_have_spacing(counts: Mapping[str, Mapping[str, float]], is_required: bo
     if 0 < spaced < images:
         warn(f"{problem}, so no image is resampled. To give all one size, set task.image_size.")
     return spaced == images
-
-
-def _median(counts: Mapping[str, float]) -> float:
-    """Return the median of some numbers, given how often each of them occurs."""
-    remaining = sum(counts.values()) / 2
-    numbers = iter(sorted(counts, key=float))
-    while remaining > 0:
-        remaining -= counts[number := next(numbers)]
-    return float(number)
 
 
 def _choose_patch(typical: Sequence[float], spacing: Sequence[float] | None) -> list[int]:

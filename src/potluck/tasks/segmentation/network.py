@@ -4,8 +4,6 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import nn
 
 from potluck.core.errors import InputError, import_extra
@@ -13,8 +11,9 @@ from potluck.core.setup import Agreement
 from potluck.core.usercode import is_reference
 from potluck.models.networks import UNET
 from potluck.models.settings import ModelSettings
-from potluck.models.spec import NETWORK_FILE, ModelSpec, check_pixel_outputs, load_spec
+from potluck.models.spec import ModelSpec, check_pixel_outputs, load_spec
 from potluck.tasks.learner import MODEL_FILE
+from potluck.tasks.network import load_saved_weights
 from potluck.tasks.segmentation.cases import CaseFormat
 from potluck.tasks.segmentation.classes import format_value
 from potluck.tasks.segmentation.patches import PADDING
@@ -128,12 +127,7 @@ class SegmentationNetwork:
         """Read a saved model."""
         self._saved = folder
         network = self._untrained()
-        try:
-            network.load_state_dict(load_file(folder / MODEL_FILE))
-        except (OSError, RuntimeError, SafetensorError) as error:
-            raise InputError(
-                f"Cannot load {folder / MODEL_FILE} into the {NETWORK_FILE} beside it: {error}"
-            ) from error
+        load_saved_weights(network, folder)
         return network
 
     def write_source(self, folder: Path, overlap: float) -> None:

@@ -66,7 +66,7 @@ def choose_shape(column: str, total: Mapping[str, Any], size: Sequence[int] | No
     if size:
         height, width = size[0], size[-1]
     else:
-        height, width = _median(total["height"]), _median(total["width"])
+        height, width = (int(counted_median(total[side])) for side in ("height", "width"))
         if total["files"] and (excess := max(height, width) / MAX_DEFAULT_SIDE) > 1:
             height, width = (max(round(side / excess), 1) for side in (height, width))
     channels = max(map(int, total["channels"]))
@@ -77,15 +77,15 @@ def choose_shape(column: str, total: Mapping[str, Any], size: Sequence[int] | No
                 f"The sites have {volumes} volumes and {flat} flat images, but a model takes only "
                 "one kind. To read each DICOM file as a flat image, set data.dicom_series = false."
             )
-        slices = min(_median(total["slices"]), MAX_SLICES)
+        slices = min(int(counted_median(total["slices"])), MAX_SLICES)
         shape |= {"channels": channels * slices, "slices": slices}
     return {"kind": "image", "column": column, **shape}
 
 
-def _median(counts: Mapping[str, float]) -> int:
-    """Return the median size, given how many images have each size."""
+def counted_median(counts: Mapping[str, float]) -> float:
+    """Return the median of some numbers, given how often each of them occurs."""
     remaining = sum(counts.values()) / 2
-    sizes = iter(sorted(counts, key=int))
+    numbers = iter(sorted(counts, key=float))
     while remaining > 0:
-        remaining -= counts[size := next(sizes)]
-    return int(size)
+        remaining -= counts[number := next(numbers)]
+    return float(number)
