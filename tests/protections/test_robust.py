@@ -46,8 +46,8 @@ def trimmed(rows):
         ({"rule": "krum", "faulty": 2, "mix": False}, multi_krum),
         ({"rule": "norm-bound", "mix": False}, lambda rows: clipped(rows).mean(0)),
         ({"rule": "norm-bound", "bound": 4, "mix": False}, lambda rows: clipped(rows, 4).mean(0)),
-        ({"rule": "median"}, lambda rows: np.median(mixed(rows, (len(rows) - 1) // 2), 0)),
-        ({"rule": "median", "faulty": 1}, lambda rows: np.median(mixed(rows, 1), 0)),
+        ({"rule": "median"}, lambda rows: np.median(mixed(rows, len(rows) // 5), 0)),
+        ({"rule": "median", "faulty": 3}, lambda rows: np.median(mixed(rows, 3), 0)),
         ({"rule": "trimmed-mean", "faulty": 2}, lambda rows: trimmed(mixed(rows, 2))),
         ({"rule": "krum", "faulty": 2}, lambda rows: multi_krum(mixed(rows, 2))),
         ({"rule": "norm-bound"}, lambda r: mixed(r, len(r) // 5, clipped(r)).mean(0)),
@@ -117,7 +117,7 @@ def combine(rows, **settings):
 def test_mixing_keeps_what_only_one_honest_site_knows(rule):
     rows = torch.cat([torch.eye(8), torch.full((2, 8), -10.0)])
     assert combine(rows, rule=rule, mix=False).max() == 0
-    torch.testing.assert_close(combine(rows, rule=rule, faulty=2), torch.full((8,), 1 / 8))
+    torch.testing.assert_close(combine(rows, rule=rule), torch.full((8,), 1 / 8))
 
 
 @pytest.mark.parametrize("rule", ["median", "norm-bound"])

@@ -15,8 +15,8 @@ class AggregationSettings(Settings):
     faulty: Count | None = None
     """How many bad sites in a round the rule withstands.
 
-    The default is a fifth of the round's sites, and at least 1. For "median", it is just under half
-    of them.
+    The default is a fifth of the round's sites, and at least 1. For "median", it is the number of
+    outliers in the round, if that is larger.
     """
     mix: bool | None = None
     """Whether a robust rule first averages each update with all others but the `faulty` furthest.

@@ -57,16 +57,15 @@ class MedianDistances:
         return [site for site, distance in self.distances.items() if distance > limit]
 
 
-def assumed_faulty(settings: AggregationSettings, sites: int) -> int:
-    """Return how many bad sites a rule allows for in a round of so many sites.
+def assumed_faulty(settings: AggregationSettings, sites: int, outliers: int) -> int:
+    """Return how many bad sites a rule allows for, in a round of so many sites and outliers.
 
     A round may have fewer sites than the `faulty` setting was meant for, so the number is capped at
-    just under half of them. The median withstands that many without mixing. So that is its default,
-    and mixing does not weaken it.
+    just under half of them. The median withstands that many without mixing. So that mixing does not
+    weaken it, its default covers every outlier: the other updates are too near to do much harm.
     """
-    most = (sites - 1) // 2
-    default = most if settings.rule == "median" else max(1, sites // 5)
-    return min(settings.faulty or default, most)
+    default = max(1, sites // 5, outliers if settings.rule == "median" else 0)
+    return min(settings.faulty or default, (sites - 1) // 2)
 
 
 def min_sites_for_rule(settings: AggregationSettings) -> int:
@@ -83,7 +82,7 @@ def apply_rule(
     sites, result = list(from_median.distances), from_median.median_update.clone()
     if settings.rule == "median" and not settings.mixes:
         return result
-    faulty = assumed_faulty(settings, len(sites))
+    faulty = assumed_faulty(settings, len(sites), len(from_median.far))
     votes = _Votes(updates, sites, from_median.median_update)
     if settings.mixes:
         votes = votes.mixed(len(sites) - faulty)
