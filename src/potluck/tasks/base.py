@@ -71,7 +71,7 @@ class Objective(ABC):
     Potluck sets it, so that the other processes can skip work that is needed only once.
     """
     values_outside_network: int = 0
-    """Internal. The number of frozen values that the objective runs apart from its network.
+    """The number of frozen values that the objective runs apart from its network.
 
     They count when Potluck chooses how many threads and workers to use.
     """

@@ -88,7 +88,7 @@ class TransformersModel(BackboneLibrary):
     def head_name(self, model: nn.Module) -> str:
         """Return the head's name. Without labels, that is the name of an identity in its place."""
         kind = nn.Linear if self.labels.names else nn.Identity
-        heads = [
+        heads: list[str] = [
             name
             for name, module in model.named_modules()
             if isinstance(module, kind) and name.partition(".")[0] in ("classifier", "head")
