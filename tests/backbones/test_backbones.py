@@ -70,6 +70,7 @@ def predicted(model, folder):
 )
 def test_it_learns_and_its_export_agrees(kind, model, task, tables, colours, tmp_path):
     local = {"lr": 0.01, "epochs": 4} if kind != "timm" else {"epochs": 2}
+    local["optimizer"] = "adamw"
     result = run(tables(kind, model=model, task=task, local=local), tmp_path / "run")
     assert result.metrics["accuracy"] > 0.8
     scored = potluck.evaluate(tmp_path / "run", colours / "test")
@@ -186,7 +187,7 @@ def test_self_supervision_goes_on_from_it_and_a_probe_from_that(
     after = load_file(export / "model.safetensors")
     assert 0 < max((after[name] - before[name]).abs().max() for name in after) < 0.05
 
-    probe = tables(kind, model={"name": str(export)} | FROZEN, local={"lr": 0.01, "epochs": 4})
+    probe = tables(kind, model={"name": str(export)} | FROZEN, local={"lr": 0.1, "epochs": 4})
     assert run(probe, tmp_path / "probe").metrics["accuracy"] > 0.8
     with pytest.raises(InputError, match='as in "RUN/model"'):
         run(tables(None, model={"init": str(tmp_path / "run")}), tmp_path / "init")
@@ -270,6 +271,14 @@ def test_init_gives_photographs_a_frozen_backbone(cli, colours, tmp_path):
     own = written(photos, "--set", "model.name=timm/resnet50.a1_in1k")
     assert "freeze" not in own["model"] and own["local"]["optimizer"] == "adamw"
     assert written(colours / "north")["model"] == {"name": "lenet"}
+
+
+def test_a_frozen_models_rate_follows_its_optimiser(tables):
+    def rate(**changes):
+        return recipe_from(tables("vit", model=FROZEN, **changes), {}).local.lr
+
+    assert rate() == 0.5
+    assert rate(local={"optimizer": "adam"}) == rate(task={"kind": "regression"}) == 0.001
 
 
 def test_an_mlp_on_photographs_is_warned_of(tables):

@@ -115,7 +115,7 @@ class SupervisedTask(ImageInputTask):
         if self.text:
             return text_defaults(model, DEFAULT_ENCODER, batch_size=32)
         if names_backbone(model) and type(self).objective is SupervisedTask.objective:
-            return backbone_defaults(model)
+            return backbone_defaults(model, classifies=self._checked_columns().labels_are_classes)
         return {}
 
     def task_traits(self) -> TaskTraits:

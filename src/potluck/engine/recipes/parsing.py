@@ -75,7 +75,14 @@ def _add_task(tables: dict[str, Any], root: Path) -> None:
         tables["task"] = GroupedTask(tasks={name: g.task for name, g in tables["groups"].items()})
     else:
         tables["task"] = parse_task(tables.get("task", {}), root)
-    for name, default in tables["task"].defaults(_table(tables, "model")).items():
+    model = _table(tables, "model")
+    defaults = tables["task"].defaults(model)
+    if model.get("freeze") and not model.get("init") and (local := defaults.get("local")):
+        # A frozen backbone's default rate suits only its default optimiser.
+        optimizer = local.get("optimizer")
+        if _table(tables, "local").get("optimizer", optimizer) != optimizer:
+            local.pop("lr", None)
+    for name, default in defaults.items():
         is_table = isinstance(default, dict)
         if name == "local" and "epochs" in _table(tables, name):  # which take the place of steps
             default = {key: value for key, value in default.items() if key != "steps"}

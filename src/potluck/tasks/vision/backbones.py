@@ -28,20 +28,20 @@ def names_backbone(model: Mapping[str, Any]) -> bool:
     return isinstance(name := model.get("name"), str) and is_base_model(name)
 
 
-def backbone_defaults(model: Mapping[str, Any]) -> dict[str, Any]:
+def backbone_defaults(model: Mapping[str, Any], classifies: bool = False) -> dict[str, Any]:
     """Return the recipe's defaults for training the backbone of a `[model]` table.
 
-    A head alone is cheap to train, and takes large steps. Pretrained weights need small steps,
-    and a transformer's need much smaller ones than a ResNet's.
+    Pretrained weights need small steps, and a transformer's need much smaller ones than a ResNet's.
+    A head alone is cheap to train, so it gets more rounds. If it `classifies`, it takes large steps
+    of SGD, because Adam loses several points of accuracy when the sites' classes are skewed.
     """
-    local: dict[str, Any] = {"optimizer": "adamw"}
-    if model.get("freeze"):
-        return {"rounds": 20, "local": local | {"lr": 0.01}, "evaluate": {"batch_size": 32}}
-    if "lora" in model or model.get("pretrained") is False:
-        local["lr"] = 1e-3
-    else:
+    local: dict[str, Any] = {"optimizer": "adamw", "lr": 1e-3, "clip": 1.0}
+    is_frozen = model.get("freeze")
+    if is_frozen and classifies:
+        local |= {"optimizer": "sgd", "lr": 0.5}
+    elif not (is_frozen or "lora" in model or model.get("pretrained") is False):
         local["lr"] = 5e-4 if "resnet" in model["name"].lower() else 2e-5
-    return {"rounds": 5, "local": local | {"clip": 1.0}, "evaluate": {"batch_size": 32}}
+    return {"rounds": 50 if is_frozen else 5, "local": local, "evaluate": {"batch_size": 32}}
 
 
 def agree_on_backbone(
