@@ -1,6 +1,7 @@
 """A U-Net for flat images and volumes."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -30,8 +31,9 @@ class UNet(nn.Module):
         from monai.networks.nets.unet import UNet as ResidualUNet  # which takes seconds to import
 
         super().__init__()
+        per_axis: Any = strides  # MONAI takes a stride for each axis, but its types do not say so
         self.unet = ResidualUNet(
-            dimensions, channels, outputs, hidden, strides, num_res_units=2, act="leakyrelu"
+            dimensions, channels, outputs, hidden, per_axis, num_res_units=2, act="leakyrelu"
         )
 
     def forward(self, x: Tensor) -> Tensor:

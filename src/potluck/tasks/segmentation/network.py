@@ -170,7 +170,7 @@ class SegmentationNetwork:
         }
         if self._settings.name == UNET:
             hidden = self._settings.hidden
-            strides = grid.strides(hidden and len(hidden))
+            strides = grid.strides(len(hidden) if hidden else None)
             hidden = hidden or [FIRST_WIDTH * 2**level for level in range(len(strides) + 1)]
             known = {**known, "hidden": hidden, "strides": strides}
         return load_spec(self._settings, self._root, known, self._saved)
