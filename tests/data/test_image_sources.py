@@ -6,7 +6,7 @@ import nibabel
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
-from support.scans import read, save_nifti, save_picture, save_series
+from support.scans import read, save_dicom, save_nifti, save_picture, save_series
 
 from potluck.core.errors import CellError, InputError
 from potluck.data.imaging.cells import ImageColumn
@@ -96,6 +96,7 @@ def mask_of(folder, mask, name="a.png", **options):
         (np.dstack([DISC * 2] * 3), "a.png", 2),
         (np.dstack([0 * DISC, 0 * DISC, 255 * DISC]), "a.png", COLOUR_FLAG | 255),
         (np.dstack([0 * DISC] * 3 + [255 * DISC]), "a.png", 255),
+        (np.dstack([0 * DISC, 0 * DISC, 255 * DISC, 90 * DISC]), "a.png", COLOUR_FLAG | 255),
         (DISC.astype(np.uint16) * 300, "a.png", 300),
         (DISC.astype(np.float32), "a.tif", 1),
     ],
@@ -140,6 +141,53 @@ def test_a_volumes_mask_is_placed_by_its_header_or_else_by_its_array(tmp_path):
         np.testing.assert_array_equal(ImageColumn(rows, "mask").read_mask(0, scan), scan.pixels[0])
     save_nifti(tmp_path / "masks" / "a.nii", VOLUME, affine + 6 * np.eye(4, k=3))
     assert "up to 3.0 voxels away" in find_faults(rows, "image", "mask").bad_masks[0]
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.gif"])
+def test_a_grey_palette_gives_its_greys_in_whatever_order_it_lists_them(tmp_path, name):
+    mask = Image.frombytes("P", (48, 40), (1 - DISC).tobytes())
+    mask.putpalette([255, 255, 255, 0, 0, 0])
+    np.testing.assert_array_equal(mask_of(tmp_path, mask, name), DISC * 255)
+
+
+SQUARE = np.arange(16, dtype=np.uint8).reshape(4, 4)
+
+
+def lies_on_its_image(folder):
+    """Return whether a mask that was saved from its image's own values is read as that image."""
+    scan = ImageColumn(rows := read(folder), "image").read(0)
+    return np.array_equal(ImageColumn(rows, "mask").read_mask(0, scan), scan.pixels[0])
+
+
+@pytest.mark.parametrize("plane", [(1, 0, 0, 0, 1, 0), (1, 0, 0, 0, 0, -1), (0, 1, 0, 0, 0, -1)])
+def test_a_flat_nifti_mask_lies_on_a_dicom_slice_in_any_plane(tmp_path, plane):
+    save_dicom(tmp_path / "images" / "a.dcm", SQUARE, bits=8, ImageOrientationPatient=list(plane))
+    lps = np.eye(4)
+    lps[:3, :3] = np.transpose([plane[:3], plane[3:], np.cross(plane[:3], plane[3:])])
+    ras = np.diag([-1, -1, 1, 1]) @ lps
+    for values, affine in (
+        (SQUARE.T, ras),
+        (SQUARE.T[:, ::-1], ras * [1, -1, 1, 1]),
+        (SQUARE, None),
+    ):
+        save_nifti(tmp_path / "masks" / "a.nii", values[..., None], affine)
+        assert lies_on_its_image(tmp_path)
+    save_nifti(tmp_path / "masks" / "a.nii", SQUARE.T[None], ras)
+    assert "another plane" in find_faults(read(tmp_path), "image", "mask").bad_masks[0]
+
+
+@pytest.mark.parametrize("values", [SQUARE, SQUARE[:3]])
+def test_a_picture_and_a_flat_nifti_file_lie_on_each_other(tmp_path, values):
+    as_itk_saves = np.diag([-1.0, -1, 1, 1])
+    save_picture(tmp_path / "a" / "images" / "a.png", values)
+    for stored, affine in ((values, None), (values.T, as_itk_saves)):
+        save_nifti(tmp_path / "a" / "masks" / "a.nii", stored, affine)
+        assert lies_on_its_image(tmp_path / "a")
+    save_picture(tmp_path / "b" / "masks" / "a.png", values)
+    save_nifti(tmp_path / "b" / "images" / "a.nii", values)
+    assert lies_on_its_image(tmp_path / "b")
+    save_nifti(tmp_path / "b" / "images" / "a.nii", values, np.diag([0.5, 0.5, 1, 1]))
+    assert "no orientation" in find_faults(read(tmp_path / "b"), "image", "mask").bad_masks[0]
 
 
 def test_each_kind_of_fault_names_its_file(tmp_path, caplog):

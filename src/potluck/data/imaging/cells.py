@@ -23,6 +23,8 @@ from potluck.data.rows import Rows
 
 Result = TypeVar("Result")
 _ROWS_AT_ONCE = 256
+_PICTURE_DIRECTIONS = np.array([[0, -1, 0], [-1, 0, 0]])
+"""The `Geometry.directions` that ITK-SNAP and 3D Slicer give an image that states none."""
 
 
 class UnreadableImage(CellError):
@@ -154,10 +156,10 @@ class ImageColumn:
         """Decode one mask, which must match the image `like`, and return its stored values."""
         with self.reading(index, "mask"):
             if self.holds_arrays:
-                values = self.arrays[index]
+                values = _aligned_picture(self.arrays[index], like.geometry)
             elif is_picture(file := self.file(index)):
                 with pictures.open_picture(file) as image:
-                    values = pictures.read_mask_values(image)[None]
+                    values = _aligned_picture(pictures.read_mask_values(image)[None], like.geometry)
             else:
                 values = _aligned(read_file(file, as_mask=True), like.geometry)
             if len(values) > 1:
@@ -237,18 +239,58 @@ def _aligned(mask: Scan, image: Geometry) -> Pixels:
         return mask.pixels
     if own.stored_size == image.stored_size and len(mask.pixels) == 1 and _is_unplaced(own):
         return image.to_standard(own.to_stored(mask.pixels[0])[..., None])
+    if len(own.size) == len(image.size) == 2:
+        return _aligned_flat(mask, image)
     _check_same_size(own.size, image.size)
     if (offset := own.offset_from(image)) > 0.5:
         raise ValueError(f"its header places it up to {offset:.1f} voxels away from its image")
     return mask.pixels
 
 
+def _aligned_flat(mask: Scan, image: Geometry) -> Pixels:
+    """Return the values of a flat NIfTI or DICOM mask, turned to lie on its flat image.
+
+    A NIfTI file is turned to the standard orientation as it is read, but a picture or a single
+    DICOM file is not.
+    """
+    own = mask.geometry
+    if image.affine is None and len(mask.pixels) == 1 and _is_unplaced(own):
+        return own.to_stored(mask.pixels[0]).reshape(1, *_flat_stored_size(own))
+    if own.directions is None or (own.affine is None and image.directions is None):
+        return _aligned_picture(mask.pixels, image)
+    wanted = _PICTURE_DIRECTIONS if image.directions is None else image.directions
+    cosines = wanted @ own.directions.T
+    if np.abs(cosines).max(axis=1).min() < 0.99:
+        raise ValueError("its header places it in another plane than its image")
+    axes = np.abs(cosines).argmax(axis=1)
+    flipped = np.flatnonzero(cosines[[0, 1], axes] < 0) + 1
+    return np.flip(mask.pixels.transpose(0, *(axes + 1)), tuple(flipped.tolist()))
+
+
+def _aligned_picture(values: Pixels, image: Geometry) -> Pixels:
+    """Return the values of a mask that states no orientation, as they lie on its image."""
+    if image.affine is None or len(image.size) == 3 or len(values) > 1:
+        return values
+    if not _is_unplaced(image):
+        raise ValueError("it states no orientation, so it cannot be placed on its NIfTI image")
+    _check_same_size(values.shape[1:], _flat_stored_size(image))
+    return image.to_standard(values.reshape(*image.stored_size, 1))
+
+
+def _flat_stored_size(geometry: Geometry) -> tuple[int, ...]:
+    """Return the lengths of a flat NIfTI image's two axes, in the file's order."""
+    sides = list(geometry.stored_size)
+    sides.remove(1)
+    return tuple(sides)
+
+
 def _is_unplaced(geometry: Geometry) -> bool:
     """Return whether a volume was saved from a bare array, with the identity as its affine."""
     if geometry.affine is None:
         return False
+    bare = Geometry.of_volume(geometry.stored_size, np.eye(4))
     return bool(
-        (geometry.affine == Geometry.of_volume(geometry.stored_size, np.eye(4)).affine).all()
+        np.all(geometry.affine == bare.affine) & np.all(geometry.reordering == bare.reordering)
     )
 
 

@@ -59,7 +59,9 @@ def read_dicom(files: Sequence[DicomFile]) -> Scan:
     order = np.arange(len(frames))
     if len(frames) == 1:
         pixels = np.moveaxis(frames[0].values, -1, 0)
-        geometry = Geometry(pixels.shape[1:], frames[0].spacing)
+        stated = frames[0].directions
+        directions = None if stated is None else stated[::-1] @ _LPS_TO_RAS[:3, :3]
+        geometry = Geometry(pixels.shape[1:], frames[0].spacing, directions=directions)
     elif len(files) == 1 and any(frame.position is None for frame in frames):  # a film, say
         pixels = np.moveaxis(np.stack([frame.values for frame in frames]), -1, 0)
         geometry = Geometry(pixels.shape[1:])

@@ -145,15 +145,15 @@ def picture_scan(pixels: Pixels) -> Scan:
 def read_mask_values(image: "Image") -> Pixels:
     """Return the values that a picture holds as a mask, as [height, width].
 
-    Those of a palette image are its indices. A grey is its level, any other colour is 0xRRGGBB plus
-    `COLOUR_FLAG`, and transparent parts are 0. A mask in black and white whose edges are blurred,
-    by JPEG or by smoothing, is rounded to 0 and 255.
+    Those of an image with a palette of colours are its indices. A grey is its level, any other
+    colour is 0xRRGGBB plus `COLOUR_FLAG`, and transparent parts are 0. A mask in black and white
+    whose edges are blurred, by JPEG or by smoothing, is rounded to 0 and 255.
     """
     from PIL import ImageOps
 
     is_jpeg = image.format in ("JPEG", "MPO")
     ImageOps.exif_transpose(image, in_place=True)
-    if image.mode in ("1", "P") or image.mode.startswith(("I", "F")):
+    if image.mode.startswith(("1", "I", "F")) or (image.mode == "P" and not _shows_greys(image)):
         return np.asarray(image)
     if is_jpeg:
         values = np.asarray(image.convert("RGB")).max(axis=2)
@@ -170,9 +170,21 @@ def read_mask_values(image: "Image") -> Pixels:
     return np.where(values >= 128, 255, 0) if is_smoothed else values
 
 
+def _shows_greys(image: "Image") -> bool:
+    """Return whether a palette has only greys, and another one for each index that is used.
+
+    Programs that shrink a grey PNG order its palette anew in each file, so white may be index 0.
+    """
+    palette = np.reshape(image.getpalette() or [], (-1, 3))
+    used = np.unique(np.asarray(image))
+    if used[-1] >= len(palette) or np.ptp(palette, axis=1).any():
+        return False
+    return len(np.unique(palette[used, 0])) == len(used)
+
+
 def _colour_values(image: "Image") -> Pixels:
     red, green, blue, alpha = np.moveaxis(np.asarray(image.convert("RGBA")).astype(np.int32), 2, 0)
-    is_visible = alpha >= 128
+    is_visible = 2 * alpha > alpha.max()  # a mask that is meant as an overlay is see-through
     is_grey = (red == green) & (green == blue)
     values = np.where(is_grey, red, COLOUR_FLAG | red << 16 | green << 8 | blue)
     if not is_visible.all() and not values[is_visible].any():  # drawn in black on transparency

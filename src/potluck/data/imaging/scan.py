@@ -32,6 +32,8 @@ class Geometry:
     """How the file's three axes were swapped and flipped, as an orientation array of nibabel."""
     stored_size: tuple[int, ...] = ()
     """The lengths of the file's three axes, in the file's order."""
+    directions: Pixels | None = field(default=None, compare=False)
+    """The unit vectors down a flat image's columns and along its rows, as [2, 3] in RAS+."""
 
     @classmethod
     def of_volume(cls, stored_size: tuple[int, ...], affine: Pixels) -> Self:
@@ -49,9 +51,11 @@ class Geometry:
         standard = affine @ orientations.inv_ornt_aff(reordering, stored_size)
         size = [stored_size[axis] for axis in np.argsort(reordering[:, 0])]
         spacing = np.linalg.norm(standard[:3, :3], axis=0).round(6).tolist()
+        directions = None
         if 1 in size:
+            directions = np.delete((standard[:3, :3] / spacing).T, size.index(1), axis=0)
             del spacing[size.index(1)], size[size.index(1)]
-        return cls(tuple(size), tuple(spacing), standard, reordering, stored_size)
+        return cls(tuple(size), tuple(spacing), standard, reordering, stored_size, directions)
 
     def to_standard(self, stored: Pixels) -> Pixels:
         """Turn an array of [*stored_size, channels] into one of [channels, *size]."""
