@@ -264,6 +264,11 @@ class StrategyTraits:
     """The paths that the coordinator reads. A real coordinator's owner must allow them."""
     extend_group_model: Callable[[Any], None] | None = None
     """A function that adds the strategy's own layers to each model of a recipe with `[groups]`."""
+    unseen_private_weights: Callable[[State], Weights] | None = None
+    """A function that returns pretrained private weights for the unseen sites to start from.
+
+    It is given the run's last state. Private tensors that it leaves out keep their initial values.
+    """
 
 
 class Strategy(Settings):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TypeAlias
 
-from potluck.core.errors import RunError
+from potluck.core.errors import RunError, abbreviate
 from potluck.core.messages import is_finite
 from potluck.core.seeds import derive_seed
 from potluck.core.strategy import State
@@ -25,7 +25,7 @@ from potluck.engine.rounds.held_out import HeldOutValidator
 from potluck.engine.rounds.metrics import metric_records, training_losses, training_scores
 from potluck.engine.rounds.plan import RunPlan
 from potluck.engine.sites.evaluation import Scores
-from potluck.engine.sites.personalization import fit_private_parts
+from potluck.engine.sites.personalization import fit_private_parts, start_private_parts
 from potluck.protections.secure_aggregation.journal import journal_of
 from potluck.training.devices import CPU, seed_globals
 
@@ -208,6 +208,21 @@ class Coordinator:
         plan, send = self.plan, {"weights": state.weights}
         with suppress(NoReplies):  # under a quorum, the run ends without them
             if not plan.learner.has_global_model:
+                self._start_unseen_sites(fed, state)
                 rounds = {"turns": plan.mean_participations}
                 fed.call(fit_private_parts, plan.unseen, send=send | rounds)
             fed.call(plan.personal.finish_own_model, plan.unseen, send=send)
+
+    def _start_unseen_sites(self, fed: RoundContext, state: State) -> None:
+        """Send the unseen sites any private weights that the strategy has pretrained."""
+        plan = self.plan
+        pretrained = plan.recipe.strategy.strategy_traits().unseen_private_weights
+        if not (pretrained and (weights := pretrained(state))):
+            return
+        if older := [site for site in plan.unseen if site in plan.older_sites]:
+            fed.warn(
+                f"These unseen sites began the run with an older Potluck: {abbreviate(older)}. So "
+                "their private parts do not start from the weights that the run has pretrained."
+            )
+        if able := [site for site in plan.unseen if site not in older]:
+            fed.call(start_private_parts, able, send={"weights": weights})

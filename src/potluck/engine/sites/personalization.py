@@ -60,6 +60,13 @@ class Personalization:
         return Reply()
 
 
+@engine_step("newcomers.start_private_parts", "finalize")
+def start_private_parts(site: SiteContext, weights: Weights) -> Reply:
+    """Set an unseen site's private parts to weights that the run pretrained. Nothing is sent."""
+    site.private = weights
+    return Reply()
+
+
 @engine_step("newcomers.fit_private_parts", "finalize")
 def fit_private_parts(site: SiteContext, weights: Weights, turns: int) -> Reply:
     """Train an unseen site's private parts as long as `turns` rounds would. Nothing is sent."""

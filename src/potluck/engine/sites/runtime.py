@@ -28,7 +28,11 @@ from potluck.engine.sites.assessment import SiteAssessment
 from potluck.engine.sites.context import SiteContext, StateStore, StepEnvironment
 from potluck.engine.sites.evaluation import SiteEvaluation
 from potluck.engine.sites.importance import shuffle_columns
-from potluck.engine.sites.personalization import Personalization, fit_private_parts
+from potluck.engine.sites.personalization import (
+    Personalization,
+    fit_private_parts,
+    start_private_parts,
+)
 from potluck.engine.sites.states import SiteStates
 from potluck.protections.base import Arguments, Protection, loss_visibility
 from potluck.tasks.learner import Learner
@@ -110,7 +114,7 @@ class SiteRuntime(StateStore):
             evaluation,
             SiteAssessment(recipe.evaluate, evaluation),
         )
-        functions: list[StepFunction] = [count_rows, fit_private_parts]
+        functions: list[StepFunction] = [count_rows, start_private_parts, fit_private_parts]
         functions += [shuffle_columns] if recipe.evaluate.importance else []
         functions += (function for owner in owners for function in steps_of(owner))
         steps = (RegisteredStep(step_spec(function), function) for function in functions)
