@@ -1,35 +1,43 @@
-"""examples/atc.toml five ways, each with the same number of steps at every site.
+"""Compare ATC's default form with sites alone, with plain averaging, and with its other forms.
 
-    python benchmarks/atc.py FOLDER OUT [--seeds 0 1 2] [--jobs N] [--set KEY=VALUE]...
+    python benchmarks/atc.py FOLDER OUT [--seeds 0 1 2] [--ways NAME...] [--split validation]
+        [--set KEY=VALUE]...
 
-FOLDER holds the data that the recipe names. A site's score is its own model's accuracy, F1 or
-ROUGE-L on its validation rows, after the last round. The same command again resumes.
+FOLDER holds banking77/train.csv and banking77/test.csv (PolyAI-LDN/task-specific-datasets), and
+dolly/dolly.jsonl (databricks-dolly-15k). atc_data.py describes the tasks that are made from them.
+A seed draws the training rows, the heads and the batches. The same command again resumes.
+
+The learning rates and the default form were chosen on the validation rows, with seeds 100 and 101.
 """
 
 import argparse
 import json
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
 from itertools import product
-from multiprocessing import get_context
 from pathlib import Path
-from statistics import mean
+from statistics import fmean
+
+from atc_data import SITES, write_tasks
+from seeds import format_gain
 
 import potluck
-from potluck.engine.recipes.reading import load_recipe, parse_assignments
+from potluck.engine.recipes.reading import parse_assignments
 
-RECIPE = Path(__file__).parent.parent / "examples" / "atc.toml"
-SCORES = {"banking": "accuracy", "spam": "accuracy", "answers": "f1", "papers": "rouge_l"}
-NO_ASSIGN = "strategy.assign=false"
-VANILLA = [NO_ASSIGN, "strategy.contrast=false"]
+RECIPE = Path(__file__).parent / "recipes" / "atc.toml"
+SCORES = {"north": "accuracy", "south": "accuracy", "requests": "accuracy", "names": "exact_match"}
+VANILLA = ["strategy.assign=false", "strategy.contrast=false", "local.lr=0.003"]
 WAYS = {
-    # Unlike that of --baselines, this lone site keeps its optimiser, as the others do.
-    "alone": [NO_ASSIGN, "strategy.contrast.neighbours=1", "strategy.contrast.loss=false"],
+    "default": [],
     "vanilla": VANILLA,
-    "vanilla fine-tuned": [*VANILLA, "personal.finetune={}"],
-    "ATC without Assign": [NO_ASSIGN],
-    "ATC": [],
+    # Unlike that of --baselines, this lone site keeps its optimiser, as the others do.
+    "alone": ["strategy.contrast.neighbours=1", "local.lr=0.001"],
+    "assign-extra": ["strategy.assign={rounds=4, clusters=4}", "rounds=14"],
+    "assign-within": ["strategy.assign={rounds=2, clusters=4}"],
+    "loss": ["strategy.contrast={public='public.csv', records=64, max_length=16}"],
+    "nearest-half": ["strategy.contrast.neighbours=6"],
+    "nearest-three": ["strategy.contrast.neighbours=3"],
+    "vanilla-finetuned": [*VANILLA, "rounds=9", "personal.finetune={lr=0.001}"],
 }
 
 
@@ -38,66 +46,72 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     parser.add_argument("out", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--jobs", type=int, default=1, help="runs side by side, on a core each")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=list(WAYS))
+    parser.add_argument("--split", choices=["test", "validation"], default="test")
     parser.add_argument("--set", action="append", default=[], dest="changes")
     options = parser.parse_args()
 
-    runs: dict[str, list[Path]] = {way: [] for way in WAYS}
-    with ProcessPoolExecutor(options.jobs, get_context("spawn")) as processes:
-        jobs = []
-        for seed, way in product(options.seeds, reversed(WAYS)):
-            changes = [f"data.root={options.folder.resolve()}", f"seed={seed}", *options.changes]
-            runs[way].append(options.out / f"{way.lower().replace(' ', '-')}-{seed}")
-            jobs.append(processes.submit(train, changes + WAYS[way], runs[way][-1]))
-        for job in jobs:
-            job.result()
+    data = (options.out / "data").resolve()
+    if not (data / "model" / "tokenizer.json").exists():
+        write_tasks(options.folder, data)
+    common = [f"data.root={data}", *held_out(options.split)]
+    ways = options.ways
+    runs: dict[str, list[Path]] = {way: [] for way in ways}
+    for way, seed in product(ways, options.seeds):
+        runs[way].append(out := options.out / options.split / f"{way}-{seed}")
+        if not (out / "report.html").exists():
+            train([*common, f"seed={seed}", *WAYS[way], *options.changes], out)
 
-    print_row("", *SCORES, "mean over sites", "by seed")
+    print_row("", *SCORES, "mean", f"minus {ways[0]}")
     print_row(*["---"] * (len(SCORES) + 3))
-    for way in WAYS:
-        sites = list(map(sites_of, runs[way]))
-        by_group = [f"{mean(score(own, [group]) for own in sites):.1f}" for group in SCORES]
-        overall = [score(own, list(SCORES)) for own in sites]
-        print_row(way, *by_group, f"{mean(overall):.1f}", ", ".join(f"{x:.1f}" for x in overall))
-    for way in ("ATC without Assign", "ATC"):
-        print_kinship(way, runs[way])
+    means = {way: [score(run, *SCORES) for run in runs[way]] for way in ways}
+    for way in ways:
+        by_task = (f"{fmean(score(run, task) for run in runs[way]):.1f}" for task in SCORES)
+        gain = "" if way == ways[0] else format_gain(means[way], means[ways[0]])
+        print_row(way, *by_task, f"{fmean(means[way]):.1f}", gain)
+    for way in ways:
+        print_neighbours(way, runs[way])
+
+
+def held_out(split: str) -> list[str]:
+    """Return the settings that give each site its own rows of this split, and none of the other."""
+    sources = [
+        f"groups.{task}.data.{split}.{task}-{site}={task}/{split}-{site}.csv"
+        for task, site in product(SCORES, range(1, SITES + 1))
+    ]
+    return sources if split == "validation" else [*sources, "data.validation=0"]
 
 
 def train(changes: list[str], out: Path) -> None:
     started = time.process_time()
-    settings = parse_assignments(changes)
-    if (recipe := load_recipe(RECIPE, settings)).personal.finetune is not None:
-        settings["rounds"] = recipe.rounds - 1  # fine-tuning takes one round's steps
-    potluck.run(RECIPE, out=out, workers=1, threads=1, **settings)
-    print(f"{out.name}: {time.process_time() - started:.0f} s of CPU", file=sys.stderr)
+    potluck.run(RECIPE, out=out, workers=1, threads=1, **parse_assignments(changes))
+    seconds, mean = time.process_time() - started, score(out, *SCORES)
+    print(f"{out.name}: {mean:.1f}, in {seconds:.0f} s of CPU", file=sys.stderr)
 
 
 def sites_of(run: Path) -> dict:
     return json.loads((run / "summary.json").read_text())["sites"]
 
 
-def score(sites: dict, groups: list[str]) -> float:
-    chosen = [site for site in sites.values() if site["group"] in groups]
-    return 100 * mean(site["metrics"][SCORES[site["group"]]] for site in chosen)
+def score(run: Path, *tasks: str) -> float:
+    """Return the mean score of the sites that have these tasks, as a percentage."""
+    chosen = [site for site in sites_of(run).values() if site["group"] in tasks]
+    return 100 * fmean(site["metrics"][SCORES[site["group"]]] for site in chosen)
 
 
 def print_row(*cells: str) -> None:
     print(f"| {' | '.join(cells)} |")
 
 
-def print_kinship(way: str, runs: list[Path]) -> None:
-    nearest, clustered = [], []
-    for run in runs:
-        group = {name: site["group"] for name, site in sites_of(run).items()}
+def print_neighbours(way: str, runs: list[Path]) -> None:
+    """Print how often a site's neighbour had the site's own task."""
+    same = []
+    for run in (run for run in runs if (run / "findings" / "neighbours.json").exists()):
+        task = {name: site["group"] for name, site in sites_of(run).items()}
         for entry in json.loads((run / "findings" / "neighbours.json").read_text()):
-            nearest += [group[s] == group[next(iter(n))] for s, n in entry["neighbours"].items()]
-        if (path := run / "findings" / "clusters.json").exists():
-            by_data = {frozenset(s for s in group if group[s] == name) for name in SCORES}
-            found = (set(map(frozenset, e["clusters"])) for e in json.loads(path.read_text()))
-            clustered += [clusters == by_data for clusters in found]
-    print(f"\n{way}: {sum(nearest)} of {len(nearest)} nearest neighbours share their data set.")
-    if clustered:
-        print(f"Its clusters are the data sets in {sum(clustered)} of {len(clustered)} rounds.")
+            same += [task[s] == task[p] for s, peers in entry["neighbours"].items() for p in peers]
+    if same:
+        print(f"{way}: {fmean(same):.0%} of {len(same)} neighbours had the site's own task.")
 
 
 if __name__ == "__main__":

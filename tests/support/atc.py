@@ -16,11 +16,14 @@ FATAL_ROUND = 4
 
 
 def settings(name="atc", *, assign=None, contrast=None, **more):
-    """Two rounds of Assign, and then one of Contrast without its loss and one with it."""
+    """Two rounds of Assign, and then one of Contrast without its loss and one with it.
+
+    Without outsiders, the neighbours are the nearest half, so the loss has near and far sites.
+    """
     stages = {"assign": {"max_length": 16}, "contrast": {"public": PUBLIC, "max_length": 12}}
     for stage, given in (("assign", assign), ("contrast", contrast)):
         stages[stage] = given if given is False else stages[stage] | (given or {})
-    strategy = {"name": name, **stages, **more}
+    strategy = {"name": name, "outsiders": 0, **stages, **more}
     return {"rounds": 4, "device": "cpu", "evaluate": {"rounds": []}, "strategy": strategy}
 
 

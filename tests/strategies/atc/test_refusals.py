@@ -37,7 +37,6 @@ def test_settings_that_cannot_work_are_refused(recipe, tmp_path, message):
 
 
 def test_tables_can_have_neighbours_and_nothing_that_needs_text(clinics):
-    with pytest.raises(potluck.InputError, match=r"atc needs text tasks under \[groups"):
-        potluck.run(clinics, strategy="atc")
-    neighbourly = {"name": "atc", "assign": False, "contrast": {"loss": False}}
-    assert potluck.run(clinics, strategy=neighbourly).metrics["accuracy"] > 0.7
+    with pytest.raises(potluck.InputError, match=r"need text tasks under \[groups"):
+        potluck.run(clinics, strategy={"name": "atc", "assign": True})
+    assert potluck.run(clinics, strategy="atc").metrics["accuracy"] > 0.7

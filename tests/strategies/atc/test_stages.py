@@ -278,6 +278,19 @@ def test_t5_with_sampling_compression_and_an_unseen_site(recipe, tmp_path):
     assert list(runs.summary(run.out)["unseen"]["sites"]) == ["colours-2"]
 
 
+def test_an_unseen_site_trains_on_from_the_mean_decoder_of_assign(recipe, tmp_path):
+    chosen = settings(assign={"rounds": 1, "tasks": "denoising", "lr": 0.05}, contrast=False)
+    chosen |= {"rounds": 2, "evaluate": {"rounds": [], "unseen": ["west"]}}
+    run = watch(recipe, tmp_path, chosen, local={"lr": 1e-4})
+    name = "decoder.bert.embeddings.position_embeddings.weight"
+    inside = name.replace("bert.", "")
+    initial = run.calls[1, "pretrain"].sent["east"]["weights"][inside]
+    assigned = torch.stack([model[inside] for model in run.states[1].models.values()]).mean(0)
+    own = runs.tensors(tmp_path, "sites/west")[name]
+
+    assert 0 < (own - assigned).abs().max() < 1e-3 < 0.01 < (own - initial).abs().max()
+
+
 def test_a_mixed_record_is_half_its_primary_site():
     states = [torch.full((2, 1, 1), value) for value in (8.0, 4.0, 0.0)]
     assert mix_hidden_states(states, [0, 2], 0.5).flatten().tolist() == [5, 3]

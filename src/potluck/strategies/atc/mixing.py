@@ -53,6 +53,9 @@ class ATCMixing(ATC):
             ),
         )
 
+    def _asks_for_loss(self, settings: ContrastSettings) -> bool:
+        return True  # by its name, since only the loss uses the mixed records
+
     def _add_layers(self, model: Any) -> None:
         super()._add_layers(model)
         if "masked-lm" not in self._pretext_tasks:

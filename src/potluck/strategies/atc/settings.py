@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from potluck.core.errors import InputError, suggest
-from potluck.core.run_warnings import warn
 from potluck.core.settings import Count, OneOrMore, Positive, Settings
 from potluck.core.setup import Setup
 
@@ -65,11 +64,15 @@ class ContrastSettings(Settings):
     neighbours: Count | dict[str, Count] | None = None
     """How many of the nearest sites' updates are averaged into a site's model, its own included.
 
-    This is the paper's k: one number, or a table of numbers by site or group. The default is half
-    of a round's sites.
+    This is the paper's k: one number, or a table of numbers by site or group. By default a site's
+    neighbours are the sites that have been about as similar to it as its nearest one, over all
+    rounds so far. With `strategy.outsiders = 0`, they are the nearest half of a round's sites.
     """
     loss: bool = True
-    """Whether to add the contrastive loss, which takes a second exchange in each round."""
+    """Whether to add the contrastive loss, which takes a second exchange in each round.
+
+    Under "atc" the default is false, unless `public` or another key of the loss is given.
+    """
     temperature: Positive = 1.0
     """The temperature of the contrastive loss, which divides its cosines."""
     max_peers: Count = 20
@@ -87,9 +90,6 @@ class ContrastSettings(Settings):
     """The most tokens in a record of the synthetic set."""
     batch_size: Count = 8
     """How many records of the synthetic set are drawn for each training batch."""
-
-    def _neighbor_count(self, site: str, setup: Setup, sites: int) -> int:
-        return self._stated_neighbors(site, setup) or math.ceil(sites / 2)
 
     def _stated_neighbors(self, site: str, setup: Setup) -> int | None:
         if not isinstance(self.neighbours, dict):
@@ -116,9 +116,4 @@ class ContrastSettings(Settings):
             raise InputError(
                 f"{key} counts the site itself, so 1 leaves no positive. "
                 "Raise it, or set strategy.contrast.loss = false."
-            )
-        if cohort < 3 and None in stated:
-            warn(
-                f"With {cohort} in a round, a site is its own only neighbour, and so trains its "
-                "task alone. To average the sites, set strategy.contrast = false."
             )

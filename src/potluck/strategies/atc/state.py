@@ -28,6 +28,11 @@ def pretext_weights(weights: Weights, *tasks: PretextTask) -> Weights:
     return weights.only({name for name in weights if name.startswith(prefixes)})
 
 
+def mean_decoder(state: State) -> Weights:
+    """Return the mean of the decoders that Assign trained, which is empty if it trained none."""
+    return pretext_weights(state.spare, "denoising")
+
+
 def mark_briefed(state: State, sites: Mapping[str, Any]) -> State:
     """Return the state with a note that these sites have their decoder and the synthetic set."""
     return state.replace(briefed=sorted({*state.briefed, *sites}))

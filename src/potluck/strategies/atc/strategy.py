@@ -7,16 +7,18 @@ It deviates from the paper in these ways:
 - Padding is left out of a summary.
 - Only the sites of a round are clustered, ranked and moved, and a new site starts from the mean
   model.
+- By default a site's neighbours are the sites that have been alike over all rounds, however many
+  they are, and the other sites count a little. Assign and the contrastive loss are optional.
 - In a plain average, a row counts once however often a round has seen it.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Annotated, Any, Literal, cast
+from typing import Annotated, Any, Literal, Self, cast
 
 import torch
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
 from potluck.core.errors import InputError
@@ -25,7 +27,7 @@ from potluck.core.reducers import Gather, Mean
 from potluck.core.settings import NonNegative
 from potluck.core.setup import Setup
 from potluck.core.steps import Federation, Reply, step
-from potluck.core.strategy import Fit, Site, State, Strategy, StrategyTraits
+from potluck.core.strategy import Fit, Site, State, Strategy, StrategyTraits, extended
 from potluck.core.weights import Weights
 from potluck.strategies.atc.clustering import CosineDistances, mean_model, mix_updates
 from potluck.strategies.atc.contrast import (
@@ -34,11 +36,13 @@ from potluck.strategies.atc.contrast import (
     contrast_head,
     summarize_all,
 )
+from potluck.strategies.atc.neighbors import find_neighbors, warn_if_half_is_one_site
 from potluck.strategies.atc.pretext import PretextLoss
 from potluck.strategies.atc.replies import has_shape, is_count, is_loss, is_update_of, valid_replies
 from potluck.strategies.atc.settings import AssignSettings, ContrastSettings, PretextTask
 from potluck.strategies.atc.state import (
     mark_briefed,
+    mean_decoder,
     pretext_weights,
     store_briefing,
     stored_model,
@@ -51,25 +55,52 @@ from potluck.strategies.atc.synthetic import (
     synthetic_from_text,
 )
 
+DEFAULT_OUTSIDERS = 0.2
+
 
 class ATC(Strategy):
     """Assign-Then-Contrast keeps a model for each site, and mixes the updates of similar sites."""
 
     name: str = "atc"
-    assign: AssignSettings | Literal[False] = Field(default_factory=AssignSettings)
-    """The first stage, in which all sites pretrain on their own text. False skips it."""
+    assign: AssignSettings | Literal[False] = False
+    """The first stage, in which all sites pretrain on their own text. A table or true turns it on.
+
+    Its rounds are taken from the run's. It is on by default only if `contrast` is false.
+    """
     contrast: ContrastSettings | Literal[False] = Field(default_factory=ContrastSettings)
     """The second stage, in which each site trains its own task with its nearest sites.
 
     With false, the sites still train their tasks, but all of them average what they share.
     """
     outsiders: Annotated[NonNegative, Field(le=1)] = 0.0
-    """How much the update of a site outside a cluster or neighbourhood counts, from 0 to 1."""
+    """How much the update of a site outside a cluster or neighbourhood counts, from 0 to 1.
+
+    The default is 0.2 if the second stage finds the number of neighbours itself, and otherwise 0.
+    """
 
     @field_validator("assign", "contrast", mode="before")
     @classmethod
     def _true_means_defaults(cls, given: Any) -> Any:
         return {} if given is True else given
+
+    @model_validator(mode="after")
+    def _fill_defaults(self) -> Self:
+        """Fill in the defaults that depend on other keys.
+
+        They are not marked as given, so a resumed run can keep the defaults that it began with.
+        """
+        if self.contrast:
+            if self.contrast.neighbours is None and "outsiders" not in self.model_fields_set:
+                vars(self)["outsiders"] = DEFAULT_OUTSIDERS
+            if not self._asks_for_loss(self.contrast):
+                vars(self)["contrast"] = self.contrast.model_copy(update={"loss": False})
+        elif "assign" not in self.model_fields_set:
+            vars(self)["assign"] = AssignSettings()
+        return self
+
+    def _asks_for_loss(self, settings: ContrastSettings) -> bool:
+        """Return whether the recipe gives any key of the contrastive loss."""
+        return bool(settings.model_fields_set - {"neighbours"})
 
     @property
     def _pretext_tasks(self) -> list[PretextTask]:
@@ -103,6 +134,7 @@ class ATC(Strategy):
             secure_sum_obstacle=compares_updates if self.assign or self.contrast else "",
             coordinator_files=[public] if isinstance(public, str) else [],
             extend_group_model=self._add_layers,
+            unseen_private_weights=mean_decoder,
         )
 
     def _add_layers(self, model: Any) -> None:
@@ -123,6 +155,9 @@ class ATC(Strategy):
         - `briefed` names the sites that have been sent their decoder and the `synthetic` set.
         - `rankings` has each site's peers from near to far, and its neighbours.
         - `clusters` and `neighbours` record each round's, for `findings`.
+
+        Round 1 adds `cosines`, a `CosineHistory`, if the run chooses neighbours by it. A state from
+        the first release has none, and so its run goes on with the nearest half of the sites.
         """
         return State(
             weights,
@@ -145,6 +180,8 @@ class ATC(Strategy):
 
     def round(self, state: State, fed: Federation) -> State:
         """Run a round of the stage that the run is in."""
+        if fed.round == 1 and self.contrast and self.outsiders:
+            state = extended(state, cosines={})
         if self.assign and fed.round <= self.assign.rounds:
             return self._assign_round(self.assign, state, fed)
         if self.contrast:
@@ -319,11 +356,9 @@ class ATC(Strategy):
         examples: Mapping[str, int],
     ) -> State:
         """Move each site's model by the mean update of its nearest sites."""
-        distances = CosineDistances.between(updates)
+        state, found = find_neighbors(settings, state, fed.setup, updates)
         models, rankings, neighbor_distances = dict(state.models), dict(state.rankings), {}
-        for site in updates:
-            ranking = distances.ranking(site)
-            neighbors = list(ranking)[: settings._neighbor_count(site, fed.setup, len(updates))]
+        for site, (ranking, neighbors) in found.items():
             change = mix_updates(updates, examples, neighbors, self.outsiders)
             models[site] = self.model_for(state, site) + change
             rankings[site] = [list(ranking), neighbors]
@@ -375,8 +410,8 @@ class ATC(Strategy):
         """Refuse a recipe whose tasks or settings do not suit the chosen stages."""
         if (self.assign or self._loss_settings) and tables["task"]["kind"] != "grouped":
             raise InputError(
-                f"{self.name} needs text tasks under [groups.NAME.task]. For other recipes, use "
-                '"atc" with strategy.assign = false and strategy.contrast.loss = false.'
+                "Assign and the contrastive loss need text tasks under [groups.NAME.task]. For "
+                'other recipes, use "atc" with strategy.assign = false and no contrastive loss.'
             )
         if self.outsiders and not (self.assign or self.contrast):
             raise InputError("strategy.outsiders has no use without either stage. Remove it.")
@@ -396,5 +431,7 @@ class ATC(Strategy):
         for stage in (self.assign, self.contrast):
             if stage:
                 stage._check(setup)
+        if self.contrast and not self.outsiders:
+            warn_if_half_is_one_site(self.contrast, setup)
         if self._loss_settings and self._loss_settings.public is not None:
             public_passages(self._loss_settings, setup.root)
