@@ -6,7 +6,6 @@ import shlex
 import threading
 import time
 import traceback
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -278,11 +277,15 @@ class SiteAgent:
             self._heartbeat_due.clear()
             began, beat = time.monotonic(), Heartbeat(activity=self._obstacle or self._activity)
             pace: HeartbeatPace | None = None
-            with suppress(PotluckError):  # the main thread gets the same error, and handles it
+            try:
                 kind: Any = HeartbeatPace | None
                 pace = self._connection.ask(
                     "POST", "/heartbeat", kind, beat, timeout=HEARTBEAT_TIMEOUT_SECONDS
                 )
+            except PotluckError:
+                # The main thread handles the error when it meets it. But a long job can outlast a
+                # whole restore of the coordinator, which then needs the site's permissions again.
+                self._was_disconnected = True
             pause = pace.again if pace else HEARTBEAT_SECONDS
             self._heartbeat_due.wait(began + pause - time.monotonic())
 
