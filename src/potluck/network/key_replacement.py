@@ -49,10 +49,8 @@ def _change_to_next_key(home: MemberHome, client: RunClient) -> None:
     change = KeyChange.sign(home.membership.address.identity, home.name, home.key, new)
     try:
         _send(client, change)
-    except RequestRefused as error:
+    except RequestRefused:
         (home.path / _NEXT_KEY).unlink()
-        if error.status == HTTPStatus.NOT_FOUND:
-            raise InputError("The coordinator's release cannot replace keys. Upgrade it.") from None
         raise
     disk.append_entry(home.path / _HISTORY, change.model_dump())
     home.adopt_key(home.path / _NEXT_KEY)
@@ -69,7 +67,13 @@ def _repeat_history(home: MemberHome, client: RunClient) -> bool:
 
 
 def _send(client: RunClient, change: KeyChange) -> None:
-    client.connection.ask("POST", "/key-changes", object, change, credential="")
+    try:
+        client.connection.ask("POST", "/key-changes", object, change, credential="")
+    except RequestRefused as error:
+        if error.status != HTTPStatus.NOT_FOUND:
+            raise
+        reason = "The coordinator's release cannot replace keys. Upgrade it."
+        raise RequestRefused(reason, error.status) from None
 
 
 def _require_no_dependent_runs(home: MemberHome, statuses: list[RunStatus]) -> None:
