@@ -5,6 +5,7 @@ import random
 import shutil
 import sqlite3
 import threading
+import time
 import zipfile
 from collections import defaultdict
 from contextlib import closing
@@ -20,8 +21,11 @@ from potluck.core.errors import InputError
 from potluck.core.strategy import State
 from potluck.core.weights import Weights
 from potluck.engine.rounds.checkpoints import JOURNAL, Checkpoints, read_journal
+from potluck.network.coordinator import jobs
 from potluck.network.coordinator.backup import write_backup
 from potluck.network.coordinator.restore import restore_store
+from potluck.network.coordinator.store import CoordinatorStore
+from potluck.network.coordinator.webhook import PROGRESS_SETTING
 from potluck.network.identity import Invitation
 from potluck.network.key_replacement import replace_key
 from potluck.network.protocol import ENDED_STATES
@@ -311,6 +315,55 @@ def test_a_restore_keeps_what_the_replaced_store_knows_of_later_decisions(fed, c
     assert "restore made=" in cli("audit", "--expect", noted, *store).out
 
 
+@pytest.mark.parametrize("change", ["key", "sam", "north"])
+def test_a_restored_run_ends_if_a_key_or_a_holder_changed_after_it_was_done(fed, change):
+    fed.owner("north", standing=False)
+    run = fed.submit()
+    backup = back_up(fed)
+    fed.store.runs.move(run, "done", "a test", ("waiting",))
+    if change == "key":
+        replace_key(fed.home("sam"))
+    else:
+        fed.revoke(change)
+        fed.home("newcomer").join(Invitation.parse(fed.invite(change)), None)
+    assert restore(fed, backup, disk_is_lost=False).unfinished == []
+    stored = fed.store.runs.get(run)
+    assert stored.state == "cancelled"
+    assert ("new holder" if change == "north" else "key that signed it") in stored.detail
+
+
+def test_a_restore_keeps_what_the_webhook_has_announced(fed):
+    fed.join("ada", "administrator")
+    backup = back_up(fed)
+    fed.store.save_setting(PROGRESS_SETTING, progress := '{"last_entry": 7}')
+    fed.stop()
+    fed.store.database.close()
+    restore_store(backup, fed.store.path, replace=True)
+    assert CoordinatorStore(fed.store.path).setting(PROGRESS_SETTING) == progress
+    fed.serve()
+
+
+def test_a_site_whose_job_outlasts_a_restore_publishes_its_permissions_again(fed, monkeypatch):
+    monkeypatch.setattr(jobs, "HEARTBEAT_SECONDS", 0.1)
+    fed.join("sam", "submitter")
+    north = fed.site("north")
+    backup = back_up(fed)
+    north.allow("sam", None, ["train"], True, None)
+    gate = Gate(monkeypatch, lambda job: True)
+    fed.submit()
+    gate.wait()
+    until(lambda: fed.service.scheduler.jobs.activity("north") == "measuring")
+    fed.stop()
+    fed.store.database.close()
+    shutil.rmtree(fed.store.path)
+    restore_store(backup, fed.store.path, replace=False)
+    time.sleep(1)  # in which a heartbeat fails
+    fed.serve()
+    assert fed.sam.offers()[0].permissions.download == ["sam"]
+    gate.opened.set()
+    until(lambda: fed.sam.offers()[0].permissions.download == [])
+
+
 def test_members_recover_when_the_store_was_lost(fed, cli):
     fed.join("ada", "administrator")
     used = Invitation.parse(fed.invite("west"))
@@ -359,7 +412,7 @@ def test_bad_input_changes_nothing(cli, tmp_path):
         ("backup good.zip --store old", "exists"),
         ("backup old/inside.zip --store old", "would be lost with it"),
         ("backup new.zip --store notes", "No coordinator is in"),
-        ("backup absent/new.zip --store old", "No such file"),
+        ("backup absent/new.zip --store old", "absent does not exist"),
         ("restore absent.zip --store old --replace", "does not exist"),
         *(
             (f"restore {n}.zip --store old --replace", "damaged")

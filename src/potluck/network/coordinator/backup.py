@@ -52,6 +52,8 @@ def write_backup(store: Path, target: Path) -> int:
         raise InputError(f"No coordinator is in {store}. Give its folder with --store.")
     if os.path.lexists(target):
         raise InputError(f"{target} exists. Give the backup a new name.")
+    if not target.parent.is_dir():
+        raise InputError(f"The folder {target.parent} does not exist.")
     if store.resolve() in target.resolve().parents:
         raise InputError(f"{target} is inside the store, and would be lost with it.")
     try:

@@ -17,7 +17,6 @@ from potluck.core.errors import InputError, RunError
 from potluck.core.formats import NewerFormat, read_stored
 from potluck.core.run_warnings import RunWarning, WarningLog, read_warnings
 from potluck.network.coordinator.backup import MANIFEST, WORKING_FOLDERS
-from potluck.network.coordinator.deletion import RETENTION_SETTING
 from potluck.network.coordinator.store import DATABASE_FILE, CoordinatorStore
 from potluck.network.coordinator.store.audit import verify_audit_log
 from potluck.network.coordinator.store.database import Database
@@ -128,7 +127,8 @@ def _prepare(staging: Path, backup: Path, made: str | None, replaced: Path) -> R
         if entries and (later := _later_database(replaced, entries[-1].hash)):
             with closing(later):
                 outcome.lost = _keep_later_changes(store, later)
-            outcome.kept_later_changes = True
+            _cancel_stranded_runs(store)
+            outcome.url, outcome.kept_later_changes = store.setting("url"), True
         # An invitation or a sign-in link may have been used or withdrawn since.
         database.rows("DELETE FROM invitations")
         database.rows("DELETE FROM passes")
@@ -198,7 +198,8 @@ def _keep_later_changes(store: CoordinatorStore, later: sqlite3.Connection) -> l
         database.rows(f"DELETE FROM {table}")
         insert(table, f"SELECT * FROM {table} ORDER BY rowid")
     insert("audit", "SELECT * FROM audit WHERE number > ?", store.audit.last())
-    insert("settings", "SELECT * FROM settings WHERE key = ?", RETENTION_SETTING)
+    # These hold the retention period, the address, and what the webhook has already announced.
+    insert("settings", "SELECT * FROM settings")
     for row in later.execute("SELECT state, reason, run, site FROM stands"):
         database.rows("UPDATE stands SET state = ?, reason = ? WHERE run = ? AND site = ?", *row)
     lost = []
@@ -213,6 +214,22 @@ def _keep_later_changes(store: CoordinatorStore, later: sqlite3.Connection) -> l
         else:
             database.rows("UPDATE runs SET code_approved = ? WHERE id = ?", code_approved, run)
     return lost
+
+
+def _cancel_stranded_runs(store: CoordinatorStore) -> None:
+    """Cancel the runs that cannot train again, because a key or a name's holder has changed.
+
+    Such a change cancels only the runs that can still train. So it has passed over a run that was
+    done by then, and that is unfinished again now. That run would wait for its sites for ever.
+    """
+    keys = {member.name: member.key for member in store.members.all()}
+    why = "Its submitter no longer has the key that signed it. Submit the recipe again."
+    for run in store.runs.all():
+        if run.signed.key != keys[run.order.submitter]:
+            store.runs.move(run.id, "cancelled", OPERATOR, CANCELLABLE_STATES, why)
+        for name in store.former_holders.of_run(run.id):
+            if store.runs.asks(run.id, name):
+                store.runs.remove_site(run.id, name)
 
 
 def _swap_in(staging: Path, path: Path) -> Path | None:
