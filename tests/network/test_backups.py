@@ -26,7 +26,7 @@ from potluck.network.coordinator.backup import write_backup
 from potluck.network.coordinator.restore import restore_store
 from potluck.network.coordinator.store import CoordinatorStore
 from potluck.network.coordinator.webhook import PROGRESS_SETTING
-from potluck.network.identity import Invitation
+from potluck.network.identity import Invitation, key_fingerprint
 from potluck.network.key_replacement import replace_key
 from potluck.network.protocol import ENDED_STATES
 from potluck.network.site.privacy_budget import open_ledger
@@ -346,9 +346,11 @@ def test_a_restore_keeps_what_the_webhook_has_announced(fed):
 def test_a_site_whose_job_outlasts_a_restore_publishes_its_permissions_again(fed, monkeypatch):
     monkeypatch.setattr(jobs, "HEARTBEAT_SECONDS", 0.1)
     fed.join("sam", "submitter")
-    north = fed.site("north")
+    north = fed.owner("north")
     backup = back_up(fed)
     north.allow("sam", None, ["train"], True, None)
+    north.pin("sam", key_fingerprint(fed.home("sam").key.public))
+    fed.start("north")
     gate = Gate(monkeypatch, lambda job: True)
     fed.submit()
     gate.wait()
