@@ -344,7 +344,7 @@ def test_a_restore_keeps_what_the_webhook_has_announced(fed):
 
 
 def test_a_site_whose_job_outlasts_a_restore_publishes_its_permissions_again(fed, monkeypatch):
-    monkeypatch.setattr(jobs, "HEARTBEAT_SECONDS", 0.1)
+    monkeypatch.setattr(jobs, "HEARTBEAT_SECONDS", 1)
     fed.join("sam", "submitter")
     north = fed.owner("north")
     backup = back_up(fed)
@@ -359,8 +359,9 @@ def test_a_site_whose_job_outlasts_a_restore_publishes_its_permissions_again(fed
     fed.store.database.close()
     shutil.rmtree(fed.store.path)
     restore_store(backup, fed.store.path, replace=False)
-    time.sleep(1)  # in which a heartbeat fails
+    time.sleep(2)  # in which a heartbeat fails
     fed.serve()
+    until(lambda: fed.service.scheduler.jobs.has_made_contact("north"))  # it has signed in again
     assert fed.sam.offers()[0].permissions.download == ["sam"]
     gate.opened.set()
     until(lambda: fed.sam.offers()[0].permissions.download == [])
