@@ -32,7 +32,7 @@ class HealthCheck:
     check: str
     result: Literal["ok", "warning", "failed", "skipped"]
     detail: str
-    """What was found and, if that is a fault, what mends it."""
+    """The check's finding and, if that is a fault, its remedy."""
 
 
 def examine_site(home: MemberHome) -> Iterator[HealthCheck]:

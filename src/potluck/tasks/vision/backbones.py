@@ -1,4 +1,4 @@
-"""What a pretrained model of images (a backbone) adds to a recipe and to the sites' agreement."""
+"""The defaults and agreed settings that a pretrained model of images (a backbone) brings."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
