@@ -13,7 +13,7 @@ from potluck.models.settings import ModelSettings
 
 @dataclass(frozen=True)
 class HeadLabels:
-    """The labels that a backbone's last layer (its head) predicts. With no names, it has no head."""
+    """The labels that a backbone's head, or last layer, predicts. Without names, it has none."""
 
     names: list[str] = field(default_factory=list)
     """The class, label or quantity that each output stands for."""
