@@ -5,7 +5,6 @@ import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,26 +12,28 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tomlkit
 
+from potluck.cli.init_images import (
+    guess_image_network,
+    guess_path_columns,
+    guess_segmentation,
+    has_images,
+)
 from potluck.cli.init_text import guess_text_task, is_free_text, text_input_columns
 from potluck.core.errors import InputError, abbreviate
-from potluck.data.arrow_types import is_image_type
 from potluck.data.id_columns import mark_id_columns, person_column
-from potluck.data.imaging.cells import ImageColumn
-from potluck.data.imaging.paths import image_path_columns, with_image_paths
+from potluck.data.imaging.paths import with_image_paths
 from potluck.data.readers import ReadSettings, source_path
 from potluck.data.readers.image_files import PATIENT_COLUMN
-from potluck.data.readers.mask_folders import class_names
 from potluck.data.readers.quantities import DATE
 from potluck.data.rows import Rows, normalize_name
 from potluck.engine.recipes.parsing import parse_recipe
 from potluck.engine.recipes.reading import overlay, read_without_recipe
 from potluck.engine.recipes.recipe import Recipe
-from potluck.models.settings import DEFAULT_BACKBONE, TREES, TreeSettings
+from potluck.models.settings import TREES, TreeSettings
 from potluck.simulation.population import read_population
 from potluck.simulation.run import prepare_simulation
 from potluck.tasks import TASKS
 from potluck.tasks.tabular import cells
-from potluck.tasks.vision.backbones import are_photographs, names_backbone
 from potluck.tracking.terminal import print_notice, print_result
 
 log = logging.getLogger(__name__)
@@ -44,12 +45,10 @@ With more, `init` guesses regression.
 """
 MIN_ROWS_FOR_TREES = 2000
 """The fewest rows for which `init` chooses trees. See `benchmarks/trees.py` for the comparison."""
-_SAMPLED_IMAGES = 20
 _QUICK_MODELS = ("linear", "mlp", TREES)
 _LABEL_NAMES = ("label", "target", "class", "outcome", "diagnosis", "y")
 _SITE_NAMES = ("site", "hospital", "clinic", "centre", "center", "bank", "lab", "client")
 _TEST_NAME = re.compile(r"(^|[^a-z])(test|t10k)([^a-z]|$)", re.IGNORECASE)
-_MASK_NAME = re.compile(r"mask|label|seg|outline|contour|annot|truth", re.IGNORECASE)
 
 _ALWAYS_WRITTEN: dict[str, list[str]] = {
     "seed": [],
@@ -85,7 +84,7 @@ _COMMENTS = {
 def write_recipe(files: Sequence[str], given: Mapping[str, Any], out: Path) -> None:
     """Write a recipe for these files. `given` holds the user's settings; the rest is guessed."""
     contents = _read_files(files, given)
-    path_columns = _guess_path_columns(contents[0], given.get("task", {}))
+    path_columns = guess_path_columns(contents[0], given.get("task", {}))
     contents = [with_image_paths(rows, path_columns.values()) for rows in contents]
     tables = _guess_recipe(files, contents, given, out.parent)
     if "mask" in path_columns and tables["task"]["kind"] != "segmentation":
@@ -140,28 +139,12 @@ def _read_files(files: Sequence[str], given: Mapping[str, Any]) -> list[Rows]:
     return [read_without_recipe(file, reading) for file in files]
 
 
-def _guess_path_columns(rows: Rows, chosen: Mapping[str, Any]) -> dict[str, str]:
-    """Guess `task.image` for a table with paths of images, and `task.mask` if it has two such."""
-    if chosen.keys() & {"features", "text"}:
-        return {}
-    named = {key: chosen[key] for key in ("image", "mask") if isinstance(chosen.get(key), str)}
-    taken = set(map(normalize_name, named.values()))
-    found = [name for name in image_path_columns(rows) if normalize_name(name) not in taken]
-    masks = [name for name in found if _MASK_NAME.search(name)]
-    if "image" not in named and (others := [name for name in found if name not in masks]):
-        named["image"] = others[0]
-        print_notice(f"The input is taken to be the images whose paths are in {others[0]!r}.")
-    if "image" in named and masks and chosen.get("kind", "segmentation") == "segmentation":
-        named.setdefault("mask", masks[0])
-    return named
-
-
 def _why_it_cannot_run(recipe: Recipe, contents: Sequence[Rows]) -> str | None:
     """Try to set the recipe up, and return the error if that fails.
 
     Only plain tables are tried, because images and language models take too long.
     """
-    if _has_images(contents[0]) or recipe.model.name not in _QUICK_MODELS:
+    if has_images(contents[0]) or recipe.model.name not in _QUICK_MODELS:
         return None
     try:
         prepare_simulation(recipe, read_population(recipe), states=Path())
@@ -173,10 +156,6 @@ def _why_it_cannot_run(recipe: Recipe, contents: Sequence[Rows]) -> str | None:
             return f"{error} All files have: {abbreviate(shared, 40)}."
         return str(error)
     return None
-
-
-def _has_images(rows: Rows) -> bool:
-    return any(is_image_type(column.type) for column in rows.table.schema)
 
 
 def _guess_recipe(
@@ -195,10 +174,10 @@ def _guess_recipe(
         uses_lora = task["kind"] != "extractive-qa" and not from_scratch
         return {"data": data, "task": task, "model": {"lora": {"rank": 8}} if uses_lora else {}}
 
-    if task := _guess_segmentation(contents[0], chosen):
+    if task := guess_segmentation(contents[0], chosen):
         return {"data": _guess_sources(files, contents[0], None, folder, False), "task": task}
 
-    images = _has_images(contents[0])
+    images = has_images(contents[0])
     has_labels = len(set(contents[0].table.column_names) - {PATIENT_COLUMN}) > 1
     default_kind = "self-supervised" if images and not has_labels else None
     if chosen.get("kind", default_kind) == "self-supervised":
@@ -218,52 +197,8 @@ def _guess_recipe(
         return {"data": data, "task": {"kind": kind, "label": label, "text": one}}
     tables = {"data": data, "task": {"kind": kind, "label": label}}
     if images:
-        return tables | _guess_image_network(contents[0], given.get("model"))
+        return tables | guess_image_network(contents[0], given.get("model"))
     return tables | {"model": {"name": "mlp"}, "local": {}}
-
-
-def _guess_image_network(rows: Rows, chosen: object) -> dict[str, Any]:
-    """Guess `model` and `local` for labelled images. `chosen` is the user's `[model]` table."""
-    chosen = chosen if isinstance(chosen, dict) else {}
-    if names_backbone(chosen):
-        return {}
-    if chosen.keys() & {"name", "init", "head"} or not _holds_photographs(rows):
-        return {"model": {"name": "lenet"}, "local": {"optimizer": "adam"}}
-    print_notice(
-        f"The model is the pretrained {DEFAULT_BACKBONE}, which the run downloads. To train "
-        'without a download, set model.name = "cnn", and remove model.freeze.'
-    )
-    is_tuned = "lora" in chosen or chosen.get("pretrained") is False
-    return {"model": {"name": DEFAULT_BACKBONE} | ({} if is_tuned else {"freeze": True})}
-
-
-def _holds_photographs(rows: Rows) -> bool:
-    """Return whether most of a sample of the rows' images are flat and large."""
-    name = next(column.name for column in rows.table.schema if is_image_type(column.type))
-    images, verdicts = ImageColumn(rows, name), []
-    for index in range(0, len(rows), len(rows) // _SAMPLED_IMAGES + 1):
-        with suppress(InputError):  # `potluck check` names the images that cannot be read
-            facts = images.facts_of(index)
-            verdicts.append(are_photographs((facts.channels, *facts.size)))
-    return 2 * sum(verdicts) > len(verdicts)
-
-
-def _guess_segmentation(rows: Rows, chosen: Mapping[str, Any]) -> dict[str, Any] | None:
-    """Return a segmentation's `task` table, if the user asks for one or the rows have masks."""
-    pictured = [field.name for field in rows.table.schema if is_image_type(field.type)]
-    masks = [name for name in pictured if _MASK_NAME.search(name)]
-    others = [name for name in pictured if name not in masks]
-    has_masks = "mask" in chosen or (masks and others and "label" not in chosen)
-    if chosen.get("kind", has_masks and "segmentation") != "segmentation":
-        return None
-    task: dict[str, Any] = {"kind": "segmentation"}
-    task |= {key: names[0] for key, names in (("image", others), ("mask", masks)) if names}
-    if "classes" not in chosen and (names := class_names(rows)):
-        # A class's name becomes part of a metric's, in which "/" would mark a group.
-        task["classes"] = {name.replace("/", "-"): value for value, name in names.items() if value}
-        if "ignore" in task["classes"]:  # as nnU-Net calls it
-            task["ignore"] = task["classes"].pop("ignore")
-    return task
 
 
 def _guess_label(rows: Rows) -> str:
