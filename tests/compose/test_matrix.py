@@ -110,7 +110,9 @@ def test_every_two_levels_meet_unless_a_refusal_stands_between_them():
 def test_nothing_that_is_built_in_is_left_out():
     rules = get_args(AggregationSettings.model_fields["rule"].annotation)
     # An analysis takes no model, strategy or update, so tests/analyses has its combinations.
-    trained = [kind for kind, task in TASKS.items() if not issubclass(task, Analysis)]
+    # So has tests/segmentation for that task, with fewer of them.
+    trained = {kind for kind, task in TASKS.items() if not issubclass(task, Analysis)}
+    trained.remove("segmentation")
     built_in = {*STRATEGIES, *trained, *rules, *get_args(CompressionMethod)} - {
         "classification",
         "mean",

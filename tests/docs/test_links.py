@@ -45,6 +45,7 @@ def test_pages_that_code_mentions_exist():
 
 
 def test_every_paper_that_the_code_cites_is_listed():
-    code = "\n".join(file.read_text("utf-8") for file in (ROOT / "src").rglob("*.py"))
+    files = [*(ROOT / "src").rglob("*.py"), *(ROOT / "benchmarks").glob("*.py")]
+    code = "\n".join(file.read_text("utf-8") for file in files)
     cited = {f"https://arxiv.org/abs/{paper}" for paper in re.findall(r"arXiv:(\d+\.\d+)", code)}
     assert cited == {link for link in links("docs/methods/papers.md") if "arxiv.org" in link}
