@@ -1,6 +1,8 @@
 """Decides which files of a run a member may have, and removes from them what is withheld."""
 
 import json
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +49,25 @@ def visible_files(access: RunAccess, folder: Path) -> dict[str, Path]:
             allowed_entries.update(["checkpoints", "findings", "tables"])
     if not access.withholding("metrics"):
         allowed_entries.add("tensorboard")
-    paths = (path for path in sorted(folder.rglob("*")) if path.is_file())
-    named = {path.relative_to(folder).as_posix(): path for path in paths}
+    named = {path.relative_to(folder).as_posix(): path for path in sorted(_files_under(folder))}
     return {
         name: path
         for name, path in named.items()
         if name.split("/")[0] in allowed_entries and path.suffix != ".lock" and "/." not in name
     }
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    """Yield the files in a folder, at any depth.
+
+    A run that was just cancelled still writes its last model, so folders may vanish meanwhile.
+    """
+    with suppress(FileNotFoundError):
+        for path in list(folder.iterdir()):
+            if path.is_file():
+                yield path
+            elif not path.is_symlink():
+                yield from _files_under(path)
 
 
 def redacted_file(access: RunAccess, name: str, path: Path) -> bytes:
