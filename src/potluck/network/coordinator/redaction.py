@@ -60,7 +60,7 @@ def visible_files(access: RunAccess, folder: Path) -> dict[str, Path]:
 def _files_under(folder: Path) -> Iterator[Path]:
     """Yield the files in a folder, at any depth.
 
-    A run that was just cancelled still writes its last model, so folders may vanish meanwhile.
+    The run may still be writing, so a draft or an old checkpoint may vanish meanwhile.
     """
     with suppress(FileNotFoundError):
         for path in list(folder.iterdir()):

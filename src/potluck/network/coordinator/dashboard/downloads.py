@@ -3,7 +3,6 @@
 import io
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -50,11 +49,10 @@ def download_options(
         return DownloadOptions({}, refusal.detail)
     buttons = {}
     for name, label in _MODEL_LABELS.items():
-        with suppress(FileNotFoundError):  # a cancelled run may be replacing its model just now
-            if found := _files_in(name, files):
-                size = decimal(sum(path.stat().st_size for path in found.values()))
-                about = f": {models[name]}" if name in models else ""
-                buttons[f"models/{name}"] = f"{label}{about} ({size})"
+        if found := _files_in(name, files):
+            size = decimal(sum(path.stat().st_size for path in found.values()))
+            about = f": {models[name]}" if name in models else ""
+            buttons[f"models/{name}"] = f"{label}{about} ({size})"
     return DownloadOptions(buttons | {"report": "Download the report"}, _withheld_notice(access))
 
 
