@@ -69,6 +69,9 @@ def main() -> None:
         by_task = (f"{fmean(score(run, task) for run in runs[way]):.1f}" for task in SCORES)
         gain = "" if way == ways[0] else format_gain(means[way], means[ways[0]])
         print_row(way, *by_task, f"{fmean(means[way]):.1f}", gain)
+    for way, task in product(ways[1:], SCORES):
+        own, first = ([score(run, task) for run in runs[name]] for name in (way, ways[0]))
+        print(f"{way} minus {ways[0]}, on {task}: {format_gain(own, first)}")
     for way in ways:
         print_neighbours(way, runs[way])
 
