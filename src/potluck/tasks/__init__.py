@@ -20,7 +20,7 @@ from potluck.tasks.text.judge import JudgeSettings
 from potluck.tasks.text.preference import Preference
 from potluck.tasks.text.seq2seq import Seq2Seq
 from potluck.tasks.text.settings import TrimSettings
-from potluck.tasks.vision.augmentation import Augmentation
+from potluck.tasks.vision.augmentation import Augmentation, SupervisedAugmentation
 
 __all__ = [
     "GLM",
@@ -39,6 +39,7 @@ __all__ = [
     "Segmentation",
     "SelfSupervised",
     "Seq2Seq",
+    "SupervisedAugmentation",
     "TrimSettings",
 ]
 
