@@ -57,7 +57,8 @@ class WithSmallShift(FedAvg):
     """
 
     def round(self, state, fed):
-        send, honest = {"weights": state.weights}, [s for s in fed.sites if s not in BAD_SITES]
+        cohort = fed.sample()
+        send, honest = {"weights": state.weights}, [s for s in cohort if s not in BAD_SITES]
         changes = dict(fed.call(self.leak, honest, send=send)["change"])
 
         def shift(*tensors):
@@ -66,7 +67,7 @@ class WithSmallShift(FedAvg):
 
         first, *others = changes.values()
         changes |= dict.fromkeys(BAD_SITES, first.map(shift, *others))
-        out = fed.call(self.train, fed.sites, send=send, each=lambda s: {"change": changes[s]})
+        out = fed.call(self.train, cohort, send=send, each=lambda s: {"change": changes[s]})
         return self.update(state, out["delta"])
 
     @potluck.step(change=potluck.Gather(role="statistic"))
