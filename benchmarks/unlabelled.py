@@ -120,11 +120,18 @@ def compare(options):
         {name: train(options, name, seed, strategy=rule) for name, rule in strategies.items()}
         for seed in options.seeds
     ]
-    pixels = [knn_accuracy(torch.nn.Flatten(), *images)] * len(runs)
+
+    def score(name, encoder):
+        file = options.out / f"{name}.json"
+        if not file.exists():
+            file.write_text(json.dumps(knn_accuracy(encoder, *images)))
+        return json.loads(file.read_text())
+
+    pixels = [score("raw pixels", torch.nn.Flatten())] * len(runs)
     print(f"Raw pixels {pixels[0]:.1f}")
     scores = {}
     for name in strategies:
-        scores[name] = own = [knn_accuracy(load_encoder(run[name]), *images) for run in runs]
+        scores[name] = own = [score(run[name].name, load_encoder(run[name])) for run in runs]
         by_seed = ", ".join(f"{score:.2f}" for score in own)
         print(f"{name} {fmean(own):.1f} ({by_seed}); on raw pixels {format_gain(own, pixels)}")
     print(f"FedEMA on FedBYOL: {format_gain(scores['FedEMA'], scores['FedBYOL'])}")
