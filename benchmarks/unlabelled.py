@@ -144,8 +144,10 @@ def causes(options):
     validation = pixels[TRAINING_IMAGES:], labels[TRAINING_IMAGES:]
     print(f"{'Raw pixels':<36}{knn_accuracy(torch.nn.Flatten(), bank, validation):.1f}")
     short = {"rounds": 20, "task": {"augment": STRONG_VIEWS}, "local": {"batch_size": 64}}
-    for name, strategy in CAUSES.items():
-        encoder = load_encoder(train(options, name, options.seeds[0], strategy=strategy, **short))
+    runs = {name: short | {"strategy": strategy} for name, strategy in CAUSES.items()}
+    runs["FedBYOL, default views"] = runs["FedBYOL"] | {"task": {}}
+    for name, settings in runs.items():
+        encoder = load_encoder(train(options, name, options.seeds[0], **settings))
         saved, afresh = (
             knn_accuracy(model, bank, validation)
             for model in (encoder, with_true_statistics(encoder, pixels[:2048]))
