@@ -1,5 +1,6 @@
 """From plain tables to a recipe: choose the task and the strategy, and take their defaults."""
 
+import inspect
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from potluck.core.errors import InputError, suggest
 from potluck.core.settings import Settings
 from potluck.core.strategy import Strategy
-from potluck.core.usercode import is_built_in, is_reference, load_reference
+from potluck.core.usercode import is_reference, load_reference
 from potluck.core.validation import S, check_keys, validate
 from potluck.engine.recipes.compatibility import check_recipe
 from potluck.engine.recipes.groups import parse_groups
@@ -51,8 +52,9 @@ def with_defaults(recipe: Recipe, defaults: Mapping[tuple[str, ...], Any]) -> Re
 def _with_value(table: Any, key: tuple[str, ...], value: Any) -> Any:
     name, inner = key[0], key[1:]
     if isinstance(table, Settings):
-        if not is_built_in(table):  # another default in a user's class makes another run
-            return table
+        owners = (cls for cls in type(table).__mro__ if name in inspect.get_annotations(cls))
+        if not next(owners, object).__module__.startswith("potluck."):
+            return table  # another default for a key of a user's class makes another run
         given = {field: getattr(table, field) for field in table.model_fields_set}
         return type(table)(**_with_value(given, key, value))
     if isinstance(table, str):  # a name that stands for a table, such as strategy.intake
