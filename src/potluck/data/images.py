@@ -5,7 +5,7 @@ import warnings
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
@@ -130,8 +130,11 @@ def take_pixels(pixels: Tensor | LazyPixels, indices: Tensor) -> Tensor | LazyPi
 
 
 def join_pixels(sets: Sequence[Tensor | LazyPixels]) -> Tensor | LazyPixels:
-    """Join sets of images without decoding any. If some are floats, all become floats."""
-    dtype = torch.uint8 if all(own.dtype is torch.uint8 for own in sets) else torch.float32
+    """Join sets of images without decoding any, or other tensors of inputs.
+
+    The result has the type that holds them all. So if some images are floats, all become floats.
+    """
+    dtype = reduce(torch.promote_types, (own.dtype for own in sets))
     if len(tensors := [own for own in sets if isinstance(own, Tensor)]) == len(sets):
         return torch.cat([_as_type(own, dtype) for own in tensors])
     parts: list[LazyArrays | Tensor] = []
@@ -295,10 +298,12 @@ def _resize_picture(image: "Image", form: PixelFormat) -> Pixels:
 
 
 def _as_type(pixels: Tensor, dtype: torch.dtype) -> Tensor:
-    """Convert pixels between uint8 and floats in [0, 1]."""
-    if pixels.dtype is dtype:
-        return pixels
-    return (pixels * 255).round().byte() if dtype is torch.uint8 else pixels.float() / 255
+    """Convert pixels between uint8 and floats in [0, 1]. Any other values are only cast."""
+    if pixels.dtype is torch.uint8 and dtype.is_floating_point:
+        return pixels.to(dtype) / 255
+    if dtype is torch.uint8 and pixels.is_floating_point():
+        return (pixels * 255).round().byte()
+    return pixels.to(dtype)
 
 
 def _convert_channels(pixels: Tensor, channels: int, rows: Rows) -> Tensor:
