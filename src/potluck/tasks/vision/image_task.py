@@ -54,8 +54,8 @@ class ImageInputTask(Task):
 
     @step(ranges=Sum())
     def measure_intensity(self, site: DataSite) -> Reply:
-        """Only for images with more than 8 bits, such as scans: how many of the site's training
-        images have each lowest value, each highest value and each width of range, all rounded.
+        """How many of the site's training images have each lowest value, each highest value and
+        each width of range, all rounded. This is only for images of over 8 bits, such as scans.
         """
         counts: dict[str, Counter[str]] = {"low": Counter(), "high": Counter(), "width": Counter()}
         train = site.rows.get("train")
