@@ -11,7 +11,7 @@ COPY constraints.txt ./
 RUN python -m venv /opt/potluck \
     && /opt/potluck/bin/pip install --no-cache-dir --constraint constraints.txt \
         --no-deps --index-url "$TORCH_INDEX" torch
-COPY pyproject.toml README.md LICENSE ./
+COPY pyproject.toml hatch_build.py README.md LICENSE ./
 COPY examples examples
 COPY src src
 RUN /opt/potluck/bin/pip install --no-cache-dir --constraint constraints.txt ".[$EXTRAS]"

@@ -1,0 +1,95 @@
+"""A convolution, 2x2 max-pooling and ReLU as one differentiable operation of the extension."""
+
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from potluck.kernels import compiled_kernels
+
+
+def vector_widths() -> tuple[int, ...]:
+    """Return the numbers of floats in this processor's vectors that the extension can use.
+
+    The widest comes first. There is none without the extension, or without AVX2.
+    """
+    kernels = compiled_kernels()
+    return kernels.vector_widths() if kernels else ()
+
+
+def pooled_convolution(
+    images: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int], lanes: int
+) -> Tensor:
+    """Return `relu(max_pool2d(conv2d(images, weight, bias, padding=padding), 2))`.
+
+    The tensors are float32 on the CPU, and the kernel is 3x3 or 5x5. `lanes` is one of
+    `vector_widths()`. If a value is not finite, PyTorch's own operations give the result.
+    """
+    try:
+        return cast(Tensor, _PooledConvolution.apply(images, weight, bias, padding, lanes))
+    except _NotFinite:
+        return _in_three_steps(images, weight, bias, padding)
+
+
+class _NotFinite(Exception):
+    """The extension met an infinity or a NaN, and gave no result."""
+
+
+def _in_three_steps(
+    images: Tensor, weight: Tensor, bias: Tensor | None, padding: tuple[int, int]
+) -> Tensor:
+    return functional.max_pool2d(functional.conv2d(images, weight, bias, padding=padding), 2).relu()
+
+
+class _PooledConvolution(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        images: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        padding: tuple[int, int],
+        lanes: int,
+    ) -> Tensor:
+        filters, _, kernel, _ = weight.shape
+        sides = zip(images.shape[2:], padding, strict=True)
+        shape = (len(images), filters, *((side + 2 * pad - kernel + 1) // 2 for side, pad in sides))
+        pooled, winners = images.new_empty(shape), np.empty(shape, np.uint8)
+        ctx.kernels, ctx.lanes, ctx.padding, ctx.winners = (
+            compiled_kernels(),
+            lanes,
+            padding,
+            winners,
+        )
+        inputs = _array(images), _array(weight.permute(0, 2, 3, 1)), _array(bias)
+        if not ctx.kernels.pooled_convolution(lanes, padding, *inputs, winners, pooled.numpy()):
+            raise _NotFinite
+        ctx.save_for_backward(images, weight, bias)
+        return pooled
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        images, weight, bias = saved = ctx.saved_tensors
+        if not torch.is_grad_enabled():  # it is on if this pass will itself be differentiated
+            filters = weight.permute(0, 2, 3, 1)
+            of_images = images.new_empty(images.shape) if ctx.needs_input_grad[0] else None
+            of_filters = filters.new_empty(filters.shape)
+            of_bias = None if bias is None else bias.new_empty(bias.shape)
+            inputs = _array(images), _array(filters), ctx.winners, _array(gradient)
+            outputs = map(_array, (of_images, of_filters, of_bias))
+            if ctx.kernels.pooled_convolution_backward(ctx.lanes, ctx.padding, *inputs, *outputs):
+                return of_images, of_filters.permute(0, 3, 1, 2), of_bias, None, None
+        wanted = [index for index, is_wanted in enumerate(ctx.needs_input_grad) if is_wanted]
+        with torch.enable_grad():
+            pooled = _in_three_steps(images, weight, bias, ctx.padding)
+        found = torch.autograd.grad(
+            pooled, [saved[i] for i in wanted], gradient, create_graph=torch.is_grad_enabled()
+        )
+        return tuple(map(dict(zip(wanted, found, strict=True)).get, range(5)))
+
+
+def _array(tensor: Tensor | None) -> np.ndarray | None:
+    """Return a tensor's values as a contiguous array, which shares its memory if it can."""
+    return None if tensor is None else tensor.detach().contiguous().numpy()
