@@ -7,6 +7,8 @@ The names in `__all__` are the public interface. Among them are the packages `st
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from potluck.core.lazy_imports import import_name
+
 if TYPE_CHECKING:
     from potluck import strategies, tasks
     from potluck.api.client import Client
@@ -139,10 +141,7 @@ if not TYPE_CHECKING:  # a type checker that saw this function would accept any 
     def __getattr__(name: str) -> Any:
         if name in _PUBLIC_PACKAGES:
             return importlib.import_module(f"potluck.{name}")
-        for module, names in _NAMES_BY_MODULE.items():
-            if name in names:
-                return getattr(importlib.import_module(f"potluck.{module}"), name)
-        raise AttributeError(f"module 'potluck' has no attribute {name!r}")
+        return import_name(__name__, _NAMES_BY_MODULE, name)
 
 
 def __dir__() -> list[str]:

@@ -1,9 +1,14 @@
 """The promises of the recipe format, and its page of the reference."""
 
+import ast
+import inspect
 import json
+import textwrap
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -36,10 +41,8 @@ class RecipeKey:
     field: FieldInfo
     table: type[Settings] | None
     """The class of the table that the key holds, if its keys are known."""
-
-    @property
-    def about(self):
-        return self.field.description or ""
+    about: str
+    """The docstring under the key's field."""
 
     @property
     def needed(self):
@@ -69,7 +72,7 @@ def keys(kind, prefix=""):
     for name, field in kind.model_fields.items():
         if field.exclude:
             continue
-        key = RecipeKey(prefix + name, field, _table_in(field.annotation))
+        key = RecipeKey(prefix + name, field, _table_in(field.annotation), _about(kind, name))
         yield key
         is_listed_at_top = (
             prefix and key.table and issubclass(key.table, DataSettings | Task | Strategy)
@@ -77,6 +80,21 @@ def keys(kind, prefix=""):
         if key.table and not is_listed_at_top:
             named = dict in map(get_origin, [field.annotation, *get_args(field.annotation)])
             yield from keys(key.table, key.path + (".NAME." if named else "."))
+
+
+def _about(kind, name):
+    owner = next(cls for cls in kind.__mro__ if name in inspect.get_annotations(cls))
+    return _field_docstrings(owner).get(name, "")
+
+
+@cache
+def _field_docstrings(cls):
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
+    return {
+        field.target.id: inspect.cleandoc(below.value.value)
+        for field, below in pairwise(definition.body)
+        if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr)
+    }
 
 
 def chosen_keys(name, choice):

@@ -34,6 +34,7 @@ class Scaled(FedAvg):
 def test_every_built_in_strategy_is_exported_with_its_methods_documented():
     exported = [getattr(strategies, name) for name in strategies.__all__]
     assert set(STRATEGIES.values()) <= set(exported)
+    assert all(kind.model_fields["name"].default == name for name, kind in STRATEGIES.items())
     for kind in exported:
         assert kind.__doc__, kind
         for name, member in vars(kind).items():

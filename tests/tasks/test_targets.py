@@ -3,12 +3,14 @@
 import numpy as np
 import pytest
 import torch
+from scipy.special import stdtrit
 from sklearn import metrics as reference
 from tasks.harness import CPU, agree, everything, objective, rows
 
 from potluck.core.errors import InputError
 from potluck.core.reducers import Sum
 from potluck.tasks import TASKS, metrics
+from potluck.tasks.assessment.intervals import quantile
 from potluck.tasks.classification import Classification
 from potluck.tasks.regression import Regression
 
@@ -202,3 +204,8 @@ def test_longer_lists_do_not_lose_their_last_targets(task):
 def test_an_editors_quotes_and_unseen_padding_make_no_new_class():
     typed = ["Crohn's", "Crohn\u2019s", "Crohn's\0", "type-2", "type\u20132", "\u200btype-2"]
     assert TASK.classes_of(site(typed)).tolist() == [0, 0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("degrees", [1, 2, 3, 4, 7, 30, 119, 1000, 1001, 5000, 10**9])
+def test_an_interval_reaches_as_far_as_students_t_says(degrees):
+    assert quantile(degrees, degrees) == pytest.approx(stdtrit(degrees, 0.975), rel=1e-11)

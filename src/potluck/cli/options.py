@@ -144,6 +144,29 @@ def fast_imports() -> Iterator[None]:
         gc.enable()
 
 
+def keep_pandas_unloaded() -> None:
+    """Make Arrow work in this process as if pandas were not installed.
+
+    Arrow otherwise imports pandas to ask whether its first list is a pandas object, which takes
+    longer than a small run does. Call this only if no code will give Arrow such an object.
+    """
+    import pyarrow as pa
+
+    sys.meta_path.insert(0, finder := _PandasRefuser())
+    try:
+        pa.array([])  # Arrow looks for pandas only once
+    finally:
+        sys.meta_path.remove(finder)
+
+
+class _PandasRefuser:
+    """An import finder under which pandas cannot be imported, unless it has been already."""
+
+    def find_spec(self, name: str, path: object, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+
+
 def home_flag(home: Path | None) -> str:
     """Return " --home DIR" or "", to end a command that is printed for the user to paste."""
     return "" if home is None else f" --home {shlex.quote(str(home))}"

@@ -33,7 +33,7 @@ class Goal(Settings):
 class PeerProgress(BaseModel):
     """One peer's report of its work in one epoch. Values of the wrong type are not converted."""
 
-    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
 
     peer: Annotated[str, Field(min_length=1, max_length=1000)]
     epoch: _BoundedInt
@@ -52,7 +52,7 @@ class PeerProgress(BaseModel):
 class GlobalProgress(BaseModel):
     """The progress of all live peers together in the current epoch."""
 
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, defer_build=True)
 
     epoch: int
     peers: int

@@ -35,12 +35,12 @@ class Settings(BaseModel):
     raising `ValueError` with a sentence that names the fix.
     """
 
+    # `use_attribute_docstrings` stays off: it parses the source of each class, which is slow.
     model_config = ConfigDict(
         frozen=True,
         extra="forbid",
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
-        use_attribute_docstrings=True,
         defer_build=True,
     )
 

@@ -137,6 +137,15 @@ class DataSettings(ReadSettings):
         return self
 
     @property
+    def is_csv(self) -> bool:
+        """Whether every source is a CSV or TSV file that is read without an opener."""
+        sources: list[object] = []
+        for given in self.path, self.sites, self.test, self.validation:
+            sources += given.values() if isinstance(given, dict) else [given]
+        files = (source.lower() for source in sources if isinstance(source, str))
+        return not self.opener and all(file.endswith((".csv", ".tsv")) for file in files)
+
+    @property
     def held_out(self) -> float:
         """The share of a site's own rows that is held out for validation."""
         return self.validation if isinstance(self.validation, float) else 0.0

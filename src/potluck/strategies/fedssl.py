@@ -21,7 +21,7 @@ from potluck.core.strategy import Fit, Iteration, Site
 from potluck.core.validation import validate
 from potluck.core.weights import Weights
 from potluck.strategies.fedavg import FedAvg
-from potluck.tasks import SelfSupervised
+from potluck.tasks.selfsupervised.task import SelfSupervised
 
 OpenShare = Annotated[Positive, Field(lt=1)]
 """A share above 0 and below 1."""

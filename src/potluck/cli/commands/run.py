@@ -19,6 +19,7 @@ from potluck.cli.options import (
     RecipePath,
     SettingOverrides,
     fast_imports,
+    keep_pandas_unloaded,
     require_new_path,
     require_path,
     split_commas,
@@ -249,6 +250,8 @@ def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> Mapp
         from potluck.tracking.progress import progress_bar
 
     recipe = RunFolder(out).keep_defaults(load_recipe(path, parse_assignments(changes)))
+    if not recipe.own_code and all(recipe.of(g).data.is_csv for g in recipe.groups or [None]):
+        keep_pandas_unloaded()
     return simulate(recipe, read_population(recipe), out, progress=progress_bar, **options).values
 
 

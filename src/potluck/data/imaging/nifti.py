@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.lib.recfunctions import structured_to_unstructured
 
 from potluck.core.errors import import_extra
 from potluck.data.imaging.scan import Geometry, Pixels, Scan, check_voxel_count, with_suffix_added
@@ -54,6 +53,8 @@ def _read_file(path: Path) -> Scan:
     check_voxel_count(image.shape)
     stored = np.asanyarray(image.dataobj)
     if is_colour := stored.dtype.names is not None:
+        from numpy.lib.recfunctions import structured_to_unstructured  # a slow import
+
         stored = structured_to_unstructured(stored)[..., :3]
     if stored.dtype.kind not in "iuf":
         raise ValueError(f"its values are {stored.dtype}, and not real numbers")

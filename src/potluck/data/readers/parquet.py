@@ -4,7 +4,6 @@ import re
 from contextlib import suppress
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from potluck.data.arrow_types import is_bytes_type, is_image_type
 from potluck.data.readers import limits
@@ -16,6 +15,8 @@ _ROW_INDEX = re.compile(r"__index_level_\d+__")
 
 
 def read(source: ResolvedSource) -> Rows:
+    import pyarrow.parquet as pq  # a slow import
+
     with pq.ParquetFile(source.path) as file:
         metadata = file.metadata
         limits.check_limit(limits.MAX_COLUMNS, metadata.num_columns, "columns", source.origin)
@@ -28,6 +29,8 @@ def read(source: ResolvedSource) -> Rows:
 
 
 def read_column_names(source: ResolvedSource) -> list[str]:
+    import pyarrow.parquet as pq
+
     with pq.ParquetFile(source.path) as file:
         table = file.schema_arrow.empty_table()
         if any(map(is_image_type, table.schema.types)) and file.metadata.num_rows:

@@ -17,10 +17,9 @@ from potluck.data.sites import COMMON_TEST, SPLITS, RowCounts
 from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.recipes.steps import step_specs
 from potluck.models.settings import TREES, TreeSettings
-from potluck.protections.privacy.dp_sgd import INSTEAD_OF_BATCH_NORM
+from potluck.protections.privacy.settings import INSTEAD_OF_BATCH_NORM
 from potluck.protections.robust.rules import min_sites_for_rule
-from potluck.protections.secure_aggregation.protocol import MIN_SITES
-from potluck.protections.secure_aggregation.summation import summed_fields
+from potluck.protections.secure_aggregation import MIN_SITES
 from potluck.tasks.base import Task
 from potluck.tasks.supervised import SupervisedTask
 
@@ -332,6 +331,8 @@ def _secure_sums(recipe: Recipe) -> Obstacles:
 
 
 def _secure_steps(recipe: Recipe) -> Obstacles:
+    from potluck.protections.secure_aggregation.summation import summed_fields  # a slow import
+
     for step in _steps(recipe):
         try:
             summed_fields(step)

@@ -7,7 +7,6 @@ from potluck.core.usercode import is_built_in
 from potluck.engine.recipes.hub_settings import SCHEME
 from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.recipes.steps import StepFunction, step_spec, step_specs, steps_of
-from potluck.protections.secure_aggregation.summation import public_fields
 from potluck.tasks.base import Task
 
 _LONE_MODEL = (
@@ -100,10 +99,14 @@ def passed_on(recipe: Recipe, site: str | None = None) -> list[str]:
 
 def _sent_unmasked(recipe: Recipe) -> list[str]:
     """Name the fields that the user's own steps keep out of the secure sums."""
+    if not recipe.aggregation.secure:
+        return []
+    from potluck.protections.secure_aggregation.summation import public_fields  # a slow import
+
     own = [part for part in (recipe.strategy, *recipe.tasks) if not is_built_in(part)]
     return [
         f"Outside the secure sums, site by site: the field {field!r} of the step {step.name}."
-        for step in (step_specs(*own) if recipe.aggregation.secure else [])
+        for step in step_specs(*own)
         for field in public_fields(step)
     ]
 

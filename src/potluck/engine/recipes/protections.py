@@ -1,7 +1,7 @@
 """The protections that a recipe asks for, in their order, and their part of a run's state."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from potluck.core.errors import InputError
 from potluck.core.messages import Message
@@ -15,15 +15,14 @@ from potluck.protections.base import Protection
 from potluck.protections.compression.protection import Compression
 from potluck.protections.contributions import ContributionScoring, HeldOutRows
 from potluck.protections.lora import LoraAggregation
-from potluck.protections.privacy.base import DifferentialPrivacy, RunLedger
-from potluck.protections.privacy.record_level import RecordPrivacy
 from potluck.protections.privacy.settings import PrivacySettings
-from potluck.protections.privacy.site_level import SitePrivacy
 from potluck.protections.robust.protection import RobustAggregation
 from potluck.protections.secure_aggregation.journal import SecureSumJournal
-from potluck.protections.secure_aggregation.key_store import KeyStore
-from potluck.protections.secure_aggregation.protection import SecureAggregation
 from potluck.protections.settings import AggregationSettings
+
+if TYPE_CHECKING:  # privacy and secure sums are slow to import, so only their runs do
+    from potluck.protections.privacy.base import DifferentialPrivacy, RunLedger
+    from potluck.protections.secure_aggregation.key_store import KeyStore
 
 ProtectionStates: TypeAlias = dict[str, dict[str, Message]]
 """What each protection keeps at the coordinator, by its name."""
@@ -34,8 +33,8 @@ _STATES_KEY = "potluck.protections"
 def make_protections(
     recipe: Recipe,
     *,
-    key_store: KeyStore | None = None,
-    ledger: RunLedger | None = None,
+    key_store: "KeyStore | None" = None,
+    ledger: "RunLedger | None" = None,
     journal: SecureSumJournal | None = None,
     held_out: HeldOutRows | None = None,
 ) -> list[Protection]:
@@ -65,6 +64,8 @@ def make_protections(
     if compression:
         protections.append(compression)
     if recipe.aggregation.secure:
+        from potluck.protections.secure_aggregation.protection import SecureAggregation
+
         quorum = recipe.federation.quorum
         protections.append(SecureAggregation(quorum, key_store=key_store, journal=journal))
     return protections
@@ -73,9 +74,12 @@ def make_protections(
 def _make_privacy(
     recipe: Recipe,
     settings: PrivacySettings,
-    ledger: RunLedger | None,
+    ledger: "RunLedger | None",
     journal: SecureSumJournal | None,
-) -> DifferentialPrivacy:
+) -> "DifferentialPrivacy":
+    from potluck.protections.privacy.record_level import RecordPrivacy
+    from potluck.protections.privacy.site_level import SitePrivacy
+
     sampling = SiteSampling(
         seed=recipe.seed,
         rounds=recipe.rounds,

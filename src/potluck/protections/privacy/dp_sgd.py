@@ -23,11 +23,10 @@ from potluck.protections.privacy import secure_rng
 from potluck.protections.privacy.accounting import PrivacySpend
 from potluck.protections.privacy.batched_clipping import GradientSums, zero_sums
 from potluck.protections.privacy.per_sample_clipping import PerSampleClipper, TrainingRecords
+from potluck.protections.privacy.settings import INSTEAD_OF_BATCH_NORM
 from potluck.training.devices import restoring_global_state, seed_globals
 from potluck.training.settings import LocalSettings
 from potluck.training.trainer import FitHooks, Trainer
-
-INSTEAD_OF_BATCH_NORM = 'Use "lenet" or a model with GroupNorm, or set privacy.unit = "site".'
 
 
 def poisson_schedule(local: LocalSettings, examples: int) -> tuple[float, int]:

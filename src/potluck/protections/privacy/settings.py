@@ -11,6 +11,7 @@ Epsilon = Annotated[Positive, Field(ge=0.05, le=1000)]
 Delta = Annotated[Positive, Field(ge=1e-15, lt=1)]
 
 DEFAULT_DELTA = 1e-5
+INSTEAD_OF_BATCH_NORM = 'Use "lenet" or a model with GroupNorm, or set privacy.unit = "site".'
 
 
 class PrivacySettings(Settings):

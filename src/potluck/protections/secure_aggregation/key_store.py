@@ -11,7 +11,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from potluck.core import messages
 from potluck.core.errors import RunError, abbreviate
 from potluck.core.messages import Message
-from potluck.protections.secure_aggregation.protocol import MIN_SITES, SigningIdentity
+from potluck.protections.secure_aggregation import MIN_SITES
+from potluck.protections.secure_aggregation.protocol import SigningIdentity
 
 
 class KeyStore(SigningIdentity, Protocol):

@@ -42,10 +42,9 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from potluck.core.errors import RunError, abbreviate
 from potluck.core.messages import Message
+from potluck.protections.secure_aggregation import MIN_SITES
 from potluck.protections.secure_aggregation.vectors import IntegerVector, add_mask
 
-MIN_SITES = 2
-"""The fewest inputs of any secure sum: a sum of one hides nothing."""
 SUMS = SURVEY, VALUES = "survey", "values"
 """The two secure sums that each call to the sites needs. `encoding` says what each one adds."""
 _SEED_BYTES = 16

@@ -18,7 +18,7 @@ from potluck.core.transport import (
     aggregate,
 )
 from potluck.protections.base import Arguments, Delivery, ProtectedRound
-from potluck.protections.secure_aggregation import encoding, name_union, protocol
+from potluck.protections.secure_aggregation import MIN_SITES, encoding, name_union, protocol
 from potluck.protections.secure_aggregation.journal import SecureSumJournal
 from potluck.protections.secure_aggregation.protocol import SURVEY, VALUES, MaskedSum
 from potluck.protections.secure_aggregation.validation import ValidatedGather, ValidatedModularSum
@@ -131,7 +131,7 @@ class SecureSummation:
             public, Gather()
         )
         answers = self._deliver(self._call, reducers, self._request.sites, self._request_for)
-        protocol.require_sites(protocol.MIN_SITES, answers.metadata, self._request.sites)
+        protocol.require_sites(MIN_SITES, answers.metadata, self._request.sites)
         announced = answers.fields[ADVERTISEMENT]
         for site, own in answers.metadata.items():  # only a simulation's handles are large
             own["bytes"] = messages.size([announced[site]["slots"], announced[site]["advert"]])
@@ -236,7 +236,7 @@ class SecureSummation:
         """
         if self._request.step.kind == "evaluate":
             for group, count in Counter(self._fed.groups.get(site) for site in sites).items():
-                if group and count < protocol.MIN_SITES:
+                if group and count < MIN_SITES:
                     raise protocol.TooFewSites(f"Only one site of groups.{group} answered.")
 
     def _exchange(

@@ -6,6 +6,7 @@ method), so a site never sends one person's value.
 """
 
 import math
+from functools import cache
 from typing import TypeAlias, TypedDict
 
 import numpy as np
@@ -95,9 +96,37 @@ def degrees_of_freedom(moments: Moments) -> int:
 
 def quantile(units: int, degrees: int) -> float:
     """Return how many uncorrected standard errors a 95% interval reaches on each side."""
-    from scipy.special import stdtrit
+    return _student_quantile(degrees) * math.sqrt(units / degrees)
 
-    return float(stdtrit(degrees, 0.975)) * math.sqrt(units / degrees)
+
+@cache
+def _student_quantile(degrees: int) -> float:
+    """Return the 97.5% quantile of Student's t distribution with that many degrees of freedom.
+
+    SciPy has this function, but importing SciPy takes longer than a small run does. The formulas
+    are 26.7.3 to 26.7.5 of Abramowitz and Stegun's Handbook of Mathematical Functions.
+    """
+    z = _NORMAL_QUANTILE
+    if degrees > 1000:  # from here on, the series in 1 / degrees is exact to rounding
+        terms = (
+            (z**3 + z) / 4,
+            (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+            (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+            (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+        )
+        return z + sum(term / degrees**power for power, term in enumerate(terms, 1))
+    # Newton's method finds the angle, atan(t / √degrees), that encloses a probability of 95%.
+    angle, odd = math.atan(z / math.sqrt(degrees)), degrees % 2
+    for _ in range(8):
+        sine, cosine = math.sin(angle), math.cos(angle)
+        total, term = 0.0, cosine**odd
+        for power in range(odd, degrees - 1, 2):
+            total += term
+            term *= cosine**2 * (power + 1) / (power + 2)
+        scale = 2 / math.pi if odd else 1.0
+        enclosed = scale * (odd * angle + sine * total)
+        angle += (0.95 - enclosed) / (scale * degrees * term / cosine)
+    return math.sqrt(degrees) * math.tan(angle)
 
 
 def ratio_interval(value: float, moments: Moments, is_error: bool = False) -> Interval | None:

@@ -14,7 +14,6 @@ from xml.etree import ElementTree
 import numpy as np
 from markupsafe import Markup
 from numpy.typing import NDArray
-from PIL import Image
 
 from potluck.tracking.report.blocks import ChartBlock
 from potluck.tracking.report.run_results import Points
@@ -85,6 +84,8 @@ def histogram(
 
 def pixel_grid(title: str, shares: NDArray[np.float64], note: str) -> ChartBlock:
     """Draw the matrix `shares` with one pixel for each cell, from transparent (0) to solid (1)."""
+    from PIL import Image  # a slow import
+
     pixels = np.empty((*shares.shape, 4), np.uint8)
     pixels[..., :3], pixels[..., 3] = (44, 132, 200), np.round(255 * shares)
     file = io.BytesIO()

@@ -132,9 +132,12 @@ class RunResults:
 
     def evaluated_sites(self, split: str) -> dict[int, list[str]]:
         """Return the sites that reported a loss on a split, by round."""
-        reported = self.site_records(split, "loss").group_by("round", use_threads=False)
-        found = reported.aggregate([("site", "list")]).to_pydict()
-        return dict(zip(found["round"], found["site_list"], strict=True))
+        # Arrow's own grouping would import its query engine, and pandas with it.
+        reported = self.site_records(split, "loss").select(["round", "site"]).to_pydict()
+        sites: dict[int, list[str]] = {}
+        for round, site in zip(reported["round"], reported["site"], strict=True):
+            sites.setdefault(round, []).append(site)
+        return sites
 
     def _select(self, split: str, metric: str, per_site: bool) -> pa.Table:
         table = self._metrics
