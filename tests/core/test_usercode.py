@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from potluck import InputError
-from potluck.core.usercode import describe_callable, load_reference
+from potluck.core.usercode import describe_callable, digests_of, load_reference
 
 
 def test_a_file_may_import_its_neighbours_and_leaves_nothing_beside_them(tmp_path):
@@ -13,6 +13,11 @@ def test_a_file_may_import_its_neighbours_and_leaves_nothing_beside_them(tmp_pat
     (tmp_path / "mine.py").write_text("from a_neighbour import ANSWER")
     assert load_reference("mine.py:ANSWER", tmp_path) == 42
     assert {path.name for path in tmp_path.iterdir()} == {"a_neighbour.py", "mine.py"}
+
+
+def test_a_missing_file_is_named_before_it_is_run_too(tmp_path):
+    with pytest.raises(InputError, match=r"Cannot read .*gone\.py"):
+        digests_of("gone.py:Net", tmp_path)
 
 
 def test_an_edited_file_is_run_again(tmp_path):

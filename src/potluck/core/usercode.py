@@ -55,10 +55,7 @@ def loaded_files() -> dict[str, Path]:
 
 def run_file(path: Path) -> ModuleType:
     """Run a Python file as a module, once for each version of it and of its local imports."""
-    try:
-        source, *neighbours = (file.read_bytes() for file in with_local_imports(path))
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+    source, *neighbours = (file.read_bytes() for file in with_local_imports(path))
     name = (
         f"{_MODULE_PREFIX}{hashlib.sha256(repr([source, *neighbours]).encode()).hexdigest()[:16]}"
     )
@@ -91,7 +88,11 @@ def with_local_imports(path: Path) -> list[Path]:
     """Return the file, followed by the files beside it that it imports, directly or not."""
     found = [path]
     for file in found:
-        beside = (path.with_name(f"{module}.py") for module in imported_modules(file.read_bytes()))
+        try:
+            source = file.read_bytes()
+        except OSError as error:
+            raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+        beside = (path.with_name(f"{module}.py") for module in imported_modules(source))
         found += [
             neighbour for neighbour in beside if neighbour not in found and neighbour.is_file()
         ]
