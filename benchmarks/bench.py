@@ -11,9 +11,9 @@ from statistics import median
 
 from chart import draw
 from contestants import Contestants
-from measure import measure
+from measure import measure, median_with_range, ratio_with_range
 
-WORKLOADS = ["w1", "w2", "population"]
+WORKLOADS = ["w1", "w2", "w4", "population"]
 
 
 def main():
@@ -66,17 +66,18 @@ def round_seconds(runs):
 
 def show(workload, results):
     first = next(iter(results.values()))
-    header = "runs | s a round (range) | ratio | whole s | ratio | peak MiB | accuracy"
+    header = "runs | s a round | ratio | whole s | ratio | peak MiB | accuracy"
     print(f"\n| {workload} | {header} |")
     print("| --- " * 8 + "|")
     for name, runs in results.items():
-        each = [round_seconds([run]) for run in runs]
-        whole, first_whole = (median(run.whole for run in own) for own in (runs, first))
+        references = first[: len(runs)]
+        rounds, first_rounds = ([round_seconds([run]) for run in own] for own in (runs, references))
+        wholes, first_wholes = ([run.whole for run in own] for own in (runs, references))
         cells = [
-            f"{round_seconds(runs):.3f} ({min(each):.3f} to {max(each):.3f})",
-            f"{round_seconds(runs) / round_seconds(first):.2f}",
-            f"{whole:.1f}",
-            f"{whole / first_whole:.2f}",
+            median_with_range(rounds, digits=3),
+            ratio_with_range(rounds, first_rounds),
+            f"{median(wholes):.1f}",
+            ratio_with_range(wholes, first_wholes),
             f"{median(max(run.memory) for run in runs):,.0f}",
             f"{median(run.accuracy or 0 for run in runs):.1%}",
         ]

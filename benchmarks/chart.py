@@ -1,7 +1,7 @@
 """Seconds a round as bars, in SVG."""
 
 WIDTH, LABELS, LONGEST_BAR, LINE = 720, 200, 440, 22
-TITLES = {"w1": "w1: many small sites", "w2": "w2: few CNN sites"}
+TITLES = {"w1": "w1: many small sites", "w2": "w2: few CNN sites", "w4": "w4: a wider CNN"}
 
 
 def draw(seconds):

@@ -13,12 +13,13 @@ from measure import measure
 HERE = Path(__file__).resolve().parent
 SCRIPTS = HERE / "peers"
 
-# What Potluck does for convolutions by itself, and a peer's user can do by hand.
+# What a user of PyTorch can do by hand to speed up convolutions.
 HAND_TUNING = {
     "CHANNELS_LAST": "1",
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
 }
+NO_EXTENSION = {"POTLUCK_KERNELS": "off"}
 
 
 @dataclass
@@ -34,11 +35,14 @@ class Contestants:
     data: Path
     environments: Path
 
-    def potluck(self, workload, *changes):
+    def potluck(self, workload, *changes, environment=None):
+        if workload == "w4":  # a relative path would start at the data
+            changes = (f"model.name={SCRIPTS / 'task.py'}:WiderCNN", *changes)
         with tempfile.TemporaryDirectory(dir=self.environments) as out:  # on a real disk
             recipe = HERE / "recipes" / f"{workload}.toml"
             settings = [f"--set={change}" for change in (f"data.root={self.data}", *changes)]
-            run = measure([sys.executable, "-m", "potluck", "run", recipe, "--out", out, *settings])
+            command = [sys.executable, "-m", "potluck", "run", recipe, "--out", out, *settings]
+            run = measure(command, environment)
             summary = json.loads(Path(out, "summary.json").read_text())
         accuracy = summary["metrics"]["accuracy"]
         return Result(summary["round_seconds"], run.seconds, run.memory, accuracy)
@@ -72,18 +76,24 @@ class Contestants:
                 )
                 for sites in (10_000, 100_000)
             }
+        flower = {"Flower": lambda: self.flower(workload)}
+        convolutions = {
+            "pfl, tuned by hand": lambda: self.pfl(workload, HAND_TUNING),
+            "Potluck, no extension": lambda: self.potluck(workload, environment=NO_EXTENSION),
+        }
         own = {
             "w1": {
+                **flower,
                 "Potluck, cohort path off": lambda: self.potluck("w1", "cohort_path=false"),
                 "one pass, 1 thread": lambda: self.script("one_pass.py", "w1", threads=1),
                 "one pass, 2 threads": lambda: self.script("one_pass.py", "w1", threads=2),
             },
-            "w2": {"pfl, tuned by hand": lambda: self.pfl("w2", HAND_TUNING)},
+            "w2": convolutions | flower,
+            "w4": convolutions,
         }
         return {
             "Potluck": lambda: self.potluck(workload),
             "pfl": lambda: self.pfl(workload),
-            "Flower": lambda: self.flower(workload),
             "plain loop": lambda: self.script("plain.py", workload),
             **own[workload],
         }

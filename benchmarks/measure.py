@@ -1,4 +1,4 @@
-"""Time a command, and sample the memory of all the processes that it starts."""
+"""Time a command, sample the memory of all the processes that it starts, and format times."""
 
 import contextlib
 import ctypes
@@ -10,6 +10,7 @@ import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 import psutil
 
@@ -44,6 +45,17 @@ def measure(command, environment=None):
     if status:
         raise SystemExit(f"{command} ended with status {status}:\n{output[-4000:]}")
     return Measured(seconds, memory, output)
+
+
+def median_with_range(values, digits=2):
+    """Return text such as "0.53 (0.47 to 0.68)"."""
+    middle, low, high = (f"{pick(values):.{digits}f}" for pick in (median, min, max))
+    return f"{middle} ({low} to {high})"
+
+
+def ratio_with_range(times, reference_times):
+    """Divide each time by the reference's in the same turn, and give the ratios as text."""
+    return median_with_range([a / b for a, b in zip(times, reference_times, strict=True)])
 
 
 def _memory(process):

@@ -1,4 +1,4 @@
-"""FedAvg in pfl. Usage: pfl_run.py DATA w1|w2 (see also pfl_two_workers.sh)"""
+"""FedAvg in pfl. Usage: pfl_run.py DATA w1|w2|w4 (see also pfl_two_workers.sh)"""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""Sequential FedAvg with no framework. Usage: plain.py DATA w1|w2"""
+"""Sequential FedAvg with no framework. Usage: plain.py DATA w1|w2|w4"""
 
 import random
 import sys
