@@ -6,6 +6,8 @@ FROM $BASE AS build
 ARG EXTRAS=privacy
 # The index that has the wanted build of PyTorch. The default has the CPU build.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+# The compiler builds Potluck's extension, and stays out of the final image.
+RUN apt-get update && apt-get install --yes --no-install-recommends gcc libc6-dev
 WORKDIR /source
 COPY constraints.txt ./
 RUN python -m venv /opt/potluck \

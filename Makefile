@@ -10,7 +10,7 @@ CPU_BUILDS := https://download.pytorch.org/whl/cpu
 # The tests start many interpreters, and without bytecode each would compile the source again.
 PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --dist worksteal
 
-.PHONY: demo test test-slow test-all test-gpu test-lowest test-newest setup lint docs package bench
+.PHONY: demo test test-slow test-all test-uncompiled test-sanitized test-gpu test-lowest test-newest setup lint docs package bench
 
 demo: .venv/core
 	$(BIN)/potluck demo
@@ -22,6 +22,20 @@ test-slow: .venv/all
 	$(PYTEST) -m slow
 
 test-all: test test-slow
+
+# Runs the tests of the extension's callers as if it had not been built.
+test-uncompiled: .venv/all
+	POTLUCK_KERNELS=off $(PYTEST) -m 'not slow' tests/training/test_memory_layouts.py tests/trees
+
+# Runs the extension's own tests under AddressSanitizer. It needs GCC, on Linux.
+test-sanitized: .venv/all
+	rm -rf build/sanitized && mkdir -p build/sanitized && cp -r src/potluck build/sanitized
+	gcc -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all -shared -fPIC \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		src/potluck/kernels/*.c -o build/sanitized/potluck/kernels/_compiled.abi3.so
+	PYTHONPATH=build/sanitized ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so)" \
+		$(BIN)/pytest --capture=sys tests/kernels
 
 # Checks training on this machine's GPU, and skips what the machine lacks. To use an environment of
 # your own in place of .venv: make test-gpu GPU_PYTHON=python3
@@ -82,7 +96,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # PyTorch goes first and alone, so that no other package picks its build.
-.venv/core: pyproject.toml constraints.txt | $(BIN)/python
+.venv/core: pyproject.toml constraints.txt $(wildcard src/potluck/kernels/*.[ch]) | $(BIN)/python
 ifeq ($(shell uname)$(GPU),Linux)
 	$(INSTALL) torch==2.13.0 --no-deps --index-url $(CPU_BUILDS) --retries 0 --timeout 20 \
 		|| echo "PyTorch's CPU build could not be fetched, so the larger one from PyPI is taken."
