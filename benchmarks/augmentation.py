@@ -19,7 +19,7 @@ from potluck.models.settings import ModelSettings
 from potluck.tasks.selfsupervised.task import SelfSupervised
 from potluck.tasks.vision.augmentation import DRAWS_PER_VIEW
 from potluck.training.devices import Compute, keep_freed_memory
-from potluck.training.memory_layouts import speed_up_convolutions
+from potluck.training.memory_layouts import use_channels_last
 
 TASK = SelfSupervised()
 AGREED = {"inputs": {"column": "image", "channels": 3, "height": 32, "width": 32}}
@@ -52,7 +52,7 @@ def kornia_views():
 def training_step(name, pixels, compute):
     objective = TASK.objective(AGREED, ModelSettings(name=name), Path())
     model, batch = objective.build().to(compute.device), Batch(pixels, None, len(pixels))
-    speed_up_convolutions(model, compute, lambda: objective.loss(model, batch))
+    use_channels_last(model, lambda: objective.loss(model, batch))
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     objective.before_fit(model)
 

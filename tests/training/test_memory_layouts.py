@@ -10,8 +10,7 @@ from torch.utils.data import TensorDataset
 
 from potluck.models.networks.lenet import LeNet
 from potluck.models.networks.resnet import BasicBlock
-from potluck.training.devices import Compute
-from potluck.training.memory_layouts import speed_up_convolutions
+from potluck.training.memory_layouts import use_channels_last
 
 
 class Viewing(nn.Module):
@@ -64,7 +63,7 @@ def gradients(model, x, y):
 def test_gradients_are_the_plain_models(name):
     plain, x, y = example(name)
     tuned = copy.deepcopy(plain)
-    speed_up_convolutions(tuned, Compute.choose("cpu", "fp32"), lambda: tuned(x))
+    use_channels_last(tuned, lambda: tuned(x))
     torch.testing.assert_close(gradients(tuned, x, y), gradients(plain, x, y))
 
 
@@ -72,7 +71,7 @@ def test_gradients_are_the_plain_models(name):
 def test_channels_last_is_used_unless_it_would_crash_some_processors(name, changed):
     """Those with AVX2 and no AVX-512, so that elsewhere the other tests would not show it."""
     model, x, _ = example(name)
-    speed_up_convolutions(model, Compute.choose("cpu", "fp32"), lambda: model(x))
+    use_channels_last(model, lambda: model(x))
     assert any(not parameter.is_contiguous() for parameter in model.parameters()) == changed
 
 

@@ -27,7 +27,7 @@ typedef struct {
 } Layer;
 
 typedef enum { DONE, NOT_FINITE, NO_MEMORY } Outcome;
-typedef Outcome Pass(const Layer *);
+typedef Outcome Pass(const Layer *, bool backward);
 
 #if defined(__x86_64__) && defined(__GNUC__)
 
@@ -48,8 +48,16 @@ static inline bool all_finite(const float *values, Index count) {
     return !others;
 }
 
-/* The loops work on one image at a time, padded and with `depth` floats for each pixel. Copy an
-   image's planes into that form, or with `back` out of it. */
+/* Copy an image's planes into the middle of larger ones, for the forward pass. */
+static inline void pad(const Layer *l, const float *planes, float *padded) {
+    for (Index c = 0; c < l->channels; c++)
+        for (Index y = 0; y < l->height; y++, planes += l->width)
+            memcpy(padded + (c * l->padded_height + y + l->pad_y) * l->padded_width + l->pad_x,
+                   planes, l->width * sizeof *planes);
+}
+
+/* The backward pass works on a padded image with `depth` floats for each pixel. Copy an image's
+   planes into that form, or with `back` out of it. */
 static inline void interleave(const Layer *l, float *planes, float *image, Index depth, bool back) {
     for (Index y = 0; y < l->height; y++)
         for (Index c = 0; c < l->channels; c++) {
@@ -72,7 +80,7 @@ static void spread_filters(const Layer *l, float *tight, float *spread, Index sp
         }
 }
 
-/* Return, for each window, the offset in such an image of the first pixel that it reads. */
+/* Return, for each window, the offset in a padded image of the first pixel that it reads. */
 static Index *window_corners(const Layer *l, Index depth) {
     Index *corners = zeros(l->windows * sizeof *corners), across = l->windows_across;
     for (Index w = 0; corners && w < l->windows; w++)
@@ -81,7 +89,7 @@ static Index *window_corners(const Layer *l, Index depth) {
 }
 
 #define LANES 8
-#define TILE 3
+#define TILE 2
 #define TARGET __attribute__((target("avx2,fma")))
 #define NAME(name) name##_avx2
 #include "convolution_loops.h"
@@ -93,17 +101,15 @@ static Index *window_corners(const Layer *l, Index depth) {
 #include "convolution_loops.h"
 
 /* Return the pass for vectors of `lanes` floats, or NULL if this processor has no such vectors. */
-static Pass *find_pass(int lanes, bool backward) {
-    if (lanes == 16 && __builtin_cpu_supports("avx512f"))
-        return backward ? backward_avx512 : forward_avx512;
-    if (lanes == 8 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return backward ? backward_avx2 : forward_avx2;
-    return NULL;
+static Pass *find_pass(int lanes) {
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return NULL;
+    if (lanes == 16 && __builtin_cpu_supports("avx512f")) return pass_avx512;
+    return lanes == 8 ? pass_avx2 : NULL;
 }
 
 #else
 
-static Pass *find_pass(int lanes, bool backward) {
+static Pass *find_pass(int lanes) {
     return NULL;
 }
 
@@ -111,8 +117,8 @@ static Pass *find_pass(int lanes, bool backward) {
 
 /* vector_widths() returns the values of `lanes` that this processor can run, widest first. */
 PyObject *vector_widths(PyObject *module, PyObject *no_arguments) {
-    if (find_pass(16, false)) return Py_BuildValue("(ii)", 16, 8);
-    return find_pass(8, false) ? Py_BuildValue("(i)", 8) : PyTuple_New(0);
+    if (find_pass(16)) return Py_BuildValue("(ii)", 16, 8);
+    return find_pass(8) ? Py_BuildValue("(i)", 8) : PyTuple_New(0);
 }
 
 enum { INPUT, WEIGHT, BIAS, WINNERS, POOLED, INPUT_GRADIENT, WEIGHT_GRADIENT, ARRAYS };
@@ -141,7 +147,7 @@ static bool describe(Layer *l, const Py_buffer *a, bool backward) {
 
 /* Run a pass without Python's lock, release the arrays, and return whether all was finite. */
 static PyObject *run(Layer *layer, Py_buffer *arrays, int lanes, bool backward) {
-    Pass *pass = find_pass(lanes, backward);
+    Pass *pass = find_pass(lanes);
     PyObject *result = NULL;
     if (!pass) {
         PyErr_Format(PyExc_ValueError, "There is no kernel for vectors of %d floats here.", lanes);
@@ -149,7 +155,7 @@ static PyObject *run(Layer *layer, Py_buffer *arrays, int lanes, bool backward) 
         PyErr_SetString(PyExc_ValueError, "The arrays do not fit one pooled convolution.");
     } else {
         PyThreadState *thread = PyEval_SaveThread();
-        Outcome outcome = pass(layer);
+        Outcome outcome = pass(layer, backward);
         PyEval_RestoreThread(thread);
         result = outcome == NO_MEMORY ? PyErr_NoMemory() : PyBool_FromLong(outcome == DONE);
     }

@@ -14,23 +14,30 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));
 
 /* Compute up to TILE windows from `first` on, for up to LANES filters, one filter in each lane.
 
-   `packed` holds those filters' biases, and then their weights for each of the `taps` (the offsets
-   of the values that a filter reads). Return a vector that has a NaN if a sum is not finite. */
-INLINE Floats NAME(pool_tile)(const Layer *l, const float *image, const Index *corners, Index first,
-                              const Index *taps, const Floats *packed, Index filters, Index out) {
-    Index right = l->channels, below = l->padded_width * right, windows = l->windows;
-    Index tap_count = l->channels * l->kernel * l->kernel, corner[TILE];
+   `packed` holds those filters' biases, and then their weights. `out` is the index of the first
+   filter's first window in the output. Return a vector that has a NaN if a sum is not finite. */
+INLINE Floats NAME(pool_tile)(int k, const Layer *l, const float *planes, const Index *corners,
+                              Index first, const Floats *packed, Index filters, Index out) {
+    Index below = l->padded_width, windows = l->windows, corner[TILE];
     Floats sums[TILE][4], check = {0};
     UNROLLED for (int w = 0; w < TILE; w++) {
         corner[w] = corners[first + w < windows ? first + w : first];
         UNROLLED for (int i = 0; i < 4; i++) sums[w][i] = packed[0];
     }
-    for (Index t = 0; t < tap_count; t++) {
-        const float *tap = image + taps[t];
-        const float *pixels[4] = {tap, tap + right, tap + below, tap + below + right};
-        UNROLLED for (int w = 0; w < TILE; w++)
-            UNROLLED for (int i = 0; i < 4; i++) sums[w][i] += packed[1 + t] * pixels[i][corner[w]];
-    }
+    for (Index c = 0; c < l->channels; c++)
+        for (Index y = 0; y < k; y++) {
+            const Floats *weights = packed + 1 + (c * k + y) * k;
+            const float *row = planes + (c * l->padded_height + y) * below;
+            /* In this order, each pixel is loaded once for the two sums that it belongs to. */
+            UNROLLED for (int w = 0; w < TILE; w++)
+                UNROLLED for (int i = 0; i < 4; i += 2) {
+                    const float *pixels = row + corner[w] + i / 2 * below;
+                    UNROLLED for (int x = 0; x < k; x++) {
+                        sums[w][i] += weights[x] * pixels[x];
+                        sums[w][i + 1] += weights[x] * pixels[x + 1];
+                    }
+                }
+        }
     float *pooled = l->pooled + out + first;
     uint8_t *winners = l->winners + out + first;
     UNROLLED for (int w = 0; w < TILE; w++) {
@@ -50,69 +57,63 @@ INLINE Floats NAME(pool_tile)(const Layer *l, const float *image, const Index *c
     return check;
 }
 
-TARGET static Outcome NAME(forward)(const Layer *l) {
-    Index k = l->kernel, tap_count = l->channels * k * k, block = 1 + tap_count;
-    Index values = l->channels * l->height * l->width;
+INLINE Outcome NAME(forward)(int k, const Layer *l) {
+    Index per_block = 1 + l->channels * k * k, values = l->channels * l->height * l->width;
     if (!all_finite(l->input, l->images * values)) return NOT_FINITE;
-    Floats *packed = zeros(round_up(l->filters, LANES) * block * sizeof(float)), check = {0};
-    float *image = zeros(l->padded_height * l->padded_width * l->channels * sizeof *image);
-    Index *taps = zeros(tap_count * sizeof *taps), *corners = window_corners(l, l->channels);
+    Floats *packed = zeros(round_up(l->filters, LANES) * per_block * sizeof(float)), check = {0};
+    float *planes = zeros(l->channels * l->padded_height * l->padded_width * sizeof *planes);
+    Index *corners = window_corners(l, 1);
     Outcome outcome = NO_MEMORY;
-    if (!packed || !image || !taps || !corners) goto end;
+    if (!packed || !planes || !corners) goto end;
 
-    for (Index y = 0, t = 0; y < k; y++)
-        for (Index i = 0; i < k * l->channels; i++) taps[t++] = y * l->padded_width * l->channels + i;
+    const float *weight = l->weight;
     for (Index f = 0; f < l->filters; f++) {
-        float *lane = (float *)(packed + f / LANES * block) + f % LANES;
+        float *lane = (float *)(packed + f / LANES * per_block) + f % LANES;
         lane[0] = l->bias ? l->bias[f] : 0;
-        for (Index t = 0; t < tap_count; t++) lane[(1 + t) * LANES] = l->weight[f * tap_count + t];
+        for (Index pixel = 0; pixel < k * k; pixel++)
+            for (Index c = 0; c < l->channels; c++) lane[(1 + c * k * k + pixel) * LANES] = *weight++;
     }
     for (Index n = 0; n < l->images; n++) {
-        interleave(l, (float *)l->input + n * values, image, l->channels, false);
-        for (Index first = 0; first < l->windows; first += TILE)
-            for (Index f = 0; f < l->filters; f += LANES)
-                check += NAME(pool_tile)(l, image, corners, first, taps, packed + f / LANES * block,
+        pad(l, l->input + n * values, planes);
+        for (Index f = 0; f < l->filters; f += LANES)
+            for (Index first = 0; first < l->windows; first += TILE)
+                check += NAME(pool_tile)(k, l, planes, corners, first, packed + f / LANES * per_block,
                                          Py_MIN(LANES, l->filters - f),
                                          (n * l->filters + f) * l->windows);
     }
     outcome = all_finite((float *)&check, LANES) ? DONE : NOT_FINITE;
 end:
-    free(packed), free(image), free(taps), free(corners);
+    free(packed), free(planes), free(corners);
     return outcome;
 }
 
-/* Add to a filter's gradient the patches of `image` at the `count` winners, each times its `scale`.
-   A patch has `k` rows, `below` floats apart. The filter's rows are `span` floats apart. */
-INLINE void NAME(gather)(int k, float *filter, Index span, const float *image, Index below,
-                         Index count, const Index *starts, const float *scales) {
+/* Pass the gradients of one filter's `count` winners back. Winner `i` read the patch at `starts[i]`,
+   and has the gradient `scales[i]`. A patch's rows are `below` floats apart, and a filter's `span`. */
+INLINE void NAME(pass_back)(int k, Index count, const Index *starts, const float *scales,
+                            const float *image, float *image_gradient, Index below,
+                            const float *filter, float *filter_gradient, Index span) {
     for (Index x = 0; x < span; x += LANES) {
-        Floats sums[MAX_KERNEL];
-        UNROLLED for (int y = 0; y < k; y++) sums[y] = AT(filter + y * span + x);
-        for (Index i = 0; i < count; i++)
-            UNROLLED for (int y = 0; y < k; y++)
-                sums[y] += scales[i] * AT(image + y * below + x + starts[i]);
-        UNROLLED for (int y = 0; y < k; y++) AT(filter + y * span + x) = sums[y];
-    }
-}
-
-/* The reverse of `gather`: add the filter, times each winner's scale, to that patch of `image`. */
-INLINE void NAME(scatter)(int k, const float *filter, Index span, float *image, Index below,
-                          Index count, const Index *starts, const float *scales) {
-    for (Index x = 0; x < span; x += LANES) {
-        Floats rows[MAX_KERNEL];
-        UNROLLED for (int y = 0; y < k; y++) rows[y] = AT(filter + y * span + x);
-        for (Index i = 0; i < count; i++) {
-            float *patch = image + x + starts[i], scale = scales[i];
-            UNROLLED for (int y = 0; y < k; y++) AT(patch + y * below) += scale * rows[y];
+        Floats weights[MAX_KERNEL], sums[MAX_KERNEL];
+        UNROLLED for (int y = 0; y < k; y++) {
+            weights[y] = AT(filter + y * span + x);
+            sums[y] = AT(filter_gradient + y * span + x);
         }
+        for (Index i = 0; i < count; i++) {
+            Index start = starts[i] + x;
+            float scale = scales[i];
+            UNROLLED for (int y = 0; y < k; y++) {
+                sums[y] += scale * AT(image + start + y * below);
+                if (image_gradient) AT(image_gradient + start + y * below) += scale * weights[y];
+            }
+        }
+        UNROLLED for (int y = 0; y < k; y++) AT(filter_gradient + y * span + x) = sums[y];
     }
 }
 
-/* The backward pass for a kernel size `k` that is a constant, so that the loops over it unroll. */
-INLINE Outcome NAME(backward_for)(int k, const Layer *l) {
+INLINE Outcome NAME(backward)(int k, const Layer *l) {
     enum { BAND = 256 }; /* the windows taken at a time, so that their pixels stay in the cache */
     if (!all_finite(l->pooled, l->images * l->filters * l->windows)) return NOT_FINITE;
-    /* Stores that overlap in part stall the processor, so `scatter` gets whole vectors a pixel. */
+    /* Stores that overlap in part stall the processor, so a pixel of the gradient is whole vectors. */
     Index depth = l->input_gradient ? round_up(l->channels, LANES) : l->channels;
     Index span = round_up(k * depth, LANES), below = l->padded_width * depth;
     Index values = l->channels * l->height * l->width, per_filter = k * span;
@@ -140,11 +141,9 @@ INLINE Outcome NAME(backward_for)(int k, const Layer *l) {
                 }
                 for (Index i = 0; i < count; i++) total += scales[i];
                 bias_gradients[f] += total;
-                NAME(gather)(k, gradients + f * per_filter, span, image, below, count, starts,
-                             scales);
-                if (l->input_gradient)
-                    NAME(scatter)(k, filters + f * per_filter, span, image_gradient, below, count,
-                                  starts, scales);
+                NAME(pass_back)(k, count, starts, scales, image,
+                                l->input_gradient ? image_gradient : NULL, below,
+                                filters + f * per_filter, gradients + f * per_filter, span);
             }
         if (l->input_gradient) {
             interleave(l, l->input_gradient + n * values, image_gradient, depth, true);
@@ -161,8 +160,10 @@ end:
     return outcome;
 }
 
-TARGET static Outcome NAME(backward)(const Layer *l) {
-    return l->kernel == 3 ? NAME(backward_for)(3, l) : NAME(backward_for)(5, l);
+/* Run a pass with the kernel size `k` as a constant, so that the loops over it unroll. */
+TARGET static Outcome NAME(pass)(const Layer *l, bool backward) {
+    if (backward) return l->kernel == 3 ? NAME(backward)(3, l) : NAME(backward)(5, l);
+    return l->kernel == 3 ? NAME(forward)(3, l) : NAME(forward)(5, l);
 }
 
 #undef LANES

@@ -29,6 +29,7 @@ from potluck.engine.rounds.planning import check_data, make_plan
 from potluck.engine.sites.runtime import SiteRuntime
 from potluck.engine.sites.states import SiteStates
 from potluck.engine.sites.torchrun import DataSource, FollowerRanks, make_runtime, threads_per_rank
+from potluck.kernels import compiled_kernels
 from potluck.protections.settings import AggregationSettings
 from potluck.simulation.backends.inprocess import InProcessBackend
 from potluck.simulation.baselines.gains import GainMeter
@@ -221,7 +222,9 @@ def _simulation_facts(
 ) -> dict[str, object]:
     """Return the entries that only a simulation adds to the summary."""
     device = runtime.trainer.compute.device if runtime.trains_network else CPU
-    machine = {"device": str(device), **placement.describe()}
+    machine = {"device": str(device), **placement.describe(), "kernels": bool(compiled_kernels())}
+    if runtime.trains_network and placement.threads == 1 and not placement.mode.block_size:
+        machine["fused_layers"] = list(runtime.trainer.fused_layers)
     return {
         "fingerprints": population.fingerprints,
         "dropped_rows": population.dropped,

@@ -24,8 +24,9 @@ from potluck.tasks.base import Objective, Task
 from potluck.tasks.grouped import objective_for_group
 from potluck.tasks.learner import Learner, Observer, Tally
 from potluck.training.callbacks import TrainingCallback
-from potluck.training.devices import Compute, Precision, find_device, restoring_global_state
-from potluck.training.memory_layouts import speed_up_convolutions
+from potluck.training.devices import CPU, Compute, Precision, find_device, restoring_global_state
+from potluck.training.fusion import fuse_convolutions
+from potluck.training.memory_layouts import use_channels_last
 from potluck.training.private_parts import mark_private_parts
 from potluck.training.ranks import Ranks
 from potluck.training.replica import Replica
@@ -192,12 +193,18 @@ class TorchLearner(Learner):
         return sites
 
     def _try_network(self, sites: Mapping[str, SiteData]) -> None:
-        """Run the network on a small batch, to find its fastest memory layout."""
+        """Run the network on a small batch, to find how its convolutions run fastest."""
         trainer = self.trainer
+        if trainer.fused_layers:  # they would hide a `view` that fails on channels-last
+            return
         examples = max(next(iter(sites.values())).examples.values(), key=len)
         probe = examples.batch(torch.arange(min(2, len(examples)))).to(trainer.compute.device)
         model = trainer.replica.model
-        speed_up_convolutions(model, trainer.compute, lambda: self.objective.loss(model, probe))
+        trial = partial(self.objective.loss, model, probe)
+        use_channels_last(model, trial)
+        # Record privacy clips gradients by each convolution's full-size output.
+        if trainer.compute == Compute(CPU, half=None) and not trainer.needs_records:
+            trainer.fused_layers = fuse_convolutions(model, trial)
 
     def _give_common_test_references(
         self, sites: MutableMapping[str, SiteData], unseen: Collection[str]

@@ -57,12 +57,8 @@ class _PooledConvolution(torch.autograd.Function):
         sides = zip(images.shape[2:], padding, strict=True)
         shape = (len(images), filters, *((side + 2 * pad - kernel + 1) // 2 for side, pad in sides))
         pooled, winners = images.new_empty(shape), np.empty(shape, np.uint8)
-        ctx.kernels, ctx.lanes, ctx.padding, ctx.winners = (
-            compiled_kernels(),
-            lanes,
-            padding,
-            winners,
-        )
+        ctx.kernels, ctx.lanes = compiled_kernels(), lanes
+        ctx.padding, ctx.winners = padding, winners
         inputs = _array(images), _array(weight.permute(0, 2, 3, 1)), _array(bias)
         if not ctx.kernels.pooled_convolution(lanes, padding, *inputs, winners, pooled.numpy()):
             raise _NotFinite
@@ -79,7 +75,8 @@ class _PooledConvolution(torch.autograd.Function):
             of_bias = None if bias is None else bias.new_empty(bias.shape)
             inputs = _array(images), _array(filters), ctx.winners, _array(gradient)
             outputs = map(_array, (of_images, of_filters, of_bias))
-            if ctx.kernels.pooled_convolution_backward(ctx.lanes, ctx.padding, *inputs, *outputs):
+            lanes = ctx.lanes if images.shape[1] > 8 else 8  # a vector holds a pixel's channels
+            if ctx.kernels.pooled_convolution_backward(lanes, ctx.padding, *inputs, *outputs):
                 return of_images, of_filters.permute(0, 3, 1, 2), of_bias, None, None
         wanted = [index for index, is_wanted in enumerate(ctx.needs_input_grad) if is_wanted]
         with torch.enable_grad():

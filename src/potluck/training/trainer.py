@@ -70,6 +70,8 @@ class Trainer:
     """Whether this trainer has to know which examples come from the same record."""
     callback = TrainingCallback()
     """The callback that follows the running step, and may cancel it."""
+    fused_layers: tuple[str, ...] = ()
+    """The names of the convolutions that the extension runs, while PyTorch has one thread."""
     steps_taken = 0
     """The number of optimiser steps in the last fit."""
 

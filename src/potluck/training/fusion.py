@@ -1,0 +1,226 @@
+"""Find the convolutions that a model pools and rectifies, and run those three steps as one.
+
+The model's own code runs unchanged, whatever it looks like. A fused `nn.Conv2d` computes nothing
+when it is called, and returns a `_Deferred` tensor that traces what is done to it. Once that has
+been both a ReLU and 2x2 max-pooling, the extension computes the result. If anything else is done
+to it, PyTorch computes the steps so far, as it would have done anyway.
+
+Which layers are fused never depends on a timing, since a run would then not repeat bit for bit.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from potluck.training.pooled_convolution import pooled_convolution, vector_widths
+
+MAX_CHANNELS = 64
+"""With more input channels, fusing gains nothing. `benchmarks/fusion.py` measures that."""
+
+_RELUS = (functional.relu, torch.relu, Tensor.relu)
+_RELUS_IN_PLACE = (torch.relu_, Tensor.relu_)
+_MAX_POOLS = (functional.max_pool2d, torch.max_pool2d)
+
+
+def fuse_convolutions(model: nn.Module, trial: Callable[[], object]) -> tuple[str, ...]:
+    """Fuse the convolutions whose outputs are only pooled and rectified, and return their names.
+
+    `trial` runs a forward pass of the model, which shows what becomes of each layer's output.
+    """
+    layers = {name: layer for name, layer in model.named_modules() if _is_suitable(layer)}
+    if not (layers and vector_widths()):
+        return ()
+    calls: list[_Call] = []
+    lanes = vector_widths()[0]
+    for layer in layers.values():
+        vars(layer)["forward"] = partial(_forward, layer, lanes, calls.append)
+    threads = torch.get_num_threads()
+    try:
+        torch.set_num_threads(1)
+        with torch.no_grad():
+            trial()
+    except Exception:  # the model needs real tensors, or has a fault that recurs in training
+        calls.clear()
+    finally:
+        torch.set_num_threads(threads)
+    fused = {call.layer for call in calls if call.was_fused}
+    fused -= {call.layer for call in calls if call.was_unfused}
+    for layer in layers.values():
+        del layer.forward
+        if layer in fused:
+            vars(layer)["forward"] = partial(_forward, layer, lanes, None)
+    return tuple(name for name, layer in layers.items() if layer in fused)
+
+
+def _is_suitable(layer: nn.Module) -> bool:
+    """Return whether a layer is a convolution that the extension can run, and runs faster."""
+    return (
+        type(layer) is nn.Conv2d
+        and "forward" not in vars(layer)
+        and layer.kernel_size in ((3, 3), (5, 5))
+        and (layer.stride, layer.dilation, layer.groups) == ((1, 1), (1, 1), 1)
+        and layer.padding_mode == "zeros"
+        and max(_padding(layer)) < layer.kernel_size[0]
+        and layer.in_channels <= MAX_CHANNELS
+    )
+
+
+def _padding(layer: nn.Conv2d) -> tuple[int, int]:
+    """Return the rows and columns of zeros on each side, even if they are given as "same"."""
+    columns, _, rows, _ = layer._reversed_padding_repeated_twice
+    return rows, columns
+
+
+def _forward(
+    layer: nn.Conv2d, lanes: int, record: "Callable[[_Call], None] | None", input: Tensor
+) -> Tensor:
+    if not _can_defer(layer, input):
+        return nn.Conv2d.forward(layer, input)
+    call = _Call(layer, lanes, input)
+    if record:
+        record(call)
+    return _Deferred.of(_Steps(call))
+
+
+def _can_defer(layer: nn.Conv2d, images: Tensor) -> bool:
+    """Return whether this call of a suitable layer can be left to the extension."""
+    weight = layer.weight
+    return (
+        type(images) is Tensor
+        and images.is_cpu
+        and images.dtype == weight.dtype == torch.float32
+        and images.ndim == 4
+        and images.shape[1] == layer.in_channels
+        and images.numel() > 0
+        and torch.get_num_threads() == 1  # the extension has one thread, and PyTorch would use all
+        and not (layer._forward_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+        and not torch.is_autocast_enabled("cpu")
+        and not torch.is_inference_mode_enabled()  # its tensors do not count their changes
+        and not torch._C._are_functorch_transforms_active()
+    )
+
+
+class _Call:
+    """One call of a convolution, which has not been computed yet."""
+
+    was_fused = False
+    """Whether the extension has computed the pooled and rectified output."""
+    was_unfused = False
+    """Whether PyTorch has had to compute the full-size output."""
+
+    def __init__(self, layer: nn.Conv2d, lanes: int, images: Tensor) -> None:
+        self.layer, self._lanes, self._padding = layer, lanes, _padding(layer)
+        self._tensors = images, layer.weight, layer.bias
+        self._versions = self._current_versions()
+        self.has_gradient = torch.is_grad_enabled()
+        sides = zip(images.shape[2:], self._padding, layer.kernel_size, strict=True)
+        self.output_sides = [side + 2 * pad - kernel + 1 for side, pad, kernel in sides]
+
+    def fused(self) -> Tensor:
+        self.was_fused = True
+        return pooled_convolution(*self._unchanged_tensors(), self._padding, self._lanes)
+
+    def unfused(self) -> Tensor:
+        self.was_unfused = True
+        return functional.conv2d(*self._unchanged_tensors(), padding=self._padding)
+
+    def _current_versions(self) -> list[int]:
+        return [tensor._version for tensor in self._tensors if tensor is not None]
+
+    def _unchanged_tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        if self._current_versions() != self._versions:
+            raise RuntimeError(
+                "The model changed a convolution's input or weights in place before it used the "
+                "output, so the layer cannot be fused. Set POTLUCK_KERNELS=off."
+            )
+        return self._tensors
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """A convolution's call, and which of the other two steps have followed it."""
+
+    call: _Call
+    is_rectified: bool = False
+    is_pooled: bool = False
+
+    def compute(self) -> Tensor:
+        with torch.set_grad_enabled(self.call.has_gradient):
+            if self.is_rectified and self.is_pooled:
+                return self.call.fused()
+            output = self.call.unfused()
+            output = functional.max_pool2d(output, 2) if self.is_pooled else output
+            return output.relu() if self.is_rectified else output
+
+
+class _Deferred(Tensor):
+    """A stand-in for the result of some `_Steps`, which is computed when it is first needed."""
+
+    _steps: _Steps
+    _result: Tensor | None = None
+
+    @staticmethod
+    def of(steps: _Steps) -> "_Deferred":
+        # A custom autograd Function gets the stand-in itself. Its gradient must then fail to fit,
+        # and not be dropped in silence.
+        deferred = cast(_Deferred, Tensor._make_subclass(_Deferred, torch.empty(0), True))
+        deferred._steps = steps
+        return deferred
+
+    def _computed(self) -> Tensor:
+        if self._result is None:
+            self._result = self._steps.compute()
+        return self._result
+
+    @classmethod
+    def __torch_function__(
+        cls,
+        func: Callable[..., Any],
+        types: object,
+        args: tuple[Any, ...] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if args and isinstance(first := args[0], _Deferred) and first._result is None:
+            steps = first._steps
+            if steps.call.has_gradient == torch.is_grad_enabled():
+                if func in _RELUS_IN_PLACE or (func in _RELUS and kwargs.get("inplace")):
+                    first._steps = replace(steps, is_rectified=True)
+                    return first._computed() if steps.is_pooled else first
+                if func in _RELUS:
+                    return _follow(replace(steps, is_rectified=True))
+                if func in _MAX_POOLS and _is_first_halving(steps, *args[1:], **kwargs):
+                    return _follow(replace(steps, is_pooled=True))
+        args, kwargs = tree_map_only(_Deferred, _Deferred._computed, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _follow(steps: _Steps) -> Tensor:
+    """Return the result of all three steps, or a stand-in while one of them is missing."""
+    return steps.compute() if steps.is_rectified and steps.is_pooled else _Deferred.of(steps)
+
+
+def _is_first_halving(
+    steps: _Steps,
+    kernel_size: object,
+    stride: object = None,
+    padding: object = 0,
+    dilation: object = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> bool:
+    """Return whether `max_pool2d` with these arguments is the pooling that the extension does."""
+    sides = steps.call.output_sides
+    wanted = ((kernel_size, 2), (stride or kernel_size, 2), (padding, 0), (dilation, 1))
+    return (
+        all(value in (size, (size, size), [size, size]) for value, size in wanted)
+        and not (steps.is_pooled or return_indices)
+        and min(sides) >= 2
+        and not (ceil_mode and any(side % 2 for side in sides))
+    )
