@@ -14,7 +14,7 @@ from itertools import accumulate
 from pathlib import Path
 
 import potluck
-from potluck.engine.rounds.checkpoints import read_journal
+from potluck.engine.rounds.journal import read_journal
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 SITES, BATCH, STEPS = 4, 8, 32

@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 PROBE = """
 import atexit, json, sys
 from pathlib import Path
@@ -22,6 +24,7 @@ def loaded_by(folder, *arguments):
     return set(json.loads((folder / "modules.json").read_text()))
 
 
+@pytest.mark.slow
 def test_a_run_on_tables_loads_only_what_its_recipe_uses(clinics, tmp_path):
     loaded = loaded_by(tmp_path, "run", clinics, "--out", "run")
     assert (tmp_path / "run" / "report.html").exists()

@@ -12,7 +12,7 @@ from support import runs
 
 import potluck
 from potluck.core import messages
-from potluck.engine.rounds.checkpoints import JOURNAL, read_journal
+from potluck.engine.rounds.journal import JOURNAL, read_journal
 
 KEPT = {
     "fedavgm": "velocity",

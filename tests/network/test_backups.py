@@ -20,7 +20,8 @@ import potluck
 from potluck.core.errors import InputError
 from potluck.core.strategy import State
 from potluck.core.weights import Weights
-from potluck.engine.rounds.checkpoints import JOURNAL, Checkpoints, read_journal
+from potluck.engine.rounds.checkpoints import Checkpoints
+from potluck.engine.rounds.journal import JOURNAL, read_journal
 from potluck.network.coordinator import jobs
 from potluck.network.coordinator.backup import write_backup
 from potluck.network.coordinator.restore import restore_store

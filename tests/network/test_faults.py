@@ -10,7 +10,7 @@ from support.deployment import Cable, Forked, wait_until
 from support.runs import model_bytes, records, summary
 
 import potluck
-from potluck.engine.rounds.checkpoints import JOURNAL, read_journal
+from potluck.engine.rounds.journal import JOURNAL, read_journal
 
 KILLS = int(os.environ.get("POTLUCK_KILLS", 4))
 

@@ -30,7 +30,7 @@ from potluck.engine.recipes.reading import overlay, recipe_from
 from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.results.run_folder import RunFolder
 from potluck.engine.results.site_models import open_model
-from potluck.engine.rounds.checkpoints import RoundRecord
+from potluck.engine.rounds.journal import RoundRecord
 from potluck.engine.rounds.plan import RunPlan
 from potluck.engine.sites.evaluation import Scores
 from potluck.simulation.population import Population, read_population

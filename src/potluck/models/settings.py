@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, JsonValue, model_validator
 from potluck.core.settings import Count, NonNegative, OneOrMore, Positive, Settings, Share
 from potluck.core.usercode import is_reference
 from potluck.core.validation import validate
+from potluck.models import TREES as TREES
 from potluck.models.networks import NETWORKS, NETWORKS_WITH_BATCH_NORM, UNET
 
 DEFAULT_HIDDEN = [200, 200]
@@ -19,8 +20,6 @@ BASE_PIN_KEY = "(frozen base)"
 
 Quantization = Literal["nf4", "int8"]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-TREES = "trees"
-"""The `model.name` of boosted trees."""
 
 
 class TreeSettings(NamedTuple):

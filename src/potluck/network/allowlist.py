@@ -4,10 +4,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from potluck.core.errors import InputError
-from potluck.engine.recipes.recipe import Recipe
-from potluck.models.settings import is_base_model
+
+if TYPE_CHECKING:  # PyTorch is loaded only when a run's recipe is read
+    from potluck.engine.recipes.recipe import Recipe
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
@@ -27,11 +29,13 @@ class ResourceAllowlist:
     site: str | None = None
     """The name of the site on this machine, or None at the coordinator."""
 
-    def check(self, recipe: Recipe) -> dict[str, Path | None]:
+    def check(self, recipe: "Recipe") -> dict[str, Path | None]:
         """Return every resource that a recipe would use here, with its path if it has one.
 
         A resource that is not allowed raises an InputError that says how to allow it.
         """
+        from potluck.models.settings import is_base_model
+
         resources, model = {}, recipe.model.name
         command = "potluck site add" if self.site else "potluck serve"
         if is_base_model(model):
@@ -59,7 +63,7 @@ class ResourceAllowlist:
             resources[resource] = self.outside[resource]
         return resources
 
-    def _external_resources(self, recipe: Recipe) -> list[str]:
+    def _external_resources(self, recipe: "Recipe") -> list[str]:
         """Return the files and addresses that a recipe would use on this machine."""
         if self.site is None:
             file = recipe.contributions and recipe.contributions.held_out
@@ -104,7 +108,7 @@ def parse_outside(assignments: list[str]) -> dict[str, Path | None]:
     return outside
 
 
-def service_addresses(recipe: Recipe) -> list[str]:
+def service_addresses(recipe: "Recipe") -> list[str]:
     """Return the Hub and Weights & Biases addresses that the coordinator would use for a run.
 
     The coordinator would use them with the accounts of the person who runs it.

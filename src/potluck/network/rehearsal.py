@@ -25,8 +25,8 @@ from potluck.data.settings import DataSettings
 from potluck.data.sites import COMMON_TEST, SiteData
 from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.results.site_models import SITES, site_folder
-from potluck.engine.rounds.checkpoints import RoundRecord
 from potluck.engine.rounds.coordinator import Progress
+from potluck.engine.rounds.journal import RoundRecord
 from potluck.models.settings import is_base_model
 from potluck.network.allowlist import service_addresses
 from potluck.network.client import RunClient
@@ -46,10 +46,10 @@ from potluck.network.protocol import (
 from potluck.network.recipes import base_model_folder, held_out_file, init_folder, pack_recipe
 from potluck.network.site import personal_model
 from potluck.network.site.approval import needs_explicit_approval
-from potluck.network.site.datasets import describe_dataset
 from potluck.network.site.owner import SiteOwner
 from potluck.network.site.policy import PinnedKey, edit_policy
 from potluck.network.site.policy_sync import PolicySync
+from potluck.network.site.registration import describe_dataset
 from potluck.network.site.storage import run_folder
 
 MAX_SITES = 32

@@ -23,10 +23,10 @@ from potluck.core.errors import InputError, RunError
 from potluck.engine.recipes.reading import load_recipe, overlay
 from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.results.run_folder import RunFolder
-from potluck.engine.sites.evaluation import LOWER_IS_BETTER
 from potluck.simulation.backends.workers import can_fork
 from potluck.simulation.population import read_population
 from potluck.simulation.run import simulate
+from potluck.tasks.metric_names import LOWER_IS_BETTER
 from potluck.training.devices import cores, find_device
 
 SWEEP_FILE = "sweep.json"

@@ -13,8 +13,6 @@ from potluck.data.rows import Indices, RowMask
 from potluck.tasks.learner import Tally
 from potluck.tasks.tabular.cells import Floats
 
-LOWER_IS_BETTER = frozenset({"loss", "mse", "mae", "perplexity"})
-
 _HISTOGRAM_RANGE = 6.0
 """The histograms for AUC cover asinh(log-odds) from minus this value to plus this value.
 

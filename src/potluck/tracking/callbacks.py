@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 from potluck.core.strategy import State
 from potluck.engine.results.run_folder import RunFolder
-from potluck.engine.rounds.checkpoints import Checkpoints, RoundRecord
+from potluck.engine.rounds.checkpoints import Checkpoints
 from potluck.engine.rounds.coordinator import Progress
+from potluck.engine.rounds.journal import RoundRecord
 from potluck.engine.rounds.plan import RunPlan
 from potluck.tracking.hub.global_publisher import GlobalPublisher
 from potluck.tracking.trackers import (

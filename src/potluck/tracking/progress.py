@@ -7,7 +7,7 @@ from datetime import timedelta
 
 from rich.progress import BarColumn, Progress, TextColumn
 
-from potluck.engine.rounds.checkpoints import RoundRecord
+from potluck.engine.rounds.journal import RoundRecord
 from potluck.tracking.notebook import NotebookProgress
 from potluck.tracking.terminal import print_notice, stderr_console
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-from potluck.tasks.assessment.predictions import THRESHOLD_METRICS
+from potluck.tasks.metric_names import THRESHOLD_METRICS
 
 SummaryPart: TypeAlias = Mapping[str, Any]
 """The content of `summary.json`, or its entry for one site or one group."""

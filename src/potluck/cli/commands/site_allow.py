@@ -220,18 +220,20 @@ def demand(
         print_result(f"  {line}")
 
 
+@fast_imports()
 def pending(as_json: AsJson = False, home: HomePath = None) -> None:
     """Show the runs that wait for your approval.
 
     For each run, the command explains what would run here, and what would leave the site.
     """
-    with fast_imports():
-        from potluck.network.site.consent import explain_run
-        from potluck.network.site.policy import read_policy
-        from potluck.tracking.terminal import print_notice, print_result
+    from potluck.network.site.policy import read_policy
+    from potluck.tracking.terminal import print_notice, print_result
 
     owner = open_owner(home)
     requests, policy = owner.pending(), read_policy(owner.home)
+    if requests:
+        from potluck.network.site.consent import explain_run  # loads PyTorch
+
     for request in requests:
         if bundle := request.signed.bundle:
             bundle.unpack(request.folder / "to-read")
@@ -266,6 +268,7 @@ def pending(as_json: AsJson = False, home: HomePath = None) -> None:
         print_notice("No run is waiting for you.")
 
 
+@fast_imports()
 def approve(run: RunId, code: CodeDigest = None, home: HomePath = None) -> None:
     """Let a waiting run use your data."""
     from potluck.tracking.terminal import print_notice, print_result
@@ -276,6 +279,7 @@ def approve(run: RunId, code: CodeDigest = None, home: HomePath = None) -> None:
         print_notice(f"The site is not running. Start it: potluck site start{home_flag(home)}")
 
 
+@fast_imports()
 def decline(run: RunId, home: HomePath = None) -> None:
     """Refuse a run, or withdraw from one that you approved."""
     from potluck.tracking.terminal import print_result

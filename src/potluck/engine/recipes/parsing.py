@@ -13,7 +13,8 @@ from potluck.core.validation import S, check_keys, validate
 from potluck.engine.recipes.compatibility import check_recipe
 from potluck.engine.recipes.groups import parse_groups
 from potluck.engine.recipes.protections import resolve_lora_average
-from potluck.engine.recipes.recipe import NETWORK_TABLES, TRAINING_TABLES, Recipe
+from potluck.engine.recipes.recipe import Recipe
+from potluck.engine.recipes.settings import NETWORK_TABLES, TRAINING_TABLES
 from potluck.models.settings import TREES, ModelSettings
 from potluck.strategies import STRATEGIES
 from potluck.tasks import TASKS

@@ -5,20 +5,16 @@ import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from potluck.core.errors import InputError
 from potluck.core.validation import validate
 from potluck.data.readers import ReadSettings, read_rows
 from potluck.data.readers.decoding import decode
 from potluck.data.rows import Rows
-from potluck.engine.recipes.parsing import parse_recipe
-from potluck.engine.recipes.recipe import Recipe
-from potluck.tasks.segmentation.network import SegmentationWarmStart
-from potluck.tasks.segmentation.task import Segmentation
-from potluck.tasks.selfsupervised.task import SelfSupervised
-from potluck.tasks.supervised import SupervisedTask
-from potluck.tasks.warm_start import WarmStart
+
+if TYPE_CHECKING:  # PyTorch is loaded only when a run's recipe is read
+    from potluck.engine.recipes.recipe import Recipe
 
 MAX_RECIPE_BYTES = 16 * 2**20
 
@@ -26,7 +22,7 @@ _EXCLUSIVE_KEYS = [("local", "epochs", "steps"), ("evaluate", "every", "rounds")
 """Tables with two keys that exclude each other, so that setting one removes the other."""
 
 
-def load_recipe(path: Path, changes: Mapping[str, Any] | None = None) -> Recipe:
+def load_recipe(path: Path, changes: Mapping[str, Any] | None = None) -> "Recipe":
     """Read a recipe from a TOML file. The settings in `changes` replace the file's."""
     tables = _read_toml(path)
     try:
@@ -37,21 +33,30 @@ def load_recipe(path: Path, changes: Mapping[str, Any] | None = None) -> Recipe:
 
 def recipe_from(
     given: str | os.PathLike[str] | Mapping[str, Any], changes: Mapping[str, Any]
-) -> Recipe:
+) -> "Recipe":
     """Make a recipe from a file's path, or from the same settings as a dict."""
     if isinstance(given, Mapping):
         return _parse(overlay(given, changes), Path())
     return load_recipe(Path(given), changes)
 
 
-def _parse(tables: Mapping[str, Any], folder: Path) -> Recipe:
+def _parse(tables: Mapping[str, Any], folder: Path) -> "Recipe":
     """Parse a user's own recipe, taking `[model]` defaults from the model that `model.init` names.
 
     A recipe that arrives over the network has those defaults already, and skips this function.
     """
+    from potluck.engine.recipes.parsing import parse_recipe
+
     recipe = parse_recipe(tables, folder)
-    can_start_warm = isinstance(recipe.task, SupervisedTask | SelfSupervised | Segmentation)
-    if not (recipe.model.init and can_start_warm):
+    if not recipe.model.init:
+        return recipe
+    from potluck.tasks.segmentation.network import SegmentationWarmStart
+    from potluck.tasks.segmentation.task import Segmentation
+    from potluck.tasks.selfsupervised.task import SelfSupervised
+    from potluck.tasks.supervised import SupervisedTask
+    from potluck.tasks.warm_start import WarmStart
+
+    if not isinstance(recipe.task, SupervisedTask | SelfSupervised | Segmentation):
         return recipe
     kind = SegmentationWarmStart if isinstance(recipe.task, Segmentation) else WarmStart
     warm_start = kind(recipe.model.init, recipe.data.root)

@@ -14,7 +14,13 @@ from potluck.data.settings import DataSettings
 from potluck.engine.recipes.evaluate_settings import EvaluateSettings
 from potluck.engine.recipes.groups import GroupSettings
 from potluck.engine.recipes.hub_settings import HubSettings
-from potluck.engine.recipes.settings import FederationSettings, PersonalSettings, TrackingSettings
+from potluck.engine.recipes.settings import (
+    NETWORK_TABLES,
+    TRAINING_TABLES,
+    FederationSettings,
+    PersonalSettings,
+    TrackingSettings,
+)
 from potluck.models.settings import ModelSettings
 from potluck.protections.privacy.settings import PrivacySettings
 from potluck.protections.settings import (
@@ -29,11 +35,6 @@ from potluck.tasks.preparation.settings import PrepareSettings
 from potluck.tasks.trees.boosting import TreeBoosting
 from potluck.training.devices import DeviceName, Precision
 from potluck.training.settings import LocalSettings
-
-TRAINING_TABLES = ("local", "strategy")
-"""The tables that the recipe of boosted trees does not have."""
-NETWORK_TABLES = ("model", *TRAINING_TABLES)
-"""The tables that the recipe of an analysis does not have."""
 
 
 class Recipe(Settings):

@@ -9,6 +9,11 @@ from potluck.core.settings import Count, OneOrMore, Positive, Settings
 
 EarlierRunId = Annotated[str, Field(pattern="^[0-9a-f]{16}$")]
 
+TRAINING_TABLES = ("local", "strategy")
+"""The tables that the recipe of boosted trees does not have."""
+NETWORK_TABLES = ("model", *TRAINING_TABLES)
+"""The tables that the recipe of an analysis does not have."""
+
 
 class FederationSettings(Settings):
     """Which real sites a run asks, and how long it waits. Simulated sites always answer."""

@@ -11,7 +11,7 @@ from potluck.engine.rounds.checkpoints import Checkpoints
 from potluck.engine.rounds.plan import RunPlan
 from potluck.engine.sites.evaluation import Scores
 from potluck.tasks.assessment.scored_rows import Gain
-from potluck.tasks.metrics import LOWER_IS_BETTER
+from potluck.tasks.metric_names import LOWER_IS_BETTER
 
 _MAIN_GAINS = ("accuracy", "dice", "mae", "concordance", "loss")
 _WORSE_ERROR, _WORSE_SCORE, _LEAST_CHANGE = 0.1, 0.05, 0.005

@@ -7,7 +7,7 @@ from typing import Any
 
 from potluck.data.sites import COMMON_TEST
 from potluck.engine.recipes.unseen import UNSEEN
-from potluck.engine.rounds.checkpoints import RoundRecord
+from potluck.engine.rounds.journal import RoundRecord
 from potluck.engine.rounds.plan import RunPlan
 from potluck.engine.sites.evaluation import Scores
 

@@ -22,7 +22,8 @@ from potluck.engine.recipes.recipe import Recipe
 from potluck.engine.results.former_defaults import former_defaults
 from potluck.engine.results.identity import RunIdentity
 from potluck.engine.results.models import save_model
-from potluck.engine.rounds.checkpoints import JOURNAL, Checkpoints, damaged, read_journal
+from potluck.engine.rounds.checkpoints import Checkpoints
+from potluck.engine.rounds.journal import JOURNAL, damaged, read_journal
 from potluck.engine.rounds.plan import RunPlan
 from potluck.tasks.analysis import ResultTable
 

@@ -18,10 +18,11 @@ from potluck.engine.recipes.protections import (
     with_protection_states,
 )
 from potluck.engine.rounds.assessor import Assessment
-from potluck.engine.rounds.checkpoints import Checkpoints, RoundRecord
+from potluck.engine.rounds.checkpoints import Checkpoints
 from potluck.engine.rounds.context import RoundContext
 from potluck.engine.rounds.evaluator import Evaluator
 from potluck.engine.rounds.held_out import HeldOutValidator
+from potluck.engine.rounds.journal import RoundRecord
 from potluck.engine.rounds.metrics import metric_records, training_losses, training_scores
 from potluck.engine.rounds.plan import RunPlan
 from potluck.engine.sites.evaluation import Scores

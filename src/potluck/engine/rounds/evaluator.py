@@ -12,9 +12,10 @@ from potluck.core.transport import NoReplies
 from potluck.data.sites import COMMON_TEST
 from potluck.engine.recipes.unseen import UNSEEN
 from potluck.engine.rounds.assessor import Assessment, assess
-from potluck.engine.rounds.checkpoints import BestRound
+from potluck.engine.rounds.journal import BestRound
 from potluck.engine.rounds.plan import RunPlan
-from potluck.engine.sites.evaluation import LOWER_IS_BETTER, Scores, SiteEvaluation
+from potluck.engine.sites.evaluation import Scores, SiteEvaluation
+from potluck.tasks.metric_names import LOWER_IS_BETTER
 
 log = logging.getLogger(__name__)
 

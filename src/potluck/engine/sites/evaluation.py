@@ -16,7 +16,6 @@ from potluck.engine.recipes.evaluate_settings import EvaluateSettings, Metric
 from potluck.engine.recipes.unseen import ALL_ROWS
 from potluck.engine.sites.context import SiteContext
 from potluck.tasks.learner import SITE_MEANS, Learner, Tally
-from potluck.tasks.metrics import LOWER_IS_BETTER as LOWER_IS_BETTER
 from potluck.tasks.metrics import sum_tallies
 from potluck.tasks.tabular.cells import Floats
 

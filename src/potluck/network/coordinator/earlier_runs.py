@@ -9,7 +9,7 @@ from potluck.core.errors import InputError, abbreviate
 from potluck.core.run_warnings import read_warnings, warn
 from potluck.engine.recipes.settings import FederationSettings
 from potluck.engine.results.models import TrainedModel
-from potluck.engine.rounds.checkpoints import JOURNAL, read_journal
+from potluck.engine.rounds.journal import JOURNAL, read_journal
 from potluck.network.coordinator.access import RunAccess
 from potluck.network.coordinator.attendance import ATTENDANCE_FILE
 from potluck.network.coordinator.redaction import withholding_model

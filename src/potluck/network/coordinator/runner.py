@@ -27,10 +27,10 @@ from potluck.engine.recipes.unseen import unseen_names
 from potluck.engine.results.model_evaluation import evaluate_model, plan_evaluation, weights_of
 from potluck.engine.results.run_folder import RunFolder
 from potluck.engine.results.summary import RunSummary
-from potluck.engine.rounds.checkpoints import JOURNAL, RoundRecord, read_journal
 from potluck.engine.rounds.context import RoundContext
 from potluck.engine.rounds.coordinator import Coordinator
 from potluck.engine.rounds.importance import measure_importance
+from potluck.engine.rounds.journal import JOURNAL, RoundRecord, read_journal
 from potluck.engine.rounds.plan import RunPlan
 from potluck.engine.rounds.planning import check_data, make_plan, older_sites
 from potluck.engine.rounds.site_baseline import compare_at_sites

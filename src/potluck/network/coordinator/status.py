@@ -7,7 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from potluck.core.errors import InputError, abbreviate
-from potluck.engine.recipes.recipe import NETWORK_TABLES
+from potluck.engine.recipes.settings import NETWORK_TABLES
 from potluck.network.coordinator.access import RunAccess
 from potluck.network.coordinator.attendance import Attendance
 from potluck.network.coordinator.redaction import visible_warnings

@@ -1,23 +1,26 @@
 """A run that asks for this site's data, and the site's own verdict on it."""
 
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from filelock import FileLock
 from pydantic import ValidationError
 
 from potluck.core import disk
 from potluck.core.errors import InputError, abbreviate
-from potluck.engine.recipes.recipe import Recipe
 from potluck.network.allowlist import ResourceAllowlist
 from potluck.network.connection import Connection
 from potluck.network.home import MemberHome
 from potluck.network.identity import key_fingerprint
 from potluck.network.orders import SignedOrder
 from potluck.network.protocol import RUN_HAS_ENDED, Right, Verdict
-from potluck.network.recipes import ReceivedRecipe
 from potluck.network.site.policy import SitePolicy
 from potluck.network.site.storage import ENDED_FILE, REOPENED_FILE, run_folder
 from potluck.network.site.versions import WITHDRAWN, uses_withdrawn_version
+
+if TYPE_CHECKING:  # PyTorch is loaded only when a run's recipe is read
+    from potluck.engine.recipes.recipe import Recipe
+    from potluck.network.recipes import ReceivedRecipe
 
 AWAITS_OWNER = "Its owner has yet to decide."
 AWAITS_OWNER_AGAIN = (
@@ -34,7 +37,9 @@ class OrderAtSite:
         self.site = site
 
     @cached_property
-    def recipe(self) -> ReceivedRecipe:
+    def recipe(self) -> "ReceivedRecipe":
+        from potluck.network.recipes import ReceivedRecipe
+
         return ReceivedRecipe(self.signed)
 
     @property
@@ -162,7 +167,7 @@ class RunRequest(OrderAtSite):
             registered.demands.check_leaves(self.recipe.preview)
 
 
-def needs_explicit_approval(recipe: Recipe, site: str) -> bool:
+def needs_explicit_approval(recipe: "Recipe", site: str) -> bool:
     """Return whether the owner must approve a run even if its submitter is approved in advance.
 
     The owner must do so if the run gives the site's rows away, or shows the site's model updates to

@@ -18,17 +18,18 @@ from potluck.engine.recipes.disclosure import (
     sent_outside,
 )
 from potluck.engine.recipes.guarantee import describe_guarantee
-from potluck.engine.recipes.recipe import NETWORK_TABLES, Recipe
+from potluck.engine.recipes.recipe import Recipe
+from potluck.engine.recipes.settings import NETWORK_TABLES
 from potluck.engine.recipes.unseen import unseen_names
 from potluck.models.settings import is_base_model
 from potluck.network.identity import key_fingerprint
 from potluck.network.protocol import EVERYONE, Permissions
 from potluck.network.site.approval import OrderAtSite, RunRequest
-from potluck.network.site.dataset_functions import are_functions
 from potluck.network.site.datasets import fewest_in_filter, read_dataset
 from potluck.network.site.names import preview_names
 from potluck.network.site.policy import SitePolicy
 from potluck.network.site.privacy_budget import describe_spending
+from potluck.network.site.registration import are_functions
 from potluck.tasks.preparation.preparation import Preparation
 from potluck.tasks.tabular.identifiers import find_ids
 

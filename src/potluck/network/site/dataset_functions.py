@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from potluck.core.errors import InputError
-from potluck.core.usercode import is_reference
 from potluck.data.settings import DataSettings
 from potluck.data.sites import SiteData
 from potluck.data.torch_examples import DatasetExamples
@@ -19,13 +18,6 @@ from potluck.network.protocol import Dataset, DatasetPart, validate_input
 from potluck.network.site.policy import RegisteredDataset
 from potluck.tasks.base import Task
 from potluck.tasks.module_task import ModuleTask
-
-
-def are_functions(sources: Mapping[DatasetPart, str]) -> bool:
-    """Return whether a dataset's parts are functions, as "file.py:function", and not files."""
-    if len(kinds := set(map(is_reference, sources.values()))) > 1:
-        raise InputError("Give all parts of a dataset as files, or all as file.py:function.")
-    return True in kinds
 
 
 def describe_functions(

@@ -18,8 +18,8 @@ from potluck.core.retry import exception_chain
 from potluck.network.connection import CONNECT_SECONDS, Connection
 from potluck.network.diagnosis import CLOCK_TOLERANCE_SECONDS, describe_wrong_clock, proxy_for
 from potluck.network.home import MemberHome
-from potluck.network.site.datasets import describe_dataset
 from potluck.network.site.policy import RegisteredDataset, read_policy
+from potluck.network.site.registration import describe_dataset
 
 LOW_DISK_BYTES = 10**9
 _CONNECTION_CHECKS = ("name", "port", "proxy", "certificate", "sign-in", "clock")

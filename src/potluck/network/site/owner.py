@@ -14,7 +14,6 @@ from filelock import Timeout
 
 from potluck.core.errors import InputError, abbreviate, suggest
 from potluck.core.validation import validate as validate_settings
-from potluck.engine.results.models import TrainedModel
 from potluck.network.client import match_run_id
 from potluck.network.connection import CoordinatorUnreachable
 from potluck.network.home import MemberHome
@@ -30,8 +29,6 @@ from potluck.network.protocol import (
     validate_input,
 )
 from potluck.network.site.approval import RunRequest
-from potluck.network.site.datasets import describe_dataset
-from potluck.network.site.personal_model import write_personal_model_folder
 from potluck.network.site.policy import (
     OwnerDemands,
     PinnedKey,
@@ -40,6 +37,7 @@ from potluck.network.site.policy import (
     read_policy,
 )
 from potluck.network.site.policy_sync import PolicySync, pin_first_seen
+from potluck.network.site.registration import describe_dataset
 from potluck.network.site.storage import ENDED_FILE
 from potluck.network.site.versions import version_in_use
 
@@ -305,6 +303,9 @@ class SiteOwner:
 
     def export(self, prefix: str, target: Path, merge: bool = False) -> int:
         """Write the site's own model of a run to a new folder, and return the model's round."""
+        from potluck.engine.results.models import TrainedModel  # which loads PyTorch
+        from potluck.network.site.personal_model import write_personal_model_folder
+
         with tempfile.TemporaryDirectory(prefix="potluck-") as scratch:
             write_personal_model_folder(self._find(prefix), Path(scratch, "model"))
             model = TrainedModel.open(Path(scratch))

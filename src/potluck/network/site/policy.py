@@ -6,7 +6,7 @@ It is kept at the site, and no coordinator can change it.
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from filelock import FileLock
 from pydantic import BaseModel, Field, field_validator
@@ -17,11 +17,12 @@ from potluck.core.errors import InputError, suggest
 from potluck.core.formats import FORMAT
 from potluck.core.settings import Count, Positive, Settings
 from potluck.data.rows import Rows, normalize_name
-from potluck.engine.recipes.recipe import Recipe
-from potluck.engine.recipes.unseen import unseen_names, with_unseen_drawn
 from potluck.network.home import MemberHome, load_strict
 from potluck.network.protocol import EVERYONE, Dataset, DatasetPart, Digest, Grantee, RunId
 from potluck.protections.privacy.settings import DEFAULT_DELTA, Delta, Epsilon, Unit
+
+if TYPE_CHECKING:  # PyTorch is loaded only when a run's recipe is read
+    from potluck.engine.recipes.recipe import Recipe
 
 
 class OwnerDemands(Settings):
@@ -71,7 +72,7 @@ class OwnerDemands(Settings):
         """
         return min(filter(None, [self.epsilon, self.budget]), default=None)
 
-    def check(self, recipe: Recipe, site: str, sites: list[str]) -> None:
+    def check(self, recipe: "Recipe", site: str, sites: list[str]) -> None:
         """Refuse a run that does not meet every demand.
 
         `site` is this site's name, and `sites` are all the sites that the run asks to take part.
@@ -85,7 +86,7 @@ class OwnerDemands(Settings):
         if unmet:
             raise InputError(f"Its owner demands {'; and '.join(unmet)}.")
 
-    def check_leaves(self, recipe: Recipe) -> None:
+    def check_leaves(self, recipe: "Recipe") -> None:
         """Refuse trees whose leaves may be smaller than the disclosure rules allow."""
         min_leaf = self.disclosure_rules.min_leaf
         grows_trees = recipe.grows_trees and not recipe.federation.evaluates
@@ -113,7 +114,7 @@ class OwnerDemands(Settings):
             )
         return lines
 
-    def _unmet_privacy(self, recipe: Recipe) -> list[str]:
+    def _unmet_privacy(self, recipe: "Recipe") -> list[str]:
         """Return the privacy settings that the recipe would need, if it lacks them."""
         largest, privacy = self.largest_epsilon, recipe.privacy
         if largest is None:
@@ -127,8 +128,10 @@ class OwnerDemands(Settings):
             f"{self.delta:g}"
         ]
 
-    def _unmet_cohort(self, recipe: Recipe, training_sites: set[str]) -> list[str]:
+    def _unmet_cohort(self, recipe: "Recipe", training_sites: set[str]) -> list[str]:
         """Return the unmet demands for secure sums, and for enough sites in a round."""
+        from potluck.engine.recipes.unseen import unseen_names, with_unseen_drawn
+
         unmet = []
         # To protect a whole site, the sites must add the noise themselves, inside a secure sum.
         # Otherwise a site would have to trust the coordinator to add it.

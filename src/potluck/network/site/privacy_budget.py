@@ -6,7 +6,6 @@ from typing import get_args
 from potluck.network.home import MemberHome
 from potluck.network.site.policy import read_policy
 from potluck.protections.privacy.accounting import PrivacySpend
-from potluck.protections.privacy.base import RunLedger
 from potluck.protections.privacy.ledger import PrivacyLedger
 from potluck.protections.privacy.settings import Unit
 
@@ -29,10 +28,10 @@ def describe_spending(home: MemberHome, dataset: str) -> list[str]:
     return lines or ["No private run has spent anything yet."]
 
 
-class SiteRunLedger(RunLedger):
+class SiteRunLedger:
     """The privacy that one run has spent, as recorded in the site's ledger of all runs.
 
-    Each call reads the owner's budget again, so a change applies at once.
+    It is a `RunLedger`. Each call reads the owner's budget again, so a change applies at once.
     """
 
     def __init__(self, home: MemberHome, dataset: str, run: str, unit: Unit) -> None:

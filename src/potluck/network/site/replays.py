@@ -1,11 +1,15 @@
 """A site's rules for work that it is asked to do again, as after a restore of the coordinator."""
 
+from typing import TYPE_CHECKING
+
 from potluck.core.errors import RunError
-from potluck.core.transport import SiteRequest
-from potluck.engine.sites.states import SiteStates
 from potluck.network.site.approval import RunRequest
 from potluck.network.site.policy import edit_policy
 from potluck.network.site.storage import ENDED_FILE, REOPENED_FILE
+
+if TYPE_CHECKING:  # PyTorch is loaded only when a run's recipe is read
+    from potluck.core.transport import SiteRequest
+    from potluck.engine.sites.states import SiteStates
 
 
 def reopen_if_done(request: RunRequest) -> None:
@@ -28,7 +32,7 @@ def reopen_if_done(request: RunRequest) -> None:
     ended.unlink(missing_ok=True)  # the owner's command may be reopening it too
 
 
-def require_state(states: SiteStates, request: SiteRequest) -> None:
+def require_state(states: "SiteStates", request: "SiteRequest") -> None:
     """Refuse a job that starts from a saved state which the site no longer has.
 
     The message names no path, so that the run's members may read it.

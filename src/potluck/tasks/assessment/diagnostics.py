@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from potluck.tasks.assessment import intervals
 from potluck.tasks.assessment.intervals import Interval
-from potluck.tasks.assessment.predictions import DIAGNOSTIC_METRICS, R2_TERMS, THRESHOLD_METRICS
+from potluck.tasks.assessment.predictions import DIAGNOSTIC_METRICS, R2_TERMS
 from potluck.tasks.assessment.ranking import INFLUENCES
 from potluck.tasks.learner import Tally
-from potluck.tasks.metrics import LOWER_IS_BETTER
+from potluck.tasks.metric_names import LOWER_IS_BETTER, THRESHOLD_METRICS
 
 ROC_POINTS = 100
 

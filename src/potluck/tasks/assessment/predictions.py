@@ -15,13 +15,13 @@ from potluck.data.rows import Indices, RowMask
 from potluck.tasks.assessment.intervals import ratio_moments, sum_by_person
 from potluck.tasks.assessment.ranking import INFLUENCES
 from potluck.tasks.learner import Tally
+from potluck.tasks.metric_names import THRESHOLD_METRICS
 from potluck.tasks.metrics import score_bins
 from potluck.tasks.tabular.cells import Floats
 
 Terms: TypeAlias = tuple[Floats, Floats]
 """Each row's part of a metric's numerator, and of its denominator."""
 
-THRESHOLD_METRICS = ("sensitivity", "specificity", "ppv", "npv")
 DIAGNOSTIC_METRICS = (*THRESHOLD_METRICS, "average_precision", "brier", "r2")
 """The metrics that only the last model gets. A user's own metric may have one of these names."""
 CALIBRATION_BINS = 10

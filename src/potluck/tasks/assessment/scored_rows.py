@@ -10,7 +10,7 @@ from potluck.tasks.assessment import intervals
 from potluck.tasks.assessment.intervals import Moments
 from potluck.tasks.assessment.predictions import DIAGNOSTIC_METRICS, Predictions
 from potluck.tasks.learner import Tally
-from potluck.tasks.metrics import LOWER_IS_BETTER
+from potluck.tasks.metric_names import LOWER_IS_BETTER
 from potluck.tasks.tabular.cells import Floats
 
 Verdict = Literal["better", "worse", "too close to tell"]

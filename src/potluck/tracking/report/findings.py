@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from potluck.core.errors import abbreviate
-from potluck.models.settings import TREES
+from potluck.models import TREES
 from potluck.tracking.report import charts
 from potluck.tracking.report.blocks import (
     MAX_SITES_LISTED,

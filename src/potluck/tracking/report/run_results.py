@@ -16,8 +16,8 @@ import pyarrow.json
 from potluck.core import disk
 from potluck.core.errors import InputError
 from potluck.core.formats import read_stored
-from potluck.engine.recipes.recipe import NETWORK_TABLES
-from potluck.engine.rounds.checkpoints import JOURNAL, read_journal
+from potluck.engine.recipes.settings import NETWORK_TABLES
+from potluck.engine.rounds.journal import JOURNAL, read_journal
 from potluck.tracking.summaries import SummaryPart, summary_parts
 
 Points: TypeAlias = list[tuple[float, float]]

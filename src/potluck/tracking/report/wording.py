@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from potluck.tasks.metrics import LOWER_IS_BETTER
+from potluck.tasks.metric_names import LOWER_IS_BETTER
 from potluck.tracking.summaries import SummaryPart, format_count, format_metric
 
 MAX_NAMES = 6

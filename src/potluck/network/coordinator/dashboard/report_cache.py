@@ -11,7 +11,7 @@ from markupsafe import Markup
 
 from potluck.core import disk
 from potluck.core.errors import InputError
-from potluck.engine.rounds.checkpoints import JOURNAL, read_journal
+from potluck.engine.rounds.journal import JOURNAL, read_journal
 from potluck.network.coordinator import redaction
 from potluck.network.coordinator.access import RunAccess
 from potluck.network.coordinator.dashboard.rendering import environment
