@@ -162,6 +162,16 @@ def test_built_in_tasks_agree_in_fp32(table, tmp_path, task):
         assert_paths_agree(tmp_path, recipe, data=data)
 
 
+def test_layers_large_enough_for_the_fast_products_agree_in_fp32(tmp_path):
+    hidden = nn.Linear(36, 300), nn.Tanh(), nn.Linear(300, 250), nn.ReLU(inplace=True)
+    local = {"batch_size": 7, "momentum": 0.5, "weight_decay": 0.1}
+    torch.manual_seed(0)
+    with no_warnings_of_falling_back():
+        assert_paths_agree(
+            tmp_path, stack(*hidden, nn.Linear(250, 3)), datasets(SIZES), local=local
+        )
+
+
 def test_a_narrow_strided_shortcut_does_not_crash_onednn(tmp_path):
     """The largest site's last steps are a convolution of one group."""
     layers = nn.Conv2d(1, 3, 3, padding=8), nn.Conv2d(3, 8, 1, 2), nn.Flatten(), nn.Linear(800, 3)

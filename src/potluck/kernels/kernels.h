@@ -20,3 +20,6 @@ bool has_layout(const Py_buffer *buffer, const char *format, int axes, const Py_
 PyObject *vector_widths(PyObject *module, PyObject *no_arguments);
 PyObject *pooled_convolution(PyObject *module, PyObject *arguments);
 PyObject *pooled_convolution_backward(PyObject *module, PyObject *arguments);
+
+/* low_rank.c */
+PyObject *add_low_rank(PyObject *module, PyObject *arguments);

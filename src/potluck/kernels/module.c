@@ -31,6 +31,7 @@ static PyMethodDef functions[] = {
     {"vector_widths", vector_widths, METH_NOARGS, NULL},
     {"pooled_convolution", pooled_convolution, METH_VARARGS, NULL},
     {"pooled_convolution_backward", pooled_convolution_backward, METH_VARARGS, NULL},
+    {"add_low_rank", add_low_rank, METH_VARARGS, NULL},
     {NULL},
 };
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from potluck.simulation.vectorized.products import add_low_rank, matrix_product
 from potluck.simulation.vectorized.sgd import BatchedSgd, ParameterCopies
 
 LOW_RANK_MAX_HISTORY = 1.5
@@ -29,12 +30,16 @@ class SiteMatrices(ABC):
     The gradient of a site's weight matrix is `G.T @ A`.
     """
 
-    def __call__(self, step: int, inputs: Tensor) -> Tensor:
-        """Return the layer's outputs without its bias. Their backward pass sets `factors`."""
-        # A first layer's inputs need no gradient, so autograd would skip its backward pass. The
-        # empty `anchor` does need one, which makes autograd run that pass.
+    def __call__(self, step: int, sites: int, inputs: Tensor, bias: Tensor | None) -> Tensor:
+        """Return the layer's outputs. Their backward pass sets `factors`.
+
+        The first axis of `inputs` holds the rows of the first `sites` sites, one site after
+        another. `bias` has a row for each of those sites, unless it is frozen.
+        """
+        # A first layer's inputs need no gradient, so without a trained bias autograd would skip its
+        # backward pass. The empty `anchor` does need one, which makes autograd run that pass.
         anchor = torch.empty(0, requires_grad=True)
-        outputs: Tensor = _SiteMatmul.apply(inputs, anchor, self, step)  # type: ignore[no-untyped-call]
+        outputs: Tensor = _SiteLinear.apply(inputs, bias, anchor, self, step, sites)  # type: ignore[no-untyped-call]
         return outputs
 
     def squared_norms(self) -> Tensor:
@@ -135,7 +140,7 @@ class LowRankMatrices(SiteMatrices):
     def total_change(self, weights: Tensor) -> Tensor:
         """Return the weighted sum of the changes, as one product of all sites' histories."""
         self._gradients.mul_((self._row_factors[-1] * weights[:, None])[..., None])
-        change = self._gradients.flatten(0, 1).T @ self._inputs.flatten(0, 1)
+        change = matrix_product(self._gradients.flatten(0, 1).T, self._inputs.flatten(0, 1))
         if self._sgd.weight_decay:
             change.addcmul_(self._start, weights @ (self._sgd.coefficients[-1, :, 0] - 1))
         return change
@@ -146,38 +151,54 @@ class LowRankMatrices(SiteMatrices):
         In the forward pass, `near` holds the sites' past inputs and `far` their past gradients. In
         the backward pass they are swapped. The class's docstring defines s and c.
         """
-        sites, seen = len(x), step * self._rows
-        product = x.new_empty(sites, self._rows, shared.shape[1])
-        torch.mm(x.flatten(0, 1), shared, out=product.flatten(0, 1))
+        sites, rows, _ = x.shape
+        product = matrix_product(x.flatten(0, 1), shared).view(sites, rows, -1)
         if step == 0:
             return product
         if self._sgd.weight_decay:
             product.mul_(self._sgd.coefficients[step, :sites, :1, None])
-        overlaps = x.bmm(near[:sites, :seen].mT)
-        overlaps.mul_(self._row_factors[step, :sites, None, :seen])
-        return product.baddbmm_(overlaps, far[:sites, :seen])
+        add_low_rank(product, x, near, far, self._row_factors[step], seen=step * rows)
+        return product
 
 
-class _SiteMatmul(torch.autograd.Function):
-    """The autograd function that multiplies inputs by `SiteMatrices`.
+class _SiteLinear(torch.autograd.Function):
+    """The autograd function of a linear layer whose weights are `SiteMatrices`.
 
     It does not compute the weights' gradient. It stores the inputs and the output gradient, whose
-    product that is, in the matrices' `factors`.
+    product that is, in the matrices' `factors`. It also reshapes and adds the bias, because each
+    further operation that autograd records would take longer than its arithmetic.
     """
 
     @staticmethod
     def forward(
-        context: Any, inputs: Tensor, anchor: Tensor, matrices: SiteMatrices, step: int
+        context: Any,
+        inputs: Tensor,
+        bias: Tensor | None,
+        anchor: Tensor,
+        matrices: SiteMatrices,
+        step: int,
+        sites: int,
     ) -> Tensor:
-        """Return the product, and keep the inputs for the backward pass."""
-        context.save_for_backward(inputs)
-        context.matrices, context.step = matrices, step
-        return matrices.forward(step, inputs)
+        """Return the layer's outputs, and keep the inputs for the backward pass."""
+        *axes, width = inputs.shape
+        by_site = inputs.detach().contiguous().view(sites, -1, width)
+        context.save_for_backward(by_site)
+        context.matrices, context.step, context.axes = matrices, step, axes
+        outputs = matrices.forward(step, by_site)
+        if bias is not None:
+            outputs.add_(bias.unsqueeze(-2))
+        # Autograd refuses an in-place ReLU on a view, and `detach` hides that this is one.
+        return outputs.view(*axes, -1).detach()
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, None, None, None]:
-        """Set the matrices' `factors`, and return the gradient of the inputs."""
-        matrices, step, gradient = context.matrices, context.step, gradient.contiguous()
-        input_gradient = matrices.backward(step, gradient) if context.needs_input_grad[0] else None
-        matrices.factors = context.saved_tensors[0].detach(), gradient
-        return input_gradient, None, None, None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        """Set the matrices' `factors`, and return the gradients of the inputs and the bias."""
+        matrices, (inputs,) = context.matrices, context.saved_tensors
+        gradient = gradient.contiguous().view(*inputs.shape[:2], -1)
+        matrices.factors = inputs, gradient
+        input_gradient = bias_gradient = None
+        if context.needs_input_grad[0]:
+            input_gradient = matrices.backward(context.step, gradient).view(*context.axes, -1)
+        if context.needs_input_grad[1]:
+            bias_gradient = gradient.sum(dim=1)
+        return input_gradient, bias_gradient, None, None, None, None

@@ -114,13 +114,11 @@ class VectorizedModel:
         return run_node(node, value, grouped_conv2d if node.target is functional.conv2d else None)
 
     def _linear(self, name: str, x: Tensor, start: Tensor, bias: Tensor | None = None) -> Tensor:
-        inputs = x.reshape(len(self._lengths), -1, x.shape[-1])
+        sites = len(self._lengths)
         if name not in self._matrices:
-            self._matrices[name] = make_site_matrices(start, self._sgd, inputs.shape[1])
-        outputs = self._matrices[name](self._step, inputs)
-        if bias is not None:
-            outputs = outputs + bias.unsqueeze(-2)
-        return outputs.view(*x.shape[:-1], -1)
+            rows = x.shape[:-1].numel() // sites
+            self._matrices[name] = make_site_matrices(start, self._sgd, rows)
+        return self._matrices[name](self._step, sites, x, bias)
 
     def _dropout(
         self, x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False

@@ -1,0 +1,131 @@
+/* The low-rank corrections of a linear layer, when many simulated sites train at once.
+
+   Each site needs two products of matrices that have only a few rows. A matrix library spends most
+   of such a product on copying its arguments into a layout of its own, and these loops copy nothing.
+   `LowRankMatrices`, in simulation/vectorized/linear.py, explains the formula. */
+#include "kernels.h"
+
+#include <stdlib.h>
+
+/* A "tile" is the sums that a loop keeps in registers: two vectors for each of ROWS rows of x. */
+enum { ROWS = 5, LANES = 16 };
+
+/* One site's matrices: product [rows, outputs], x [rows, inputs], near [seen, inputs],
+   far [seen, outputs], factors [seen], and room for overlaps [rows, seen]. */
+typedef struct {
+    Py_ssize_t rows, seen, inputs, outputs;
+    float *product, *overlaps;
+    const float *x, *near, *far, *factors;
+} Site;
+
+#if defined(__x86_64__) && defined(__GNUC__)
+#include <immintrin.h>
+#define AVX512 __attribute__((target("avx512f")))
+#define UNROLLED _Pragma("GCC unroll 8")
+#define FOR_TILE(r, i) UNROLLED for (int r = 0; r < ROWS; r++) UNROLLED for (int i = 0; i < 2; i++)
+#define LOAD _mm512_maskz_loadu_ps
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+
+/* Return the mask of a vector's lanes that lie within a row, if `left` values of the row remain. */
+static inline __mmask16 within(Py_ssize_t left) {
+    return left <= 0 ? 0 : (1 << MIN(left, LANES)) - 1;
+}
+
+/* overlaps = factors * (x @ near.T). A tile at the edge reads the last row more than once.
+
+   near and far have left the cache since the last SGD step. So this fetches the next two rows of
+   near while it computes, and the rows of far that add_overlaps will read. */
+AVX512 static void find_overlaps(const Site s) {
+    for (Py_ssize_t past = 0; past < s.seen; past += 2) {
+        for (Py_ssize_t k = 0; k < 2 * s.outputs; k += LANES)
+            __builtin_prefetch(s.far + past * s.outputs + k);
+        for (Py_ssize_t row = 0; row < s.rows; row += ROWS) {
+            __m512 sums[ROWS][2] = {0};
+            for (Py_ssize_t k = 0; k < s.inputs; k += LANES) {
+                __builtin_prefetch(s.near + (past + 2 + row / ROWS % 2) * s.inputs + k);
+                __mmask16 mask = within(s.inputs - k);
+                FOR_TILE(r, i) {
+                    const float *x = s.x + MIN(row + r, s.rows - 1) * s.inputs;
+                    const float *near = s.near + MIN(past + i, s.seen - 1) * s.inputs;
+                    sums[r][i] += LOAD(mask, x + k) * LOAD(mask, near + k);
+                }
+            }
+            FOR_TILE(r, i) if (row + r < s.rows && past + i < s.seen)
+                s.overlaps[(row + r) * s.seen + past + i] =
+                    s.factors[past + i] * _mm512_reduce_add_ps(sums[r][i]);
+        }
+    }
+}
+
+/* product += overlaps @ far */
+AVX512 static void add_overlaps(const Site s) {
+    for (Py_ssize_t k = 0; k < s.outputs; k += 2 * LANES)
+        for (Py_ssize_t row = 0; row < s.rows; row += ROWS) {
+            __mmask16 masks[2] = {within(s.outputs - k), within(s.outputs - k - LANES)};
+            __m512 sums[ROWS][2] = {0};
+            for (Py_ssize_t past = 0; past < s.seen; past++)
+                FOR_TILE(r, i) {
+                    float overlap = s.overlaps[MIN(row + r, s.rows - 1) * s.seen + past];
+                    sums[r][i] += overlap * LOAD(masks[i], s.far + past * s.outputs + k + i * LANES);
+                }
+            FOR_TILE(r, i) if (row + r < s.rows) {
+                float *out = s.product + (row + r) * s.outputs + k + i * LANES;
+                _mm512_mask_storeu_ps(out, masks[i], LOAD(masks[i], out) + sums[r][i]);
+            }
+        }
+}
+
+static bool correct(const Site site) {
+    if (!__builtin_cpu_supports("avx512f")) return false;
+    find_overlaps(site);
+    add_overlaps(site);
+    return true;
+}
+
+#else
+
+static bool correct(const Site site) {
+    return false;
+}
+
+#endif
+
+enum { PRODUCT, X, NEAR, FAR, FACTORS, ARRAYS };
+
+static PyObject *correct_all(const Py_buffer *a, Py_ssize_t seen) {
+    if (a[X].ndim != 3 || a[FAR].ndim != 3) goto misfit;
+    Py_ssize_t sites = a[X].shape[0], rows = a[X].shape[1], inputs = a[X].shape[2];
+    Py_ssize_t stored = a[FAR].shape[0], history = a[FAR].shape[1], outputs = a[FAR].shape[2];
+    if (!a[X].len || !a[FAR].len || sites > stored || seen < 1 || seen > history ||
+        !IS_ARRAY(&a[PRODUCT], "f", sites, rows, outputs) ||
+        !IS_ARRAY(&a[X], "f", sites, rows, inputs) ||
+        !IS_ARRAY(&a[NEAR], "f", stored, history, inputs) ||
+        !IS_ARRAY(&a[FAR], "f", stored, history, outputs) ||
+        !IS_ARRAY(&a[FACTORS], "f", stored, history))
+        goto misfit;
+    Site s = {rows, seen, inputs, outputs, a[PRODUCT].buf, calloc(rows, seen * sizeof(float)),
+              a[X].buf, a[NEAR].buf, a[FAR].buf, a[FACTORS].buf};
+    if (!s.overlaps) return PyErr_NoMemory();
+    while (sites && correct(s)) {
+        sites--, s.product += rows * outputs, s.x += rows * inputs;
+        s.near += history * inputs, s.far += history * outputs, s.factors += history;
+    }
+    free(s.overlaps);
+    return PyBool_FromLong(!sites);
+misfit:
+    return PyErr_Format(PyExc_ValueError, "The arrays do not fit one low-rank correction.");
+}
+
+/* add_low_rank(product, x, near, far, factors, seen) adds (factors * (x @ near.T)) @ far to product,
+   for each site of x. Every array has the sites as its first axis, and only the first `seen` rows
+   of a site's near, far and factors count. It returns False, and adds nothing, without AVX-512. */
+PyObject *add_low_rank(PyObject *module, PyObject *arguments) {
+    Py_buffer a[ARRAYS] = {0};
+    Py_ssize_t seen;
+    if (!PyArg_ParseTuple(arguments, "O&O&O&O&O&n", writable, &a[PRODUCT], readable, &a[X],
+                          readable, &a[NEAR], readable, &a[FAR], readable, &a[FACTORS], &seen))
+        return NULL;
+    PyObject *result = correct_all(a, seen);
+    for (int i = 0; i < ARRAYS; i++) PyBuffer_Release(&a[i]);
+    return result;
+}
