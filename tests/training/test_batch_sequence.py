@@ -1,5 +1,8 @@
 """A long fit's batches are made on demand, and are those of the plain series."""
 
+import hashlib
+
+import numpy as np
 import pytest
 
 from potluck.training import batches
@@ -18,3 +21,17 @@ def test_a_sequence_holds_the_batches_of_the_series(order, monkeypatch):
     assert [batch.tolist() for batch in sequence[13:][20:100]] == expected[33:]
     far = next(order.batches(10**12 - 1, 1))
     assert order.sequence(0, 10**12)[-1].tolist() == far.tolist()
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+@pytest.mark.parametrize("rows", [2, 9, 11])
+def test_a_seed_gives_the_batches_that_stored_runs_and_released_sites_use(rows, drop_last):
+    series = []
+    for number in range(12):
+        digest = hashlib.blake2b(f"[7, {number}]".encode(), digest_size=8).digest()
+        shuffled = np.random.default_rng(int.from_bytes(digest) >> 1).permutation(rows).tolist()
+        cut = [shuffled[first : first + 3] for first in range(0, rows, 3)]
+        series += cut[: max(1, rows // 3)] if drop_last else cut
+    order = BatchOrder(rows, 3, drop_last, 7)
+    for start, count in [(0, 12), (2, 1), (5, 6)]:
+        assert [batch.tolist() for batch in order.batches(start, count)] == series[start:][:count]

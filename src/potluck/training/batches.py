@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from potluck.core.seeds import generator
+from potluck.data.rows import Indices
 
 BATCHES_PER_CHUNK = 4096
 """The fewest batches that a `BatchSequence` makes at a time, unless it is shorter."""
@@ -36,12 +37,20 @@ class BatchOrder:
 
     def batches(self, start: int, count: int) -> Iterator[Tensor]:
         """Yield the row indices of `count` batches, from batch number `start`."""
+        for rows in self.spans(start, count):
+            yield from torch.from_numpy(rows).split(self.batch_size)
+
+    def spans(self, start: int, count: int) -> Iterator[Indices]:
+        """Yield the row indices of `count` batches, from batch number `start`, in spans.
+
+        A span is an array of consecutive batches, of which only the last may be short.
+        """
         pass_number, skip = divmod(start, self.batches_per_pass)
         while count > 0:
-            shuffled = torch.from_numpy(generator(self.seed, pass_number).permutation(self.rows))
-            selected = shuffled.split(self.batch_size)[skip : self.batches_per_pass][:count]
-            yield from selected
-            count -= len(selected)
+            taken = min(count, self.batches_per_pass - skip)
+            shuffled = generator(self.seed, pass_number).permutation(self.rows)
+            yield shuffled[skip * self.batch_size : (skip + taken) * self.batch_size]
+            count -= taken
             pass_number, skip = pass_number + 1, 0
 
     def sequence(self, start: int, count: int) -> Sequence[Tensor]:
@@ -99,10 +108,10 @@ class ShardOrder(BatchOrder):
         """The number of full batches in one pass over the shard, and at least 1."""
         return max(1, self.rows // self.count // self.batch_size)
 
-    def batches(self, start: int, count: int) -> Iterator[Tensor]:
-        """Yield the row indices of `count` of the shard's batches, from batch number `start`."""
+    def spans(self, start: int, count: int) -> Iterator[Indices]:
+        """Yield the row indices of `count` of the shard's batches from `start` on, one by one."""
         shuffled = torch.from_numpy(generator(self.seed).permutation(self.rows))
         own = shuffled.roll(-(self.offset % self.rows))[self.index :: self.count]
         size = min(self.batch_size, len(own))
         positions = torch.arange(start * size, (start + count) * size) % len(own)
-        yield from own[positions].split(size)
+        yield from own[positions].view(count, size).numpy()

@@ -367,15 +367,26 @@ class SiteContext(ProtectedSite):
             dealt = ShardOrder(len(examples), local.batch_size, local.drop_last, seed, *shard)
             count = local.steps or (local.epochs or 1) * dealt.batches_per_pass
             return dealt.sequence(0, count)
+        order, start, count = self.next_batch_range(len(examples), local)
+        return order.sequence(start, count)
+
+    def next_batch_range(
+        self, rows: int, local: LocalSettings | None = None
+    ) -> tuple[BatchOrder, int, int]:
+        """Return the next fit's series of batches, its first batch's number, and how many it takes.
+
+        With `local.steps`, this moves the site's saved position past those batches.
+        """
+        local = local or self._environment.local
         if local.steps is None:
             seed = self._seed("batches", self._call.number, len(self._fits))
-            order = BatchOrder(len(examples), local.batch_size, local.drop_last, seed)
-            return order.sequence(0, (local.epochs or 1) * order.batches_per_pass)
+            order = BatchOrder(rows, local.batch_size, local.drop_last, seed)
+            return order, 0, (local.epochs or 1) * order.batches_per_pass
         seed = derive_seed(self._environment.seed, self.name, "batches")
-        order = BatchOrder(len(examples), local.batch_size, local.drop_last, seed)
+        order = BatchOrder(rows, local.batch_size, local.drop_last, seed)
         position = self.state.get(_POSITION, 0)
         self.state[_POSITION] = position + local.steps
-        return order.sequence(position, local.steps)
+        return order, position, local.steps
 
     def _seed(self, *purpose: str | int) -> int:
         return derive_seed(self._environment.seed, self.round, self.name, *purpose)

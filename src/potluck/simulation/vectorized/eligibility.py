@@ -143,13 +143,13 @@ def _check_against_sequential(vectorized: VectorizedTrainer, examples: Examples)
     """
     trainer = vectorized.trainer
     start = trainer.replica.read()
-    orders = [[torch.tensor(rows) % len(examples)] for rows in ([0, 1, 2], [3, 4])]
+    batches = [torch.tensor(rows) % len(examples) for rows in ([0, 1, 2], [3, 4])]
     sites, expected = [], start.zeros()
-    for seed, order in enumerate(orders):
+    for seed, batch in enumerate(batches):
         seed_globals(seed, trainer.compute.device)
-        sites.append(SiteBatches.of(examples, order, 1, seed))
+        sites.append(SiteBatches.of(examples, [batch.numpy()], len(batch), 1, seed))
         seed_globals(seed, trainer.compute.device)
-        expected += trainer.fit(start, examples, order, 1, FitHooks()).weights - start
+        expected += trainer.fit(start, examples, [batch], 1, FitHooks()).weights - start
     trainer.replica.write(start)
     before = generator_states()
     found, _ = vectorized.fit(start, sites, 1)

@@ -97,7 +97,7 @@ class VectorizedStep:
         batches = list(map(_site_batches, contexts))
         total, losses = self._trainer.fit(weights, batches, call.round)
         for site, own_batches, loss in zip(contexts, batches, losses, strict=True):
-            site.record_fit(len(own_batches.rows), loss)
+            site.record_fit(len(own_batches.order), loss)
         size = messages.size(weights - weights if weights.buffer_names else weights)
         metadata = {site.name: site.finish(site.size, size) for site in contexts}
         return PartialAggregate(metadata, {"delta": total})
@@ -107,4 +107,6 @@ def _site_batches(site: SiteContext) -> SiteBatches:
     examples = site.data.examples["train"]
     if type(examples) is not TensorExamples:  # a user's dataset may augment at random
         site.seed_globals()
-    return SiteBatches.of(examples, list(site.next_batches(examples)), site.size, site.seed)
+    order, start, count = site.next_batch_range(len(examples))
+    spans = list(order.spans(start, count))
+    return SiteBatches.of(examples, spans, order.batch_size, site.size, site.seed)

@@ -38,7 +38,7 @@ class VectorizedTrainer:
         loss_sums = dict(zip(ranking, self._train(model, ranked, like), strict=True))
         changes = model.total_change(like.new_tensor([site.weight for site in ranked]))
         total = Weights(changes).to("cpu") | weights.buffers.zeros()
-        losses = [loss_sums[index] / len(site.rows) for index, site in enumerate(sites)]
+        losses = [loss_sums[index] / len(site.order) for index, site in enumerate(sites)]
         return Weights({name: total[name] for name in weights}, weights.buffer_names), losses
 
     def _train(
