@@ -71,6 +71,7 @@ def test_a_crowd_trains_like_the_same_sites_kept_apart(recipe, tmp_path, monkeyp
     recipe.write_text(recipe.read_text().replace("sites = 300, rows = 10", "sites = 12"))
     potluck.run(recipe, out=tmp_path / "apart", workers=1, **more)
     monkeypatch.setattr(population, "MAX_EAGER_SITES", 5)
+    monkeypatch.setattr(lazy_population, "MAX_IN_MEMORY_BYTES", 10_000)  # less than the images
     potluck.run(recipe, out=tmp_path / "crowd", workers=2, **more)
     assert runs.result(tmp_path / "crowd") == runs.result(tmp_path / "apart")
 

@@ -25,6 +25,8 @@ from potluck.training.learner import SiteEncoder
 
 MAX_EAGER_SITES = 256
 """A partition into more sites than this becomes a `LazyPopulation`."""
+MAX_IN_MEMORY_BYTES = 64 * 2**20
+"""A population's encoded inputs are moved to a temporary file if they take more than this."""
 ALL_SITES = "(all sites)"
 
 
@@ -181,7 +183,9 @@ class LazyPopulation(LazySites):
 
 
 def _move_to_disk(tensor: Tensor) -> Tensor:
-    """Return the tensor backed by an unnamed file, so that memory keeps only what is in use."""
+    """Return a large tensor backed by an unnamed file, so that memory keeps only what is in use."""
+    if tensor.nbytes <= MAX_IN_MEMORY_BYTES:
+        return tensor.contiguous()
     with tempfile.TemporaryFile() as file:
         file.write(tensor.contiguous().numpy().data)
         return _memory_map(file, tensor.dtype).view(tensor.shape)
