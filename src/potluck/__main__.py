@@ -19,6 +19,23 @@ def start() -> None:
         if not isinstance(cause, KeyboardInterrupt):
             raise
         sys.exit(INTERRUPTED_STATUS)
+    finally:
+        if "torch" in sys.modules:
+            _skip_native_destructors()
+
+
+def _skip_native_destructors() -> None:
+    """Have the process end as soon as Python has shut down, with the same exit status.
+
+    Python still runs its exit handlers and closes its files. What is skipped comes after that:
+    PyTorch's C++ code unregisters its thousands of operators, which takes over a tenth of a second.
+    """
+    import ctypes
+    import platform
+
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.on_exit(libc._exit, None)  # the handler that is registered last runs first
 
 
 if __name__ == "__main__":

@@ -68,3 +68,19 @@ def test_whoever_may_read_a_runs_folder_may_read_its_tensors(clinics, tmp_path, 
     for folder in ("run/best", "run/checkpoints", "exported"):
         files = (tmp_path / folder).glob("*.safetensors")
         assert {stat.S_IMODE(file.stat().st_mode) for file in files} == {0o640}
+
+
+def test_the_quick_exit_keeps_the_status_and_closes_what_a_users_code_left_open(tmp_path):
+    script = """
+import atexit, sys
+from potluck.__main__ import start
+from potluck.cli import main
+log = open("log.txt", "w")
+log.write("during")
+atexit.register(log.write, " and after")
+sys.modules["torch"] = None  # as if it were loaded
+main.main = lambda: sys.exit(3)
+start()
+"""
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == 3
+    assert (tmp_path / "log.txt").read_text() == "during and after"
