@@ -137,13 +137,14 @@ class DataSettings(ReadSettings):
         return self
 
     @property
-    def is_csv(self) -> bool:
-        """Whether every source is a CSV or TSV file that is read without an opener."""
+    def is_csv_or_idx(self) -> bool:
+        """Whether every source is a CSV, TSV or IDX file that is read without an opener."""
         sources: list[object] = []
         for given in self.path, self.sites, self.test, self.validation:
             sources += given.values() if isinstance(given, dict) else [given]
         files = (source.lower() for source in sources if isinstance(source, str))
-        return not self.opener and all(file.endswith((".csv", ".tsv")) for file in files)
+        endings = ".csv", ".tsv", "-ubyte", "-ubyte.gz"
+        return not self.opener and all(file.endswith(endings) for file in files)
 
     @property
     def held_out(self) -> float:

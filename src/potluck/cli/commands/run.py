@@ -250,7 +250,8 @@ def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> Mapp
         from potluck.tracking.progress import progress_bar
 
     recipe = RunFolder(out).keep_defaults(load_recipe(path, parse_assignments(changes)))
-    if not recipe.own_code and all(recipe.of(g).data.is_csv for g in recipe.groups or [None]):
+    sources = (recipe.of(group).data for group in recipe.groups or [None])
+    if not recipe.own_code and all(data.is_csv_or_idx for data in sources):
         keep_pandas_unloaded()
     return simulate(recipe, read_population(recipe), out, progress=progress_bar, **options).values
 
