@@ -140,8 +140,9 @@ def test_bins_hold_about_equally_many_rows_at_any_scale_despite_outliers(scale):
     spread = np.r_[rng.lognormal(0, 2, 3997), -1e15, 1e15, np.nan]
     mostly_zero = np.where(rng.random(4000) < 0.8, 0, rng.normal(size=4000))
     values = (np.column_stack([spread, mostly_zero, np.arange(4000) % 5]) * scale).astype("f4")
-    bins = choose_bins([0, 0, 0], 16, 4000, lambda limits: count_below(values, limits))
-    counts = [np.unique(cells, return_counts=True)[1] for cells in bins.cells(values).T]
+    ordered = np.sort(values, axis=0)
+    bins = choose_bins([0, 0, 0], 16, 4000, lambda limits: count_below(ordered, limits))
+    counts = [np.unique(cells, return_counts=True)[1] for cells in bins.of_values(values).T]
     assert (counts[0][0], len(counts[0])) == (1, 17)  # the first cell has the missing value
     assert 0.7 < counts[0][1:].min() / 250 < counts[0].max() / 250 < 1.3
     assert len(counts[1]) > 12
@@ -157,12 +158,12 @@ def test_no_leaf_has_fewer_people_than_min_rows(tmp_path, group):
     tables = recipe(
         tmp_path, records=records, data={"group": group} if group else {}, min_rows=5, depth=8
     )
-    forest = Forest.from_weights(potluck.run(tables).model)
+    tree = Forest.from_weights(potluck.run(tables).model).round(1)
     values = np.column_stack([inputs[:, :2], inputs[:, 2:].argmax(axis=1)]).astype("f4")
     people = np.array([row["person"] for row in records]) if group else np.arange(len(inputs))
-    (leaves,) = forest.leaves(values, round=1)
-    sizes = [len(set(people[leaves == leaf])) for leaf in set(leaves)]
-    assert (len(sizes) > 2, min(sizes) >= 5, set(forest.left[leaves])) == (True, True, {LEAF})
+    leaves = tree.move_to_leaves(values, *tree.rows_at_roots(len(values)))
+    sizes = [len(set(people[rows])) for rows in leaves.values()]
+    assert (len(sizes) > 2, min(sizes) >= 5, set(tree.left[list(leaves)])) == (True, True, {LEAF})
 
 
 def test_the_baselines_are_each_site_alone_and_the_same_trees_on_the_pooled_rows(tmp_path):

@@ -23,3 +23,6 @@ PyObject *pooled_convolution_backward(PyObject *module, PyObject *arguments);
 
 /* low_rank.c */
 PyObject *add_low_rank(PyObject *module, PyObject *arguments);
+
+/* trees.c */
+PyObject *leaf_histogram(PyObject *module, PyObject *arguments);

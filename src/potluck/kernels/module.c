@@ -32,6 +32,7 @@ static PyMethodDef functions[] = {
     {"pooled_convolution", pooled_convolution, METH_VARARGS, NULL},
     {"pooled_convolution_backward", pooled_convolution_backward, METH_VARARGS, NULL},
     {"add_low_rank", add_low_rank, METH_VARARGS, NULL},
+    {"leaf_histogram", leaf_histogram, METH_VARARGS, NULL},
     {NULL},
 };
 

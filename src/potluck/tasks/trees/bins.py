@@ -8,6 +8,7 @@ pooled rows, whatever their scale, and no site is asked for its smallest or larg
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
@@ -23,6 +24,7 @@ MIN_ROWS_TO_DIVIDE = 10
 _RANGES_PER_BIN = 4
 _BITS_PER_PASS = 4
 _SIGN_BIT = 2**31
+_ROWS_IN_CACHE = 2**14
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ class Bins:
 
     @classmethod
     def from_message(cls, message: Mapping[str, Tensor]) -> Self:
-        ends = message["counts"].numpy().cumsum()
-        return cls(np.split(message["edges"].numpy().copy(), ends[:-1]))
+        edges, ends = message["edges"].numpy().copy(), message["counts"].numpy().cumsum().tolist()
+        return cls([edges[start:end] for start, end in pairwise([0, *ends])])
 
     def message(self) -> dict[str, Tensor]:
         """Return the edges in two tensors, which travel faster than one for each column."""
@@ -46,27 +48,50 @@ class Bins:
         return {"edges": torch.from_numpy(np.concatenate(self.edges)), "counts": counts}
 
     def equals(self, other: "Bins") -> bool:
-        return all(map(np.array_equal, self.edges, other.edges))
+        return np.array_equal(self.starts, other.starts) and np.array_equal(
+            np.concatenate(self.edges), np.concatenate(other.edges)
+        )
 
     @cached_property
     def starts(self) -> Indices:
         """Each column's first cell, and at the end the number of all cells."""
         return np.cumsum([0, *(len(edges) + 2 for edges in self.edges)])
 
-    def cells(self, values: Values) -> NDArray[np.int32]:
-        """Return the cell of each of these values, which are given as [rows, columns]."""
-        cells = np.empty(values.shape, np.int32)
-        for index, (edges, column) in enumerate(zip(self.edges, values.T, strict=True)):
-            bins = np.where(np.isnan(column), -1, np.searchsorted(edges, column, side="right"))
-            cells[:, index] = self.starts[index] + 1 + bins
-        return cells
+    def of_values(self, values: Values) -> NDArray[np.uint16]:
+        """Return the bin of each value, from 1, or 0 if it is missing. Both are [rows, columns].
+
+        The value's cell in a histogram is that number plus its column's entry in `starts`.
+        """
+        bins = np.empty(values.shape, np.uint16)
+        for first in range(0, len(values), _ROWS_IN_CACHE):
+            some = slice(first, first + _ROWS_IN_CACHE)
+            for edges, column, own in zip(self.edges, values[some].T, bins[some].T, strict=True):
+                own[:] = _find_bins(edges, column)
+        return bins
 
 
-def count_below(values: Values, limits: Bins) -> NDArray[np.int32]:
-    """Count, column by column, a site's values that are below each of the edges in `limits`."""
+def _find_bins(edges: Values, values: Values) -> Indices:
+    """Return the bin of each of a column's values, from 1, or 0 if the value is NaN.
+
+    This is a binary search for all values at once, which is faster than `np.searchsorted`.
+    """
+    levels = (1 + len(edges)).bit_length()
+    lowest = np.full(2**levels, np.nan, np.float32)  # of each bin; no value reaches a NaN
+    lowest[0], lowest[1 : 1 + len(edges)] = -np.inf, edges
+    bins = np.zeros(len(values), np.int64)
+    for step in 2 ** np.arange(levels)[::-1]:
+        bins += step * (lowest[step - 1 :].take(bins) <= values)
+    return bins
+
+
+def count_below(ordered: Values, limits: Bins) -> NDArray[np.int32]:
+    """Count, column by column, a site's values that are below each of the edges in `limits`.
+
+    `ordered` is [rows, columns], with each column sorted. NaN sorts last, so it is below no edge.
+    """
     counts = [
-        np.searchsorted(np.sort(column), edges)  # NaN sorts last, so it is below no edge
-        for column, edges in zip(values.T, limits.edges, strict=True)
+        np.searchsorted(column, edges)
+        for column, edges in zip(ordered.T, limits.edges, strict=True)
     ]
     return np.concatenate(counts).astype(np.int32)
 

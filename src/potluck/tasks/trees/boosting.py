@@ -23,7 +23,7 @@ from potluck.models.settings import TREES, TreeSettings
 from potluck.tasks.tabular.cells import Floats
 from potluck.tasks.tabular.identifiers import HOW_TO_ALLOW
 from potluck.tasks.targets import agreed_target
-from potluck.tasks.trees.bins import Bins, choose_bins, count_below
+from potluck.tasks.trees.bins import Bins, choose_bins
 from potluck.tasks.trees.forest import Forest
 from potluck.tasks.trees.histograms import TreeExamples
 from potluck.tasks.trees.inputs import TreeInputs
@@ -170,7 +170,7 @@ class TreeBoosting(Strategy):
         """For each number column: how many training rows are below each of many limits, which
         shows how the column's values are spread.
         """
-        counts = count_below(self._training_rows(site).values, Bins.from_message(limits))
+        counts = self._training_rows(site).count_below(Bins.from_message(limits))
         return Reply(counts=torch.from_numpy(counts))
 
     @step(histograms=Sum(), loss=Sum(), rows=Sum())
@@ -192,8 +192,7 @@ class TreeBoosting(Strategy):
         sums = examples.histograms(outputs, Bins.from_message(bins), trees, nodes.numpy())
         loss, rows = 0.0, 0
         if len(trees.left) == trees.roots.size:  # the loss is the same at the later levels
-            rows = len(examples)
-            loss = rows * examples.target.loss(torch.from_numpy(outputs), examples.targets).item()
+            loss, rows = examples.sum_loss(outputs), len(examples)
         return Reply(histograms=torch.from_numpy(sums), loss=loss, rows=rows)
 
     def _training_rows(self, site: Site) -> TreeExamples:

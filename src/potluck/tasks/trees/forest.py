@@ -10,12 +10,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from potluck.core.weights import Weights
-from potluck.data.rows import Indices
 from potluck.tasks.tabular.cells import Floats
 from potluck.tasks.trees.inputs import Values
 
 LEAF = -1
 """What a leaf has as its `column` and as its `left` child."""
+RowsByNode = dict[int, NDArray[np.int32]]
+"""The indices of the rows that have reached each of some nodes of one tree."""
 
 
 @dataclass(frozen=True)
@@ -96,31 +97,64 @@ class Forest:
             for name, array in vars(other).items()
         )
 
-    def leaves(self, values: Values, round: int = 0) -> Indices:
-        """Return the leaf that each row reaches in a round's trees, as [outputs, rows]."""
-        rows, columns = values.shape
-        nodes = np.repeat(self.roots[round].astype(np.int64), rows)
-        moving = np.flatnonzero(self.left[nodes] != LEAF)
-        while len(moving):
-            at = nodes[moving]
-            cell, threshold = (
-                values.take(moving % rows * columns + self.column[at]),
-                self.threshold[at],
+    def round(self, index: int) -> Self:
+        """Return one round's trees as a forest of their own."""
+        ends = [*self.roots[1:, 0].tolist(), len(self.left)]  # a round's nodes lie together
+        start, end = int(self.roots[index, 0]), ends[index]
+        own = replace(self, **{name: array[start:end] for name, array in vars(self).items()})
+        left = np.where(own.left == LEAF, LEAF, own.left - start)
+        return replace(own, roots=self.roots[index : index + 1] - start, left=left)
+
+    def has_splits_of(self, other: "Forest") -> bool:
+        """Say whether this forest is another one, perhaps with some of its leaves split."""
+        splits = np.flatnonzero(other.left != LEAF)
+        return (
+            np.array_equal(self.roots, other.roots)
+            and len(self.left) >= len(other.left)
+            and all(
+                np.array_equal(getattr(self, name)[splits], getattr(other, name)[splits])
+                for name in ("left", "column", "threshold", "is_category", "missing_left")
             )
-            goes_left = np.where(self.is_category[at], cell != threshold, cell < threshold)
-            goes_left = np.where(np.isnan(cell), self.missing_left[at], goes_left)
-            nodes[moving] = at = self.left[at] + ~goes_left
-            moving = moving[self.left[at] != LEAF]
-        return nodes.reshape(-1, rows)
+        )
 
-    def outputs(self, values: Values, known: tuple[int, Floats] | None = None) -> Floats:
-        """Return the sum of each row's leaves, as [rows, outputs].
+    def rows_at_roots(self, rows: int) -> list[RowsByNode]:
+        """Return, for each tree of the first round, this many rows at its root."""
+        indices = np.arange(rows, dtype=np.int32)
+        return [{root: indices} for root in self.roots[0].tolist()]
 
-        `known` holds a number of rounds and the sum for those, so that only the rest are added.
+    def move_to_leaves(self, values: Values, reached: RowsByNode) -> RowsByNode:
+        """Move rows down a tree from the nodes that they have reached, and return them by leaf.
+
+        `values` holds all rows, as [rows, columns]. A leaf that no row reaches is left out.
         """
-        done, total = known or (0, np.zeros((len(values), self.roots.shape[1])))
-        for round in range(done, len(self.roots)):
-            total = total + self.value[self.leaves(values, round)].T
+        leaves, waiting = RowsByNode(), list(reached.items())
+        while waiting:
+            node, rows = waiting.pop()
+            if not len(rows):
+                continue
+            if (left := int(self.left[node])) == LEAF:
+                leaves[node] = rows
+                continue
+            cells, threshold = values[:, self.column[node]].take(rows), self.threshold[node]
+            goes_left = cells != threshold if self.is_category[node] else cells < threshold
+            goes_left[np.isnan(cells)] = self.missing_left[node]
+            waiting += (left, rows.compress(goes_left)), (left + 1, rows.compress(~goes_left))
+        return leaves
+
+    def leaf_values(self, leaves: list[RowsByNode], rows: int) -> Values:
+        """Return the value of each row's leaf in each of a round's trees, as [rows, outputs]."""
+        values = np.empty((len(leaves), rows), np.float32)
+        for own, tree in zip(values, leaves, strict=True):
+            for leaf, indices in tree.items():
+                own[indices] = self.value[leaf]
+        return values.T
+
+    def outputs(self, values: Values) -> Floats:
+        """Return the sum of each row's leaves, as [rows, outputs]."""
+        total = np.zeros((len(values), self.roots.shape[1]))
+        for trees in map(self.round, range(len(self.roots))):
+            leaves = [trees.move_to_leaves(values, top) for top in trees.rows_at_roots(len(values))]
+            total += trees.leaf_values(leaves, len(values))
         return total
 
     def gain_by_column(self, columns: int) -> Floats:

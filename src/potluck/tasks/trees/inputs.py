@@ -27,12 +27,12 @@ class TreeInputs(TableInputs):
         """Each column's categories, by its name. A column of numbers has none."""
 
     def read(self, rows: Rows) -> Values:
-        """Return the rows as an array of [rows, columns].
+        """Return the rows as an array of [rows, columns], in which each column is contiguous.
 
         A category becomes its position among the column's categories. A missing cell becomes NaN,
         and so does a category that the sites did not agree on.
         """
-        values = np.empty((len(rows), len(self.columns)), np.float32)
+        values = np.empty((len(rows), len(self.columns)), np.float32, order="F")
         numbers = dict(zip(self._numbers, self.read_numbers(rows), strict=True))
         for index, name in enumerate(self.columns):
             if known := self._lookups.get(name):

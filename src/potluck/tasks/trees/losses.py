@@ -32,13 +32,24 @@ class TreeLoss:
             return np.asarray(targets.numpy()[:, None] == np.arange(self.outputs), np.float64)
         return targets.reshape(len(targets), -1).double().numpy()
 
+    def values(self, outputs: Floats, ideal: Floats) -> Floats:
+        """Return each row's loss, as the target's own `loss` defines it, before class weights."""
+        if self.kind == "softmax":
+            shifted = outputs - outputs.max(axis=1, keepdims=True)
+            return np.asarray(np.log(np.exp(shifted).sum(axis=1)) - (shifted * ideal).sum(axis=1))
+        if self.kind == "squared":
+            each = np.square(outputs - ideal)
+        else:
+            each = np.maximum(outputs, 0) - outputs * ideal + np.log1p(np.exp(-np.abs(outputs)))
+        return np.asarray(each.mean(axis=1))
+
     def derivatives(self, outputs: Floats, ideal: Floats) -> tuple[Floats, Floats]:
         """Return the gradient and the Hessian for each row and output."""
         if self.kind == "squared":
             return outputs - ideal, np.ones_like(outputs)
         if self.kind == "logistic":
             odds = np.exp(-np.abs(outputs))
-            chances = np.where(outputs < 0, odds, 1) / (1 + odds)
+            chances = np.maximum(odds, outputs >= 0) / (1 + odds)
             return chances - ideal, chances * (1 - chances)
         odds = np.exp(outputs - outputs.max(axis=1, keepdims=True))
         chances = odds / odds.sum(axis=1, keepdims=True)

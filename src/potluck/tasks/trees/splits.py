@@ -16,6 +16,7 @@ from potluck.tasks.trees.inputs import LARGEST
 MIN_GAIN = 1e-6
 MIN_HESSIAN = 1e-3
 """The least that a leaf's gradient is divided by, so that its value stays finite without `l2`."""
+_CELLS_IN_CACHE = 2**14
 
 
 class _Splits(NamedTuple):
@@ -38,8 +39,13 @@ class TreeGrower:
         self._starts = bins.starts
         # The other arrays have an entry for each cell.
         self._column = np.repeat(np.arange(len(categories)), np.diff(bins.starts))
-        self._is_missing = np.isin(np.arange(bins.starts[-1]), bins.starts)
-        self._is_category = (np.array(categories) > 0)[self._column] & ~self._is_missing
+        cells = np.arange(bins.starts[-1])
+        is_missing = np.isin(cells, bins.starts)
+        self._is_category = (np.array(categories) > 0)[self._column] & ~is_missing
+        # A split at a cell sends a run of cells to the right: those after `_before`, up to `_last`.
+        # That is the cell itself for a category, and otherwise the column's values from it upwards.
+        self._before = np.where(is_missing, cells, cells - 1)
+        self._last = np.where(self._is_category, cells, bins.starts[self._column + 1] - 1)
         self._threshold = np.concatenate(
             [
                 [-LARGEST, 0 if known else -LARGEST, *edges]
@@ -77,18 +83,26 @@ class TreeGrower:
         return np.asarray(histograms[:, : self._starts[1]].sum(axis=1))
 
     def _best_splits(self, histograms: Floats) -> _Splits:
+        """Return each node's best split. A few nodes are done at a time, to stay in the cache."""
+        size = max(1, _CELLS_IN_CACHE // len(self._column))
+        parts = [
+            self._compare_splits(histograms[first : first + size])
+            for first in range(0, len(histograms), size)
+        ]
+        return _Splits._make(map(np.concatenate, zip(*parts, strict=True)))
+
+    def _compare_splits(self, histograms: Floats) -> _Splits:
+        """Score every possible split of these nodes, and return the best of each."""
         totals, running = self._totals(histograms), histograms.cumsum(axis=1)
-        # What goes right: a category's own cell, or else all values from this cell upwards.
-        right = running[:, self._starts[1:] - 1][:, self._column] - running
-        right[:, ~self._is_missing] += histograms[:, ~self._is_missing]
-        right[:, self._is_category] = histograms[:, self._is_category]
+        right = running.take(self._last, axis=1) - running.take(self._before, axis=1)
         # The missing values go left. In a column that has any, they are also tried on the right.
         missing = histograms[:, self._starts[:-1]]
-        again = np.flatnonzero(missing[:, self._column, PEOPLE].any(axis=0))
-        right = np.concatenate([right, right[:, again] + missing[:, self._column[again]]], axis=1)
+        again = np.flatnonzero(missing[..., PEOPLE].any(axis=0)[self._column])
+        with_missing = right.take(again, axis=1) + missing.take(self._column[again], axis=1)
+        right = np.concatenate([right, with_missing], axis=1)
         cells = np.concatenate([np.arange(len(self._column)), again])
 
-        left = totals[:, None] - right
+        left = totals[:, None].repeat(len(cells), axis=1) - right  # faster than broadcasting
         scores = self._score(left) + self._score(right)
         scores[np.minimum(left[..., PEOPLE], right[..., PEOPLE]) < self._settings.min_rows] = 0
         nodes, best = np.arange(len(totals)), scores.argmax(axis=1)
