@@ -8,6 +8,7 @@ and pauses for a second in between.
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import resource
@@ -36,6 +37,7 @@ from support.runs import summary
 
 
 def time_status(home, stopped, results):
+    gc.freeze()  # this process has loaded PyTorch, whose objects `potluck status` never has to scan
     seconds = {}  # by the time at which each call began
     while not stopped.wait(1):
         client = RunClient(MemberHome(home))

@@ -3,6 +3,8 @@
 import errno
 import logging
 import resource
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -17,7 +19,7 @@ from potluck.network.coordinator import auth, open_files
 from potluck.network.coordinator.jobs import JobQueue, JobSlot
 from potluck.network.coordinator.store import CoordinatorStore
 from potluck.network.coordinator.store.members import OPERATOR
-from potluck.network.protocol import Invite, Offer, Permissions
+from potluck.network.protocol import Invite, Offer, Permissions, Verdict
 from potluck.network.site import agent as site_agent
 from potluck.network.site.agent import SiteAgent
 
@@ -61,6 +63,48 @@ def test_a_sites_requests_read_no_other_sites_rows(fed, monkeypatch):
     assert max(sizes) == 1
     assert [len(client.get("/runs", params={"prefix": p}).json()) for p in (run[:3], "x")] == [1, 0]
     assert len(client.get("/datasets").json()) == 51
+
+
+def test_status_makes_no_query_for_each_working_site_and_can_leave_sites_out(fed, monkeypatch):
+    fed.owner("north")
+    run = fed.sam.send(order(fed, sites=(names := add_sites(fed, 40))))
+    for name in names:
+        fed.service.scheduler.jobs.record_contact(name)
+        fed.store.runs.decide(run, name, Verdict(state="approved"))
+    until(lambda: all(site.doing.startswith("working") for site in fed.status(run).sites))
+    queries, read = [], fed.store.database.rows
+
+    def counting(*query):
+        if "worker" in threading.current_thread().name:
+            queries.append(query)
+        return read(*query)
+
+    monkeypatch.setattr(fed.store.database, "rows", counting)
+    whole = fed.status(run)
+    assert len(whole.sites) == 40 and 0 < len(queries) < 20
+    (brief,) = http(fed, "sam").get("/runs?sites=false").json()
+    assert brief == whole.model_dump(mode="json") | {"sites": []}
+
+
+def test_full_collections_come_by_the_clock_and_still_free_old_cycles():
+    script = """
+import gc, time, weakref
+from potluck.network.coordinator import garbage
+class Cycle: pass
+may_wake, sleep = garbage.threading.Event(), time.sleep
+time.sleep = lambda _: may_wake.wait()
+garbage.pace_full_collections()
+old = Cycle()
+old.itself, watched = old, weakref.ref(old)
+gc.collect(1)
+del old
+crowd = [[] for _ in range(500_000)]
+assert watched() is not None
+may_wake.set()
+while watched():
+    sleep(0.01)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=PATIENCE_SECONDS)
 
 
 def test_a_change_is_news_only_for_the_sites_that_it_concerns(fed):

@@ -235,8 +235,8 @@ class RunClient:
         If `prefix` is None, return the id of this member's latest run. If this member has submitted
         none, return the id of the latest run that it can see.
         """
-        # A coordinator of the first release ignores the prefix, and lists all runs.
-        params = {"prefix": prefix if prefix and prefix.isascii() else ""}
+        # A coordinator of the first release ignores these, and lists all runs with their sites.
+        params = {"prefix": prefix if prefix and prefix.isascii() else "", "sites": "false"}
         runs = self.connection.ask("GET", "/runs", list[RunStatus], params=params)
         if prefix is None:
             runs = [run for run in runs if run.submitter == self.name] or runs

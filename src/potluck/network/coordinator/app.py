@@ -24,6 +24,7 @@ from potluck.core.errors import InputError, RunError
 from potluck.network.allowlist import ResourceAllowlist
 from potluck.network.coordinator import dashboard, monitoring, open_files
 from potluck.network.coordinator.auth import QUEUED_AT_ONCE, Authenticator
+from potluck.network.coordinator.garbage import pace_full_collections
 from potluck.network.coordinator.jobs import JobQueue
 from potluck.network.coordinator.routes import changes, members, runs, work
 from potluck.network.coordinator.runner import CANNOT_WRITE
@@ -155,6 +156,7 @@ def serve(path: Path, settings: ServerSettings) -> None:
         log.info("%s", advice)
     if not server.store.members.all():
         log.info("Invite each member with `potluck invite NAME`.")
+    pace_full_collections()
     try:
         server.run()
     finally:

@@ -98,6 +98,10 @@ class JobQueue:
     def slot(self, site: str, job: str) -> JobSlot | None:
         return self._slots.get(site, {}).get(job)
 
+    def job_count(self, site: str) -> int:
+        """Return how many jobs a site is offered, answered ones included."""
+        return len(self._slots.get(site, ()))
+
     def next_job(self, site: str, approves: Callable[[str], bool]) -> Job | None:
         """Return the site's oldest open job, among the runs whose id passes `approves`."""
         with self.changed:

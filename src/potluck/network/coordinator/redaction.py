@@ -92,13 +92,15 @@ def visible_warnings(access: RunAccess) -> list[str]:
     A warning about a site's data needs a right to that site's model, metrics or logs. A warning
     about the data of all sites needs one of those rights at each of them.
     """
+    if not (warnings := read_warnings(access.folder)):
+        return []
     closed = {
         site
         for site in access.approvals
         if not any(access.has_right(right, site) for right in ("download", "metrics", "logs"))
     }
     shown, withholders = [], set[str]()
-    for warning in read_warnings(access.folder):
+    for warning in warnings:
         concerned = [warning.site] if warning.site else access.contributors or access.approvals
         if withheld := closed.intersection(concerned):
             withholders |= withheld

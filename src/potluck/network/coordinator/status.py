@@ -1,12 +1,14 @@
 """Builds a run's status for a member: its state, and which sites it waits for and why."""
 
 import json
+from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import lru_cache
 from pathlib import Path
 
 from potluck.core.errors import InputError, abbreviate
+from potluck.core.progress import PeerProgress
 from potluck.engine.recipes.settings import NETWORK_TABLES
 from potluck.network.coordinator.access import RunAccess
 from potluck.network.coordinator.attendance import Attendance
@@ -17,19 +19,54 @@ from potluck.network.coordinator.store.runs import SiteApproval
 from potluck.network.protocol import ENDED_STATES, RunState, RunStatus, SiteStatus
 
 
-def run_status(scheduler: RunScheduler, access: RunAccess) -> RunStatus:
-    """Return a run's status, without what is withheld from the member."""
+def run_status(scheduler: RunScheduler, access: RunAccess, with_sites: bool = True) -> RunStatus:
+    """Return a run's status, without what is withheld from the member.
+
+    Unless `with_sites`, its list of sites is empty, which spares a large run most of the work.
+    """
     run = access.run
     runner = scheduler.runners.get(run.id)
     state, detail = _shown_state(scheduler, runner, access)
-    revoked = scheduler.store.members.revoked()
     epoch = runner.backend.epoch if runner and state == "running" else None
     peers = epoch.peers() if epoch else {}
-    if access.withholding("metrics"):
+    loss = runner.loss if runner else None
+    if (peers or loss is not None) and access.withholding("metrics"):
+        loss = None
         peers = {site: record.model_copy(update={"loss": None}) for site, record in peers.items()}
     held_up_by = runner.backend.held_up_by if runner and state == "running" else []
     if held_up_by:
         detail = _describe_hold_up(held_up_by, access, scheduler)
+    is_moving = run.state == state and not held_up_by
+    settings = run.order.recipe.get("federation", {})
+    has_rounds = not (settings.get("evaluates") or settings.get("checks_only"))
+    return RunStatus(
+        id=run.id,
+        state=state,
+        detail=detail,
+        submitter=run.order.submitter,
+        dataset=abbreviate(run.order.datasets, 4),
+        created=datetime.fromtimestamp(run.submitted, UTC).isoformat(timespec="seconds"),
+        rounds=run.order.recipe["rounds"] if has_rounds else 0,
+        rounds_done=runner.rounds_done if runner else run.rounds_done,
+        loss=loss,
+        sites=_site_statuses(scheduler, runner, access, state, peers) if with_sites else [],
+        seconds_left=runner.eta.seconds_left() if runner and is_moving else None,
+        progress=epoch.progress() if epoch else None,
+        warnings=visible_warnings(access),
+        is_analysis=has_rounds and run.order.recipe.keys().isdisjoint(NETWORK_TABLES),
+        held_up_by=held_up_by,
+    )
+
+
+def _site_statuses(
+    scheduler: RunScheduler,
+    runner: RunThread | None,
+    access: RunAccess,
+    state: RunState,
+    peers: Mapping[str, PeerProgress],
+) -> list[SiteStatus]:
+    """Return what each site is doing in a run. `peers` has the sites' last reports of progress."""
+    revoked = scheduler.store.members.revoked()
     sites, reasons = [], _reasons_for_absence(access.folder) if state in ENDED_STATES else {}
     for site, approval in access.approvals.items():
         if site in revoked:
@@ -47,30 +84,11 @@ def run_status(scheduler: RunScheduler, access: RunAccess) -> RunStatus:
                 late=late,
                 doing=doing,
                 rounds_missed=runner.backend.attendance.rounds_missed(site) if runner else 0,
-                log=approval.log if access.has_right("logs", site) else "",
+                log=approval.log if approval.log and access.has_right("logs", site) else "",
                 progress=peers.get(site),
             )
         )
-    is_moving = run.state == state and not held_up_by
-    settings = run.order.recipe.get("federation", {})
-    has_rounds = not (settings.get("evaluates") or settings.get("checks_only"))
-    return RunStatus(
-        id=run.id,
-        state=state,
-        detail=detail,
-        submitter=run.order.submitter,
-        dataset=abbreviate(run.order.datasets, 4),
-        created=datetime.fromtimestamp(run.submitted, UTC).isoformat(timespec="seconds"),
-        rounds=run.order.recipe["rounds"] if has_rounds else 0,
-        rounds_done=runner.rounds_done if runner else run.rounds_done,
-        loss=runner.loss if runner and not access.withholding("metrics") else None,
-        sites=sites,
-        seconds_left=runner.eta.seconds_left() if runner and is_moving else None,
-        progress=epoch.progress() if epoch else None,
-        warnings=visible_warnings(access),
-        is_analysis=has_rounds and run.order.recipe.keys().isdisjoint(NETWORK_TABLES),
-        held_up_by=held_up_by,
-    )
+    return sites
 
 
 def _shown_state(
@@ -186,7 +204,8 @@ def _site_activity(
         return True, slot.refusal
     if slot.epoch and site in slot.epoch.refusals:
         return True, slot.epoch.refusals[site]
-    if runner and runner.backend.membership.is_busy_elsewhere(site):
+    # The count comes first, because it spares most sites a query of the store.
+    if runner and jobs.job_count(site) > 1 and runner.backend.membership.is_busy_elsewhere(site):
         return True, f"busy with another run, and will then work on round {slot.job.round}"
     activity = jobs.activity(site)  # as of its last heartbeat, which may be before this job
     suffix = "" if activity in ("", "idle") else f": {activity}"

@@ -104,15 +104,16 @@ def submit(scheduler: CurrentScheduler, member: CurrentMember, signed: SignedOrd
 
 @router.get("/runs", openapi_extra=admits(*ROLES))
 def list_runs(
-    scheduler: CurrentScheduler, member: CurrentMember, prefix: str = ""
+    scheduler: CurrentScheduler, member: CurrentMember, prefix: str = "", sites: bool = True
 ) -> list[RunStatus]:
     """Return the status of every run that the caller can see, oldest first.
 
-    With `prefix`, it returns only the runs whose ids start so.
+    With `prefix`, it returns only the runs whose ids start so. With `sites=false`, each run's list
+    of sites is empty.
     """
     store = scheduler.store
     runs = [run for run in store.runs.all() if run.id.startswith(prefix)]
-    return [run_status(scheduler, access) for access in visible_runs(store, member, runs)]
+    return [run_status(scheduler, access, sites) for access in visible_runs(store, member, runs)]
 
 
 @router.get("/runs/{run}", openapi_extra=admits(*ROLES))
