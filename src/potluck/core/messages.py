@@ -26,6 +26,7 @@ A NumPy array of numbers may be sent too, and arrives as a tensor.
 """
 
 _PLAIN = (str, int, float, type(None))
+_PLAIN_TYPES = frozenset({*_PLAIN, bool})
 
 
 class DamagedMessage(ValueError):
@@ -38,7 +39,17 @@ def pack(message: Message) -> tuple[Any, list[Tensor]]:
     return _outline(message, tensors), tensors
 
 
+def _is_flat(value: Any) -> bool:
+    """Return whether a value is a dict of plain values, so that they need no visit one by one.
+
+    A reply about a wide table has such a dict for each of its many thousand columns.
+    """
+    return type(value) is dict and _PLAIN_TYPES.issuperset(map(type, value.values()))
+
+
 def _outline(value: Any, tensors: list[Tensor]) -> Any:
+    if _is_flat(value) and {str}.issuperset(map(type, value)):
+        return {"map": dict(value)}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         value = value.item() if isinstance(value, np.generic) else torch.from_numpy(value.copy())
     if isinstance(value, _PLAIN):
@@ -62,6 +73,8 @@ def _outline(value: Any, tensors: list[Tensor]) -> Any:
 
 def unpack(outline: Any, tensors: Sequence[Tensor]) -> Message:
     """Rebuild a message from the outline and the tensors that `pack` returned."""
+    if type(outline) is dict and len(outline) == 1 and _is_flat(outline.get("map")):
+        return dict(outline["map"])
     match outline:
         case list():
             return [unpack(item, tensors) for item in outline]
@@ -103,7 +116,9 @@ def size(message: Message) -> int:
 
 def leaves(message: Message) -> Iterator[Any]:
     """Yield every tensor and plain value in a message."""
-    if isinstance(message, Mapping | list | tuple):
+    if _is_flat(message):
+        yield from message.values()
+    elif isinstance(message, Mapping | list | tuple):
         for item in message.values() if isinstance(message, Mapping) else message:
             yield from leaves(item)
     else:

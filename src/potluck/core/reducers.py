@@ -14,6 +14,7 @@ from potluck.core.steps import Reducer
 from potluck.core.weights import Weights, summing_type
 
 GATHER_MEMORY_BYTES = 256 * 2**20
+_NUMBERS = (int, float)
 
 
 class Sum(Reducer):
@@ -102,6 +103,8 @@ def _require_same_tensors(total: Message, value: Message) -> None:
 
 
 def _accumulate(total: Message, value: Message, factor: float) -> Message:
+    if isinstance(value, _NUMBERS):  # first, as a wide table's sums are a million numbers
+        return (total or 0) + value * factor
     if isinstance(value, Tensor):
         if total is None:
             return value.to(summing_type(value)) * factor
@@ -117,8 +120,6 @@ def _accumulate(total: Message, value: Message, factor: float) -> Message:
         for key, item in value.items():
             total[key] = _accumulate(total.get(key), item, factor)
         return total
-    if isinstance(value, int | float):
-        return (total or 0) + value * factor
     raise TypeError(f"Cannot sum a {type(value).__name__}. Use a tensor, or Gather.")
 
 
