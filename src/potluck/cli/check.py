@@ -29,6 +29,7 @@ from potluck.tracking.terminal import (
     safe_text,
     stdout_console,
 )
+from potluck.training.devices import keep_freed_memory
 from potluck.training.learner import require_network
 
 
@@ -85,6 +86,7 @@ def _check_federation(
 def _check_simulation(
     recipe: Recipe, warnings: WarningLog, as_json: bool, draw: Path | None
 ) -> None:
+    keep_freed_memory()
     population = read_population(recipe)
     plan, runtime = prepare_simulation(
         recipe, population, states=Path()

@@ -10,6 +10,7 @@ IMAGE_FILE = pa.struct({"bytes": pa.binary(), "path": pa.string()})
 """The type that readers give a column of image files. A cell holds a file's bytes, or its path."""
 KEEPS_NAME = {b"potluck": b"keeps its name"}
 """The metadata of a column of images that a recipe names, which a reader must not rename."""
+_BYTES_TYPES = (pa.binary().id, pa.large_binary().id)
 
 
 def is_image_type(kind: pa.DataType) -> bool:
@@ -25,4 +26,4 @@ def is_image_type(kind: pa.DataType) -> bool:
 
 
 def is_bytes_type(kind: pa.DataType) -> bool:
-    return kind in (pa.binary(), pa.large_binary())
+    return kind.id in _BYTES_TYPES

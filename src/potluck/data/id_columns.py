@@ -7,9 +7,9 @@ sampling, filtering or renaming.
 """
 
 import re
-from collections.abc import Collection
-from dataclasses import replace
-from functools import cached_property, lru_cache
+from collections.abc import Collection, Sequence
+from functools import cached_property, lru_cache, partial
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from potluck.data.column_blocks import map_blocks, map_columns, to_floats
 from potluck.data.readers.quantities import unit_of
 from potluck.data.rows import IdColumn, Indices, Rows, normalize_name
 
@@ -63,13 +64,28 @@ _FLAGS = frozenset({"0", "1", "yes", "no", "y", "n", "true", "false"})
 def mark_id_columns(rows: Rows, not_ids: Collection[str] = ()) -> Rows:
     """Return the rows with their `id_columns`. The columns in `not_ids` are never among them."""
     allowed = frozenset(map(normalize_name, not_ids))
-    found = {
-        normalize_name(name): judge_column(rows, name)
-        for name in rows.table.column_names
+    measurements = _find_measurements(rows)
+    names = [
+        name
+        for name in rows.column_names
         if normalize_name(name) not in allowed
-    }
-    id_columns = {name: ids for name, ids in found.items() if ids}
-    return replace(rows, id_columns=id_columns, not_ids=allowed)
+        and (name not in measurements or _name_evidence(name))
+    ]
+    found = map_columns(partial(judge_column, rows), names, len(rows))
+    return rows.with_id_columns({normalize_name(ids.name): ids for ids in found if ids}, allowed)
+
+
+def _find_measurements(rows: Rows) -> set[str]:
+    """Name the number columns whose range shows that they cannot number people."""
+
+    def are_measurements(block: Sequence[str]) -> list[bool]:
+        values = to_floats(rows.table, [rows.standard_numbers[name] for name in block])
+        lows = np.fmin.reduce(values, axis=1, initial=np.nan).tolist()
+        highs = np.fmax.reduce(values, axis=1, initial=np.nan).tolist()
+        return [not _could_number_people(*ends) for ends in zip(lows, highs, strict=True)]
+
+    numeric = list(rows.standard_numbers)
+    return set(compress(numeric, map_blocks(are_measurements, numeric, len(rows))))
 
 
 def person_column(rows: Rows) -> str | None:
@@ -85,6 +101,11 @@ def judge_column(rows: Rows, name: str, as_categories: bool = False) -> IdColumn
     Numbers and dates need stronger evidence than text does, because measurements have many values
     too. With `as_categories` they are judged as text is, since their values are about to be named.
     """
+    key = "id column", name, as_categories
+    return rows.remember(key, partial(_judge_column, rows, name, as_categories))
+
+
+def _judge_column(rows: Rows, name: str, as_categories: bool) -> IdColumn | None:
     cells = rows.column(name)
     kind = getattr(cells.type, "value_type", None) if pa.types.is_dictionary(cells.type) else None
     kind = kind or cells.type
@@ -92,9 +113,11 @@ def judge_column(rows: Rows, name: str, as_categories: bool = False) -> IdColumn
     is_number = pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)
     if not (is_text or is_number or (as_categories and pa.types.is_temporal(kind))):
         return None
-    if is_number and not (as_categories or _name_evidence(name) or _could_number_people(cells)):
-        return None  # spares counting the values of most measurements
-    column = _ColumnValues(rows, name, cells.cast(kind))
+    if is_number and not (as_categories or _name_evidence(name)):
+        ends = (end.as_py() for end in pc.min_max(cells).values())
+        if not _could_number_people(*ends):
+            return None  # spares counting the values of most measurements
+    column = _ColumnValues(rows, name)
     if not column.spellings or set(column.spellings) <= _FLAGS:
         return None
     if _name_evidence(name) == "person":
@@ -148,10 +171,9 @@ def _judge_numbers(column: "_ColumnValues") -> IdColumn | None:
     return None
 
 
-def _could_number_people(cells: pa.ChunkedArray) -> bool:
-    """Return whether a column's range allows a counter or long serial numbers."""
-    low, high = (end.as_py() for end in pc.min_max(cells).values())
-    if low is None or low % 1 or high % 1:
+def _could_number_people(low: float | None, high: float | None) -> bool:
+    """Return whether a column's least and greatest values allow a counter or serial numbers."""
+    if low is None or high is None or low % 1 or high % 1:
         return False
     return bool(low >= 10**4 or (low % 100 <= 1 and high - low >= MANY_VALUES - 1))
 
@@ -177,20 +199,29 @@ class _ColumnValues:
     If the rows' people are known, a value counts once for each person who has it.
     """
 
-    def __init__(self, rows: Rows, name: str, cells: pa.ChunkedArray) -> None:
+    def __init__(self, rows: Rows, name: str) -> None:
         self.name = name
         self._rows = rows
-        if pa.types.is_string(cells.type):  # the joined text may exceed the type's 2 GB
-            cells = cells.cast(pa.large_string())
-        encoded = cells.combine_chunks().dictionary_encode()
-        self.values = encoded.dictionary
-        self._codes: Indices = encoded.indices.fill_null(-1).to_numpy().astype(np.int64)
-        self._counted = np.flatnonzero(self._codes >= 0)
-        if rows.people is not None:
-            people = np.unique(rows.people, return_inverse=True)[1]
-            pairs = (self._codes * len(rows) + people)[self._counted]
-            self._counted = self._counted[np.unique(pairs, return_index=True)[1]]
-        self.counts = np.bincount(self._codes[self._counted])
+        encoded = rows.encoded(name)
+        self.values = encoded.dictionary.drop_null()
+        self._codes: NDArray[np.int32] = encoded.indices.to_numpy()
+        self._is_value = encoded.dictionary.is_valid().to_numpy(zero_copy_only=False)
+
+    @cached_property
+    def _counted(self) -> Indices:
+        """The positions of the rows that count: those with a value, and one for each person."""
+        counted = np.flatnonzero(self._is_value.take(self._codes))
+        if self._rows.people is None:
+            return counted
+        people = np.unique(self._rows.people, return_inverse=True)[1]
+        pairs = (self._codes.astype(np.int64) * len(people) + people)[counted]
+        return counted[np.unique(pairs, return_index=True)[1]]
+
+    @cached_property
+    def counts(self) -> Indices:
+        """The number of rows, or of people, that have each of the `values`."""
+        codes = self._codes if self._rows.people is None else self._codes[self._counted]
+        return np.bincount(codes, minlength=len(self._is_value))[self._is_value]
 
     @cached_property
     def spellings(self) -> list[str]:
@@ -227,19 +258,23 @@ class _ColumnValues:
         It compares pairs of rows that share a value with pairs that are drawn at random. If all
         columns are constant, the rows are only duplicates, and the result is 0.
         """
+        return self._rows.remember(("constant columns", self.name), self._count_constant_columns)
+
+    def _count_constant_columns(self) -> int:
         rng = np.random.default_rng(0)
         shuffled = rng.permutation(self._counted)
-        ordered = shuffled[np.argsort(self._codes[shuffled], kind="stable")]
-        starts = np.flatnonzero(np.diff(self._codes[ordered]) == 0)
+        # NumPy sorts integers of one or two bytes many times as fast as wider ones.
+        codes = self._codes.astype(np.min_scalar_type(len(self._is_value))).take(shuffled)
+        order = np.argsort(codes, kind="stable")
+        starts = np.delete(np.arange(len(order)), self.counts.cumsum() - 1)
         if len(starts) < _MIN_PAIRS:
             return 0
         starts = rng.permutation(starts)[:_MAX_PAIRS]
-        first, second = ordered[starts], ordered[starts + 1]
+        first, second = shuffled[order[starts]], shuffled[order[starts + 1]]
         strangers = rng.choice(self._counted, len(starts))
+        first, second, strangers = map(pa.array, (first, second, strangers))
         constant = varying = 0
-        for name, cells in zip(
-            self._rows.table.column_names, self._rows.table.columns, strict=True
-        ):
+        for name, cells in zip(self._rows.column_names, self._rows.table.columns, strict=True):
             if name == self.name or pa.types.is_nested(cells.type) or pa.types.is_null(cells.type):
                 continue
             if isinstance(cells.type, pa.BaseExtensionType):

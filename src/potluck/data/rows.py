@@ -1,21 +1,24 @@
 """`Rows`: a table that remembers where its rows came from, so that messages can point at them."""
 
 import unicodedata
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, fields, replace
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import Self, TypedDict
+from typing import Any, Self, TypedDict, TypeVar
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from potluck.core.errors import InputError, abbreviate, suggest
+from potluck.data.column_blocks import is_standard_number, take_rows
 
 Indices = NDArray[np.int64]
 RowMask = NDArray[np.bool_]
 """A boolean for each row."""
+
+Result = TypeVar("Result")
 
 NOBODY = -1
 """The person number of a row that has no id in the column that `data.group` names."""
@@ -90,33 +93,99 @@ class Rows:
     def __len__(self) -> int:
         return len(self.numbers)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out what is cached, when the rows are copied or sent to a worker process."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     @cached_property
-    def _column_names(self) -> dict[str, str]:
-        """Each column's name as the file spells it, by its normalised name."""
-        return {normalize_name(name): name for name in self.table.column_names}
+    def column_names(self) -> tuple[str, ...]:
+        """Internal. The names of the columns, which the table lists anew each time it is asked."""
+        return tuple(self.table.schema.names)
+
+    @cached_property
+    def _positions(self) -> dict[str, int]:
+        """Each column's position in the table, by its normalised name."""
+        return {normalize_name(name): at for at, name in enumerate(self.column_names)}
+
+    @cached_property
+    def standard_numbers(self) -> dict[str, int]:
+        """Internal. The position of each int64 or float64 column, by its name in the table.
+
+        Code that goes through all columns of a wide table can skip these with one look-up each.
+        """
+        kinds = enumerate(self.table.schema.types)
+        return {self.column_names[at]: at for at, kind in kinds if is_standard_number(kind)}
+
+    @cached_property
+    def _column_at(self) -> Callable[[int], pa.ChunkedArray]:
+        return cache(self.table.column)
+
+    @cached_property
+    def _remembered(self) -> dict[Hashable, Any]:
+        return {}
+
+    def remember(self, key: Hashable, compute: Callable[[], Result]) -> Result:
+        """Internal. Return what `compute` does, and call it only the first time for each key.
+
+        The result may depend only on the table and the people. The caller must not change it.
+        """
+        if key not in self._remembered:
+            self._remembered[key] = compute()
+        result: Result = self._remembered[key]
+        return result
 
     def has(self, name: str) -> bool:
         """Return whether there is a column of this name, ignoring case and spacing."""
-        return normalize_name(name) in self._column_names
+        return normalize_name(name) in self._positions
 
     def column(self, name: str) -> pa.ChunkedArray:
         """Return the column of this name, ignoring case and spacing.
 
         If there is none, the error lists the columns that there are.
         """
-        if not self.has(name):
+        return self._column_at(self.position(name))
+
+    def position(self, name: str) -> int:
+        """Internal. Return the position in the table of the column that `column` would return."""
+        position = self._positions.get(normalize_name(name))
+        if position is None:
             known = self.table.column_names
             hint = suggest(name, known)
             if hint.endswith("?"):
                 hint += f" It has: {abbreviate(known, 40)}."
             raise InputError(f"{self.origin} has no column {name!r}. {hint}")
-        return self.table.column(self._column_names[normalize_name(name)])
+        return position
+
+    def encoded(self, name: str) -> pa.DictionaryArray:
+        """Internal. Return a column as its distinct values and each row's index among them.
+
+        The values are in the order in which they first appear, and null is one of them.
+        """
+
+        def encode() -> pa.DictionaryArray:
+            cells = self.column(name)
+            if pa.types.is_dictionary(cells.type):
+                cells = cells.cast(cells.type.value_type)
+            if cells.num_chunks == 1:
+                return cells.chunk(0).dictionary_encode(null_encoding="encode")
+            if pa.types.is_string(cells.type):  # the joined text may exceed the type's 2 GB
+                cells = cells.cast(pa.large_string())
+            return cells.combine_chunks().dictionary_encode(null_encoding="encode")
+
+        return self.remember(("encoded", self.position(name)), encode)
 
     def take(self, indices: Indices) -> Self:
         """Return the rows at these positions, counting from 0."""
-        table, numbers = self.table.take(indices), self.numbers[indices]
+        table, numbers = take_rows(self.table, indices), self.numbers[indices]
         people = None if self.people is None else self.people[indices]
-        return replace(self, table=table, numbers=numbers, people=people)
+        taken = replace(self, table=table, numbers=numbers, people=people)
+        for cached in (
+            "column_names",
+            "_positions",
+            "standard_numbers",
+        ):  # the columns are the same
+            vars(taken)[cached] = getattr(self, cached)
+        return taken
 
     def count_people(self, among: RowMask | Indices | None = None) -> int:
         """Return how many people the rows belong to. Without `data.group`, each row is a person.
@@ -124,15 +193,21 @@ class Rows:
         `among` is a NumPy mask or array of positions, which limits the count to those rows.
         """
         chosen = slice(None) if among is None else among
+        if self.people is None and isinstance(among, np.ndarray) and among.dtype == bool:
+            return int(np.count_nonzero(among))
         if self.people is None:
             return len(self.numbers[chosen])
         return len(np.unique(self.people[chosen]))
 
     def without(self, name: str) -> Self:
         """Internal. Return the rows without this column."""
-        return replace(
-            self, table=self.table.drop_columns([self._column_names[normalize_name(name)]])
-        )
+        return replace(self, table=self.table.remove_column(self.position(name)))
+
+    def with_id_columns(self, id_columns: Mapping[str, IdColumn], not_ids: frozenset[str]) -> Self:
+        """Internal. Return the rows with these findings, and with all that they `remember`."""
+        marked = replace(self, id_columns=id_columns, not_ids=not_ids)
+        marked._remembered.update(self._remembered)
+        return marked
 
     def renamed(self, new_names: Mapping[str, str]) -> Self:
         """Internal. Rename columns, and keep what is known about their ids.

@@ -220,7 +220,11 @@ class _PopulationReader:
             )
             return
         for site, part in parts.items():
-            splits = split_rows(rows.take(groups.rows(part)), task, data, seed, site)
+            if len(groups) == len(rows):  # the same splits, but each row is copied only once
+                chosen = self._split(groups, part, site)
+                splits = {split: rows.take(indices) for split, indices in chosen.items()}
+            else:
+                splits = split_rows(rows.take(groups.rows(part)), task, data, seed, site)
             site_data = SiteData(splits, dropped_by_site.get(site, 0), data.train_on_validation)
             self.population.sites[site] = site_data
 

@@ -95,13 +95,15 @@ class TableInputs(ModelInputs):
 
     def encode(self, rows: Rows) -> Tensor:
         encoded = np.zeros((len(rows), *self.shape), np.float32)
-        values = (self.read_numbers(rows).T - self._means) / self._scales
-        values = np.clip(values, -self._limits, self._limits)
-        values[:, self._has_heavy_tail] = np.arcsinh(values[:, self._has_heavy_tail])
-        encoded[:, list(self._numbers.values())] = np.where(np.isnan(values), 0, values)
+        values = (self.read_numbers(rows) - self._means[:, None]) / self._scales[:, None]
+        np.clip(values, -self._limits[:, None], self._limits[:, None], out=values)
+        values[self._has_heavy_tail] = np.arcsinh(values[self._has_heavy_tail])
+        values[np.isnan(values)] = 0
+        encoded[:, list(self._numbers.values())] = values.T
         for column, known in self._lookups.items():
             indices = cells.read_categories(rows, column).lookup(known)
-            encoded[indices >= 0, indices[indices >= 0]] = 1
+            has_category = np.flatnonzero(indices >= 0)
+            encoded.reshape(-1)[has_category * self.shape[0] + indices[has_category]] = 1
         return torch.from_numpy(encoded)
 
     def read_numbers(self, rows: Rows) -> cells.Floats:
@@ -109,19 +111,20 @@ class TableInputs(ModelInputs):
 
         A column that held 0 and 1 in training may hold any spelling of no and yes.
         """
-        values = np.empty((len(self._numbers), len(rows)))
-        plain = []
+        spelled = {}
         for index, feature in enumerate(self._number_features):
+            if feature["name"] in rows.standard_numbers:
+                continue
             is_text = not cells.is_numeric_type(rows.column(feature["name"]).type)
             if is_text and unfamiliar.is_flag(feature):
                 words = cells.read_categories(rows, feature["name"])
                 keys = set(map(cells.cell_key, words.spellings)) - cells.MISSING_NUMBERS
                 if yes_no.are_spellings(keys):
-                    values[index] = words.map(lambda key: yes_no.MEANINGS.get(key, np.nan), float)
-                    continue
-            plain.append(index)
-        names = [self._number_features[index]["name"] for index in plain]
-        values[plain] = cells.read_numbers(rows, names, CATEGORIES_HINT)
+                    spelled[index] = words.map(lambda key: yes_no.MEANINGS.get(key, np.nan), float)
+        plain = [name for index, name in enumerate(self._numbers) if index not in spelled]
+        values = cells.read_numbers(rows, plain, CATEGORIES_HINT)
+        for index, flags in spelled.items():
+            values = np.insert(values, index, flags, axis=0)
         return values
 
     def warn_of_unfamiliar(self, rows: Rows) -> None:

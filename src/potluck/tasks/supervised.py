@@ -147,7 +147,7 @@ class SupervisedTask(ImageInputTask):
         if self.features:
             return self.features
         labels = set(_normalized(self.label))
-        return [name for name in rows.table.column_names if normalize_name(name) not in labels]
+        return [name for name in rows.column_names if normalize_name(name) not in labels]
 
     def usable(self, rows: Rows) -> RowMask:
         """Return whether each row has its text, if the input is text."""
@@ -257,7 +257,7 @@ class SupervisedTask(ImageInputTask):
 
 def _warn_of_unused_paths(rows: Rows, columns: list[str]) -> None:
     for name in columns:
-        if holds_image_paths(rows, name):
+        if name not in rows.standard_numbers and holds_image_paths(rows, name):
             warn(f"Column {name!r} holds paths of images. To use them, name it in task.image.")
 
 

@@ -26,7 +26,8 @@ from potluck.data.readers.table_layout import (
 from potluck.data.readers.type_inference import infer_types
 from potluck.data.rows import Rows
 
-_BLOCK_BYTES = 2**24
+_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN = 2**21, 2**10
+"""How much text Arrow parses at a time. A block should fit in the cache, but hold many rows."""
 _BATCH_ROWS = 256
 _DELIMITERS = "\t;,|"
 """The delimiters to try, best first. A comma in every row may be a decimal mark instead."""
@@ -46,9 +47,13 @@ class CsvDialect:
     """Whether spaces follow the delimiters."""
 
     def parse_rows(self, text: str) -> Iterator[list[str]]:
+        lines = (line.group() for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
+        if not (self.padded or '"' in text):  # the same rows, several times as fast
+            bare_lines = (line.rstrip("\r\n") for line in lines)
+            return (line.split(self.delimiter) if line else [] for line in bare_lines)
         csv.field_size_limit(2**31 - 1)
         return csv.reader(
-            (line.group() for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text)),
+            lines,
             delimiter=self.delimiter,
             quoting=csv.QUOTE_MINIMAL if self.quoting else csv.QUOTE_NONE,
             skipinitialspace=self.padded,
@@ -56,16 +61,11 @@ class CsvDialect:
 
 
 def read(source: ResolvedSource) -> Rows:
-    dialect, text = _detect_dialect(read_text(source), source, is_complete=True)
-    first_rows = list(islice(dialect.parse_rows(text), header_sample_rows(source)))
-    header = find_header(first_rows, source)
-    cells = _parse_with_arrow(text, dialect, header, first_rows)
-    if cells is None:
-        cells = _parse_row_by_row(text, dialect, header, source.origin)
-    rows = _name_columns(cells, header, source.origin)
+    rows, dialect = _read_as_text(source)
     # Semicolons come from the countries where 1.234 is a thousand and more.
     usual_mark = None if dialect.delimiter == ";" else "."
-    return refuse_totals_row(infer_types(rows, source.settings, usual_mark=usual_mark))
+    rows = refuse_totals_row(infer_types(rows, source.settings, usual_mark=usual_mark))
+    return replace(rows, table=rows.table.combine_chunks())  # else every `take` would do that
 
 
 def read_column_names(source: ResolvedSource) -> list[str]:
@@ -76,6 +76,17 @@ def read_column_names(source: ResolvedSource) -> list[str]:
             list(islice(dialect.parse_rows(text), header_sample_rows(source))), source
         ).columns
     )
+
+
+def _read_as_text(source: ResolvedSource) -> tuple[Rows, CsvDialect]:
+    """Return a file's rows with every cell still text, and the file's dialect."""
+    dialect, text = _detect_dialect(read_text(source), source, is_complete=True)
+    first_rows = list(islice(dialect.parse_rows(text), header_sample_rows(source)))
+    header = find_header(first_rows, source)
+    cells = _parse_with_arrow(text, dialect, header, first_rows)
+    if cells is None:
+        cells = _parse_row_by_row(text, dialect, header, source.origin)
+    return _name_columns(cells, header, source.origin), dialect
 
 
 def _parse_with_arrow(
@@ -97,12 +108,14 @@ def _parse_with_arrow(
         cells = pyarrow.csv.read_csv(
             pa.BufferReader(text.encode()),
             pyarrow.csv.ReadOptions(
-                column_names=positions, skip_rows=header.row, block_size=_BLOCK_BYTES
+                column_names=positions,
+                skip_rows=header.row,
+                block_size=_BLOCK_BYTES + width * _BLOCK_BYTES_PER_COLUMN,
             ),
             pyarrow.csv.ParseOptions(
                 delimiter=dialect.delimiter,
                 quote_char='"' if dialect.quoting else False,
-                newlines_in_values=True,
+                newlines_in_values='"' in text,
                 ignore_empty_lines=False,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(positions, pa.string())),
@@ -156,7 +169,7 @@ def _name_columns(cells: pa.Table, header: TableHeader, origin: str) -> Rows:
             at = int(filled.argmax())
             raise unnamed_cell_error(column[at].as_py(), position, int(numbers[at]), header, origin)
         used |= filled
-    table = pa.table({name: cells[position] for name, position in header.columns.items()})
+    table = cells.select(list(header.columns.values())).rename_columns(list(header.columns))
     return Rows(table if used.all() else table.filter(used), origin, numbers[used])
 
 

@@ -30,6 +30,7 @@ def _number_pattern(mark: str) -> str:
 
 NUMBER = {mark: _number_pattern(mark) for mark in OTHER_MARK}
 """For each decimal mark, the pattern of a number that is written with it."""
+ANY_NUMBER = "|".join(NUMBER.values())
 AMBIGUOUS_NUMBER = rf"^[-+{MINUS}]?[1-9][0-9]{{0,2}}[.,][0-9]{{3}}$"
 """A number whose value depends on the decimal mark, such as 1,234."""
 ACCOUNTING_NEGATIVE = r"^(?:\([0-9][0-9.,]*\)|[0-9][0-9.,]*-)$"
@@ -38,10 +39,12 @@ DIGIT_CODE = r"^(?:0[0-9]+|\+[0-9]{7,})$"
 """Digits that would lose something as a number, such as a postcode or a telephone number."""
 LONG_ID = r"^-?[0-9]{16,}$"
 """A whole number with more digits than a float keeps."""
+MAX_WHOLE = 1e15
+"""The size from which a whole number stays a float, because it may have lost digits."""
 
 
 def is_number(cell: str) -> bool:
-    return any(re.match(pattern, cell.strip()) for pattern in NUMBER.values())
+    return re.match(ANY_NUMBER, cell.strip()) is not None
 
 
 def normalize_markers(values: Iterable[object]) -> list[str]:
@@ -53,3 +56,18 @@ def normalize_markers(values: Iterable[object]) -> list[str]:
     marks = [str(value).strip() for value in values]
     lowered = pc.utf8_lower(pa.array(marks, pa.string())).to_pylist()
     return list(dict.fromkeys([*map(str.lower, marks), *lowered]))
+
+
+class MissingCells:
+    """The texts that stand for a missing number: the usual ones, and the user's own markers."""
+
+    def __init__(self, own_markers: Iterable[object]) -> None:
+        own = normalize_markers(own_markers)
+        self.has_own_markers = bool(own)
+        self._texts = pa.array(["", *MISSING_MARKERS, *own])
+
+    def to_null(self, cells: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+        """Return text cells without their padding, and with null for those that are missing."""
+        cells = pc.utf8_trim_whitespace(cells)
+        lower = pc.utf8_lower(cells) if self.has_own_markers else pc.ascii_lower(cells)
+        return pc.if_else(pc.is_in(lower, self._texts), None, cells)

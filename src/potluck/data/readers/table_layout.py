@@ -2,21 +2,23 @@
 
 import math
 import re
-from collections import Counter
 from dataclasses import dataclass
+from itertools import compress
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from potluck.core.errors import InputError, abbreviate
+from potluck.data.column_blocks import is_standard_number
 from potluck.data.readers import limits, number_formats
 from potluck.data.readers.repeated_names import number_repeats
 from potluck.data.readers.source import ResolvedSource
 from potluck.data.rows import Rows, normalize_name
 
 _SAMPLE_ROWS = 200
-_FilledCells = dict[int, dict[int, str]]
-"""The cells that are not blank, by row number and then by position."""
+_FilledRows = dict[int, list[str]]
+"""The rows that are not blank, by row number. Their cells are trimmed."""
 _TOTALS_TITLE = re.compile(
     r"\s*(grand )?(totals?|totale|totaal|sum|summe|somme|gesamt)\b", re.IGNORECASE
 )
@@ -49,11 +51,8 @@ def find_header(first_rows: list[list[str]], source: ResolvedSource) -> TableHea
     limits.check_limit(
         limits.MAX_COLUMNS, max(map(len, first_rows), default=0), "columns", source.origin
     )
-    filled = {
-        number: cells
-        for number, row in enumerate(first_rows, 1)
-        if (cells := {at: cell.strip() for at, cell in enumerate(row) if cell.strip()})
-    }
+    trimmed = (list(map(str.strip, row)) for row in first_rows)
+    filled = {number: cells for number, cells in enumerate(trimmed, 1) if any(cells)}
     if not filled:
         raise InputError(f"{source.origin} is empty.")
     row, given = source.settings.header_row, source.settings.columns
@@ -61,14 +60,15 @@ def find_header(first_rows: list[list[str]], source: ResolvedSource) -> TableHea
         raise InputError(f"data.header_row is {row}, but that row of {source.origin} is empty.")
     if given:
         wanted = set(map(normalize_name, given))
-        matching = [
-            n for n, cells in filled.items() if set(map(normalize_name, cells.values())) == wanted
-        ]
-        if not matching:
-            return _header_from_settings(given, filled, first_rows, source)
-        row = matching[0]
+        matching = (
+            number
+            for number, cells in filled.items()
+            if set(map(normalize_name, filter(None, cells))) == wanted
+        )
+        if not (row := next(matching, None)):
+            return _header_from_settings(given, filled, source)
     row = row or _guess_header_row(filled, source)
-    names = number_repeats(_header_names(row, filled, first_rows, source))
+    names = number_repeats(_header_names(row, filled, source))
     refuse_duplicate_names([name for name in names if name], source.origin)
     return TableHeader(row, names)
 
@@ -86,11 +86,11 @@ def refuse_duplicate_names(names: list[str], origin: str) -> None:
 
 
 def _header_from_settings(
-    names: list[str], filled: _FilledCells, first_rows: list[list[str]], source: ResolvedSource
+    names: list[str], filled: _FilledRows, source: ResolvedSource
 ) -> TableHeader:
     """Return `data.columns` as the header, unless the file seems to have a header of its own."""
     refuse_duplicate_names(names, "data.columns")
-    data_rows = (n for n in filled if not _is_title(n, filled, first_rows, len(names)))
+    data_rows = (n for n in filled if not _is_title(n, filled, len(names)))
     first = next(data_rows, min(filled))
     if not source.settings.header_row and _names_number_columns(first, filled, source):
         raise InputError(
@@ -102,21 +102,22 @@ def _header_from_settings(
     return TableHeader(above, [name.strip() for name in names], is_in_file=False)
 
 
-def _is_title(row: int, filled: _FilledCells, first_rows: list[list[str]], width: int) -> bool:
+def _is_title(row: int, filled: _FilledRows, width: int) -> bool:
     """Return whether a row is one text that cannot be a row of a table with `width` columns."""
-    text = filled[row].get(0, "")
-    if width == 1 or filled[row].keys() != {0} or number_formats.is_number(text):
+    text, *others = filled[row]
+    if width == 1 or any(others) or number_formats.is_number(text):
         return False
     # A spreadsheet pads a title with empty cells, so there only the cells below can tell.
-    below = [cells[0] for n, cells in filled.items() if n > row and 0 in cells and len(cells) > 1]
+    below = [cells[0] for n, cells in filled.items() if n > row and cells[0] and any(cells[1:])]
     above_numbers = sum(map(number_formats.is_number, below)) > len(below) / 2
-    return len(first_rows[row - 1]) == 1 or above_numbers
+    return not others or above_numbers
 
 
-def _guess_header_row(filled: _FilledCells, source: ResolvedSource) -> int:
+def _guess_header_row(filled: _FilledRows, source: ResolvedSource) -> int:
     row = _first_full_row(filled)
     # What lies right above a full row may be a title, or a header that lacks a name.
-    if not _names_number_columns(row, filled, source) and len(filled.get(row - 1, {})) > 1:
+    above = list(filter(None, filled.get(row - 1, [])))
+    if len(above) > 1 and not _names_number_columns(row, filled, source):
         row -= 1
     if not _names_number_columns(row, filled, source) and _looks_like_data(row, filled):
         raise InputError(
@@ -127,29 +128,34 @@ def _guess_header_row(filled: _FilledCells, source: ResolvedSource) -> int:
     return row
 
 
-def _first_full_row(filled: _FilledCells) -> int:
+def _first_full_row(filled: _FilledRows) -> int:
     """Return the number of the first row that has a cell in every well-filled column.
 
     A column is well filled if most rows have a cell in it. The leftmost column is not required.
     """
-    wide = {n: cells for n, cells in filled.items() if cells.keys() != {0}}
+    wide = {n: cells for n, cells in filled.items() if any(cells[1:])}
     if not wide or (len(wide) < len(filled) / 3 and min(wide) > 10):
         return min(filled)
-    use = Counter(position for cells in wide.values() for position in cells)
-    needed = {position for position, count in use.items() if count > len(wide) / 2} - {min(use)}
-    return next((n for n, cells in wide.items() if needed <= cells.keys()), min(wide))
+    has_cell = np.zeros((len(wide), max(map(len, wide.values()))), bool)
+    for own, cells in zip(has_cell, wide.values(), strict=True):
+        own[: len(cells)] = all(cells) or list(map(bool, cells))
+    use = has_cell.sum(axis=0)
+    is_needed = use > len(wide) / 2
+    is_needed[use.nonzero()[0][0]] = False
+    return next(compress(wide, has_cell[:, is_needed].all(axis=1)), min(wide))
 
 
-def _names_number_columns(row: int, filled: _FilledCells, source: ResolvedSource) -> bool:
+def _names_number_columns(row: int, filled: _FilledRows, source: ResolvedSource) -> bool:
     """Return whether a row looks like a header, with a word above some column of numbers."""
     missing = {
+        "",
         *number_formats.MISSING_MARKERS,
         *number_formats.normalize_markers(source.settings.missing),
     }
-    cells = {at: cell for at, cell in filled[row].items() if cell.lower() not in missing}
-    words = [at for at, cell in cells.items() if not number_formats.is_number(cell)]
-    numbers = [cell for cell in cells.values() if number_formats.is_number(cell)]
-    if len(words) <= len(numbers) and not _are_consecutive(numbers):
+    cells = {at: cell for at, cell in enumerate(filled[row]) if cell.lower() not in missing}
+    numbers = {at: cell for at, cell in cells.items() if number_formats.is_number(cell)}
+    words = [at for at in cells if at not in numbers]
+    if len(words) <= len(numbers) and not _are_consecutive(list(numbers.values())):
         return False
     columns = (
         [cell for cell in _cells_below(row, position, filled) if cell.lower() not in missing]
@@ -165,24 +171,22 @@ def _are_consecutive(cells: list[str]) -> bool:
     return cells == [str(int(cells[0]) + step) for step in range(len(cells))]
 
 
-def _looks_like_data(row: int, filled: _FilledCells) -> bool:
+def _looks_like_data(row: int, filled: _FilledRows) -> bool:
     """Return whether a row holds a number, or a value that comes again further down its column."""
     return any(
         number_formats.is_number(cell) or cell in _cells_below(row, position, filled)
-        for position, cell in filled[row].items()
+        for position, cell in enumerate(filled[row])
     )
 
 
-def _header_names(
-    row: int, filled: _FilledCells, first_rows: list[list[str]], source: ResolvedSource
-) -> list[str]:
+def _header_names(row: int, filled: _FilledRows, source: ResolvedSource) -> list[str]:
     """Return the names in the header row, with a made-up name for some unnamed columns.
 
     An unnamed first column gets a name, because pandas and R write their row index that way. If
     `data.header_row` is set, every unnamed column that has cells gets one.
     """
-    names = [cell.strip() for cell in first_rows[row - 1]]
-    first_named = min(filled[row])
+    names = list(filled[row])
+    first_named = next(position for position, name in enumerate(names) if name)
     for position, name in enumerate(names):
         may_be_unnamed = position == first_named - 1 or source.settings.header_row
         if not name and may_be_unnamed and _cells_below(row, position, filled):
@@ -203,12 +207,13 @@ def unnamed_cell_error(
     )
 
 
-def _cells_below(row: int, position: int, filled: _FilledCells) -> list[str]:
-    return [cells[position] for n, cells in filled.items() if n > row and position in cells]
+def _cells_below(row: int, position: int, filled: _FilledRows) -> list[str]:
+    below = (cells[position] for n, cells in filled.items() if n > row and position < len(cells))
+    return list(filter(None, below))
 
 
-def _describe_row(row: int, filled: _FilledCells, source: ResolvedSource) -> str:
-    cells = abbreviate([cell[:30] for cell in filled[row].values()], 6)
+def _describe_row(row: int, filled: _FilledRows, source: ResolvedSource) -> str:
+    cells = abbreviate([cell[:30] for cell in filled[row] if cell], 6)
     return f"row {row} of {source.origin} ({cells})"
 
 
@@ -219,7 +224,9 @@ def refuse_totals_row(rows: Rows) -> Rows:
     """
     if len(rows) < 3:
         return rows
-    last = [column[-1].as_py() for column in rows.table.columns]
+    last = [
+        column[-1].as_py() for column in rows.table.columns if not is_standard_number(column.type)
+    ]
     titles = [cell for cell in last if isinstance(cell, str) and _TOTALS_TITLE.match(cell)]
     if titles and any(_ends_in_its_sum(column) for column in rows.table.columns):
         raise InputError(
@@ -230,7 +237,7 @@ def refuse_totals_row(rows: Rows) -> Rows:
 
 
 def _ends_in_its_sum(column: pa.ChunkedArray) -> bool:
-    if column.type not in (pa.int64(), pa.float64()):
+    if not is_standard_number(column.type):
         return False
     above, last = column[:-1], column[-1].as_py()
     if not last or pc.sum(pc.not_equal(above, 0), min_count=0).as_py() < 2:

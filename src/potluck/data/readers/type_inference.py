@@ -6,8 +6,7 @@ by the same rules, so that a table reads the same in every format.
 
 import datetime
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -17,14 +16,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from potluck.core.errors import InputError
+from potluck.data.column_blocks import map_columns
 from potluck.data.fingerprints import record_nested_types
 from potluck.data.readers import limits, number_formats
+from potluck.data.readers.plain_numbers import PlainNumbers, read_plain_numbers
 from potluck.data.readers.settings import ReadSettings
 from potluck.data.readers.source import ResolvedSource
 from potluck.data.readers.table_layout import refuse_duplicate_names
 from potluck.data.rows import Indices, Rows, normalize_name
-
-_ROWS_FOR_THREADS = 10_000
 
 StoredAsFloat = dict[str, pa.Array]
 """A mask, by column name, of the cells that the file stores as floats and not as text.
@@ -46,44 +45,58 @@ def infer_types(
     `stored_floats` marks the cells that the file stored as floats. `usual_mark` is the decimal mark
     that this kind of file normally uses, or None if it has no normal one.
     """
-    columns = dict(zip(rows.table.column_names, rows.table.columns, strict=True))
+    names, columns = rows.table.column_names, rows.table.columns
+    floats = stored_floats or {}
     verbatim = {normalize_name(name) for name in settings.verbatim}
-    names = [
-        n
-        for n, column in columns.items()
-        if column.type == pa.string() and normalize_name(n) not in verbatim
+    missing = number_formats.MissingCells(settings.missing)
+    positions = [
+        at
+        for at, name in enumerate(names)
+        if columns[at].type == pa.string() and normalize_name(name) not in verbatim
     ]
-    missing = pa.array(
-        ["", *number_formats.MISSING_MARKERS, *number_formats.normalize_markers(settings.missing)]
-    )
 
-    def infer_column(name: str) -> pa.ChunkedArray | _NumberColumn:
-        cells = pc.utf8_trim_whitespace(columns[name])
-        lower = pc.utf8_lower(cells) if settings.missing else pc.ascii_lower(cells)
-        absent = pc.or_(pc.is_in(lower, missing), pc.is_null(cells))
-        if _all(absent):
+    def as_number_column(at: int) -> _NumberColumn:
+        return _NumberColumn(rows, names[at], missing.to_null(columns[at]), floats.get(names[at]))
+
+    def infer_column(at: int) -> pa.ChunkedArray | _NumberColumn:
+        distinct = missing.to_null(columns[at].unique()).drop_null()
+        if not len(distinct):
             return pa.nulls(len(rows))
-        if _all(pc.or_(absent, pc.is_in(lower, pa.array(["true", "false"])))):
-            return pc.if_else(absent, None, pc.equal(lower, "true"))
-        column = _NumberColumn(
-            rows, name, pc.if_else(absent, None, cells), (stored_floats or {}).get(name)
-        )
-        return column if column.holds_numbers() else columns[name]
+        if _all(pc.is_in(pc.ascii_lower(distinct), pa.array(["true", "false"]))):
+            return pc.equal(pc.ascii_lower(missing.to_null(columns[at])), "true")
+        if names[at] in floats or _any(
+            pc.match_substring_regex(distinct, number_formats.ANY_NUMBER)
+        ):
+            column = as_number_column(at)
+            return column if column.holds_numbers() else columns[at]
+        return columns[at]
 
-    def to_numbers(column: _NumberColumn) -> pa.ChunkedArray:
-        return column.parse(column.mark or file_mark or column.assume_mark(usual_mark))
+    def to_typed(at: int) -> pa.ChunkedArray:
+        column = inferred[at]
+        if isinstance(column, PlainNumbers):
+            mark = column.mark or file_mark or usual_mark
+            if column.assumed_mark in (None, mark):
+                return column.numbers
+            column = as_number_column(at)
+        if isinstance(column, _NumberColumn):
+            return column.parse(column.mark or file_mark or column.assume_mark(usual_mark))
+        return column
 
-    with ThreadPoolExecutor(pa.cpu_count()) as pool:
-        map_columns: Callable[..., Iterable[Any]] = (
-            pool.map if len(rows) > _ROWS_FOR_THREADS else map
-        )
-        inferred = dict(zip(names, map_columns(infer_column, names), strict=True))
-        numeric = {
-            name: column for name, column in inferred.items() if isinstance(column, _NumberColumn)
-        }
-        file_mark = _file_decimal_mark(numeric.values(), settings.decimal, usual_mark)
-        numbers = dict(zip(numeric, map_columns(to_numbers, numeric.values()), strict=True))
-    return replace(rows, table=pa.table(columns | inferred | numbers))
+    only_text = [at for at in positions if names[at] not in floats]
+    inferred: dict[int, Any] = dict(read_plain_numbers(rows.table, only_text, missing))
+    others = [at for at in positions if at not in inferred]
+    inferred |= zip(others, map_columns(infer_column, others, len(rows)), strict=True)
+    shown = {
+        column.mark: at
+        for at in positions
+        if isinstance(column := inferred[at], PlainNumbers | _NumberColumn) and column.mark
+    }
+    if len(shown) == 2 and usual_mark == "." and not settings.decimal:
+        raise as_number_column(shown[","]).unlike_points_error(names[shown["."]])
+    file_mark = next(iter(shown)) if len(shown) == 1 else settings.decimal
+    for at, typed in zip(positions, map_columns(to_typed, positions, len(rows)), strict=True):
+        columns[at] = typed
+    return replace(rows, table=pa.table(columns, names))
 
 
 def to_integers_if_whole(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -91,7 +104,8 @@ def to_integers_if_whole(numbers: pa.ChunkedArray) -> pa.ChunkedArray:
 
     Formats differ in whether they write 63 or 63.0, so that cannot decide a column's type.
     """
-    whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 1e15))
+    is_exact = pc.less(pc.abs(numbers), number_formats.MAX_WHOLE)
+    whole = pc.and_(pc.equal(pc.floor(numbers), numbers), is_exact)
     return numbers.cast(pa.int64()) if _all(whole) else numbers
 
 
@@ -168,8 +182,13 @@ class _NumberColumn:
             plain = pc.replace_substring(plain, number_formats.MINUS, "-")
             return to_integers_if_whole(plain.cast(pa.float64()))
 
-    def describe_first_comma(self) -> str:
-        return self._describe_first(pc.invert(self._fits_mark["."]))
+    def unlike_points_error(self, other: str) -> InputError:
+        """Return the error for this column's decimal commas, if column `other` has points."""
+        comma = self._describe_first(pc.invert(self._fits_mark["."]))
+        return InputError(
+            f"Column {self.name!r} has {comma}, but column {other!r} has decimal points. "
+            'Set data.decimal = "," if that is a number, or list the column in data.verbatim.'
+        )
 
     def _refuse_stray_text(self, number: pa.ChunkedArray) -> None:
         """Raise an error if the cells that are not numbers look like typos or missing values.
@@ -199,20 +218,6 @@ class _NumberColumn:
         at = pc.index(mask, True).as_py()
         cell = self.cells[at].as_py()[:60]
         return f"{cell!r} in row {self.rows.numbers[at]} of {self.rows.origin}"
-
-
-def _file_decimal_mark(
-    columns: Iterable[_NumberColumn], stated: str | None, usual: str | None
-) -> str | None:
-    """Return the decimal mark that the file's columns show, or else the one the user states."""
-    shown = {column.mark: column for column in columns if column.mark}
-    if len(shown) == 2 and usual == "." and not stated:
-        raise InputError(
-            f"Column {shown[','].name!r} has {shown[','].describe_first_comma()}, but column "
-            f'{shown["."].name!r} has decimal points. Set data.decimal = "," if that is a '
-            "number, or list the column in data.verbatim."
-        )
-    return next(iter(shown)) if len(shown) == 1 else stated
 
 
 def _all(mask: pa.ChunkedArray) -> bool:
@@ -275,7 +280,7 @@ def columns_to_rows(
 def to_cell_text(value: object) -> str | None:
     """Return a value as a CSV file would hold it, or None if it is missing."""
     match value:
-        case float() if value.is_integer() and abs(value) < 1e15:
+        case float() if value.is_integer() and abs(value) < number_formats.MAX_WHOLE:
             return str(int(value))
         case None:
             return None
@@ -293,7 +298,7 @@ def _exact_numbers(values: Sequence[Any]) -> pa.Array | None:
         numbers = pa.array(values, pa.float64())
     except (pa.ArrowInvalid, OverflowError):
         return None
-    if pc.any(pc.greater_equal(pc.abs(numbers), 1e15)).as_py():
+    if pc.any(pc.greater_equal(pc.abs(numbers), number_formats.MAX_WHOLE)).as_py():
         return None
     return to_integers_if_whole(pc.if_else(pc.is_nan(numbers), None, numbers))
 

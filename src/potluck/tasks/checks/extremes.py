@@ -42,7 +42,7 @@ def find_odd_numbers(values: Floats, counts: NDArray[np.int64], max_codes: int) 
     ends = range(_MAX_ODD_VALUES + 1)
     for low, high in sorted(((a, b) for a in ends for b in ends), key=sum, reverse=True)[:-1]:
         rest = slice(low, len(values) - high)
-        if len(values) - low - high < 2:
+        if len(values) - low - high < 2 or not _stand_apart(values, low, high):
             continue
         outer = [*range(low), *range(len(values) - high, len(values))]
         gaps = _gaps(values[outer], values[rest], counts[rest], max_codes)
@@ -69,6 +69,17 @@ def zeros_stand_apart(values: Floats, counts: NDArray[np.int64]) -> bool:
         return False
     low, median, high = _quantiles(values[1:], counts[1:], [0.25, 0.5, 0.75])
     return bool(values[1] >= median / 4 and median >= 2.5 * (high - low))
+
+
+def _stand_apart(values: Floats, low: int, high: int) -> bool:
+    """Return whether the `low` least and `high` greatest numbers are far enough out to be codes.
+
+    Wild cells lie further out still. So this quick test spares most columns all others.
+    """
+    first, last = values.item(low), values.item(-high - 1)
+    below = first - values.item(low - 1) if low else math.inf
+    above = values.item(-high) - last if high else math.inf
+    return bool(min(below, above) / (last - first) > _CODE_GAP)
 
 
 def _is_code(value: float) -> bool:

@@ -53,12 +53,15 @@ class ColumnProfile:
         self.numbers = self._read_numbers()
         """Each row's number, or NaN."""
         self.is_ids = identifiers.find_ids([rows], name) is not None
+        self._is_number: NDArray[np.bool_] = ~np.isnan(self.numbers)
+        self._mirrored: dict[str, bool | None] = {}
 
     def _read_numbers(self) -> cells.Floats:
         column = self.rows.column(self.name)
         if cells.is_numeric_type(column.type):
             numbers = np.asarray(column.to_numpy(), np.float64)
-            return np.where(np.abs(numbers) > cells.MAX_MAGNITUDE, np.nan, numbers)
+            is_huge = (numbers > cells.MAX_MAGNITUDE) | (numbers < -cells.MAX_MAGNITUDE)
+            return np.where(is_huge, np.nan, numbers) if is_huge.any() else numbers
         counts = cells.counts_by_key(self.categories.counts())
         parsed = cells.parse_keys(counts, self.rows)
         self.words = [key for key, number in parsed.items() if number is None]
@@ -67,6 +70,8 @@ class ColumnProfile:
         usable = {
             k: n for k, n in parsed.items() if n is not None and abs(n) <= cells.MAX_MAGNITUDE
         }
+        if not usable:
+            return np.broadcast_to(math.nan, len(column))  # which takes no memory
         return self.categories.map(lambda key: usable.get(key, math.nan), np.float64)
 
     @cached_property
@@ -76,26 +81,28 @@ class ColumnProfile:
     @cached_property
     def is_filled(self) -> NDArray[np.bool_]:
         """Whether each row has a value."""
-        filled = ~np.isnan(self.numbers)
-        return (
-            filled | self.categories.map(set(self.words).__contains__, bool)
-            if self.words
-            else filled
-        )
+        if not self.words:
+            return self._is_number
+        return self._is_number | self.categories.map(set(self.words).__contains__, bool)
+
+    @property
+    def filled_count(self) -> int:
+        """The number of rows that have a value."""
+        return int(np.count_nonzero(self.is_filled))
 
     @cached_property
     def kind(self) -> str:
         """What most of its values are: "numbers", "dates" or "text". It is "" if it has none."""
-        if not (filled := self.is_filled.sum()):
+        if not (filled := self.filled_count):
             return ""
         if self.is_dates:
             return "dates"
-        return "numbers" if 2 * np.count_nonzero(~np.isnan(self.numbers)) >= filled else "text"
+        return "numbers" if 2 * np.count_nonzero(self._is_number) >= filled else "text"
 
     @cached_property
     def distinct(self) -> tuple[cells.Floats, NDArray[np.int64]]:
         """Its different numbers in order, and the rows of each."""
-        return np.unique(self.numbers[~np.isnan(self.numbers)], return_counts=True)
+        return np.unique(self.numbers[self._is_number], return_counts=True)
 
     @cached_property
     def is_measurement(self) -> bool:
@@ -144,19 +151,23 @@ class ColumnProfile:
     @cached_property
     def sizes(self) -> dict[str, float]:
         """The `QUANTILES` of a measurement's size, without zeros and codes. It needs one sign."""
-        chosen = ~np.isnan(self.numbers) & ~np.isin(self.numbers, [0, *self.odd_numbers.codes])
-        if not (self.is_measurement and self.is_enough(chosen)):
+        if not self.is_measurement:
+            return {}
+        chosen = self._is_number.copy()
+        for left_out in [0, *self.odd_numbers.codes]:
+            chosen &= self.numbers != left_out
+        if not self.is_enough(chosen):
             return {}
         numbers = self.numbers[chosen]
-        if 0.05 < np.mean(numbers < 0) < 0.95:
+        if 0.05 < np.count_nonzero(numbers < 0) / len(numbers) < 0.95:
             return {}
-        found = np.quantile(np.abs(numbers), list(QUANTILES.values()))
-        return dict(zip(QUANTILES, found.tolist(), strict=True))
+        ordered = np.sort(np.abs(numbers))
+        return {name: _quantile(ordered, share) for name, share in QUANTILES.items()}
 
     @cached_property
     def is_empty(self) -> bool:
         """Whether most of its cells are missing."""
-        return self.is_enough() and bool(self.is_filled.mean() <= 1 - _MOSTLY)
+        return self.is_enough() and self.filled_count / len(self.rows) <= 1 - _MOSTLY
 
     @cached_property
     def commonest_share(self) -> float | None:
@@ -164,12 +175,17 @@ class ColumnProfile:
         if not self.is_enough(self.is_filled):
             return None
         if not self.words:
-            return float(self.distinct[1].max() / self.is_filled.sum())
+            return float(self.distinct[1].max() / self.filled_count)
         counts = cells.counts_by_key(self.categories.counts())
         return max(counts.values()) / counts.total()
 
     def mirrors(self, label: "ColumnProfile") -> bool | None:
         """Return whether it gives a label away, or None if there are too few rows to tell."""
+        if label.name not in self._mirrored:
+            self._mirrored[label.name] = self._mirrors(label)
+        return self._mirrored[label.name]
+
+    def _mirrors(self, label: "ColumnProfile") -> bool | None:
         both = self.is_filled & label.is_filled
         if not self.is_enough(both):
             return None
@@ -184,19 +200,13 @@ class ColumnProfile:
             return all(correlation**2 >= _NEARLY_ALL for correlation in correlations)
         if not (self.has_few_values and label.has_few_values):
             return False
-        values, labels = self.ranks[both], label.ranks[both]
-        table = np.zeros((values.max() + 1, labels.max() + 1), np.int64)
-        np.add.at(table, (values, labels), 1)
-        misses_without = len(values) - table.sum(axis=0).max()
-        if misses_without < _MIN_MISSES or len(values) < 5 * np.count_nonzero(table.sum(axis=1)):
+        table = self.categories.crosstab(label.categories, both)
+        count = table.sum()
+        misses_without = count - table.sum(axis=0).max()
+        if misses_without < _MIN_MISSES or count < 5 * np.count_nonzero(table.sum(axis=1)):
             return None
-        misses_with = len(values) - table.max(axis=1).sum()
+        misses_with = count - table.max(axis=1).sum()
         return bool(misses_with <= 2.5 * (1 - _NEARLY_ALL) * misses_without)
-
-    @cached_property
-    def ranks(self) -> NDArray[np.int64]:
-        """A number for each row's value."""
-        return self.categories.ranks()
 
     def votes(self, labels: "list[ColumnProfile]") -> Votes:
         """Return the statements about the column that are true here, each with one vote.
@@ -206,7 +216,7 @@ class ColumnProfile:
         true = Counter[str]()
         if self.is_enough():
             true["judged"] = 1
-            true["filled"] = int(self.is_filled.mean() >= _MOSTLY)
+            true["filled"] = int(self.filled_count / len(self.rows) >= _MOSTLY)
         if self.is_enough(self.is_filled):
             true[self.kind] = 1
             true["only numbers"] = int(self.kind == "numbers" and not self.words)
@@ -224,6 +234,14 @@ class ColumnProfile:
             "mirrors": {name: 1 for name, found in mirrored.items() if found},
         }
         return {topic: own for topic, own in votes.items() if own}
+
+
+def _quantile(ordered: cells.Floats, share: float) -> float:
+    """Return what `np.quantile` does, for numbers that are sorted already."""
+    index, fraction = divmod((len(ordered) - 1) * share, 1)
+    low, high = ordered[int(index) : int(index) + 2].tolist()
+    step = high - low
+    return float(low + step * fraction if fraction < 0.5 else high - step * (1 - fraction))
 
 
 def size_step(size: float) -> int:

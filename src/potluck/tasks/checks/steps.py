@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ from potluck.core.reducers import Gather, Sum
 from potluck.core.run_warnings import RunWarning, log_warning, warn
 from potluck.core.steps import Federation, Reply, engine_step
 from potluck.data.arrow_types import is_image_type
+from potluck.data.column_blocks import map_columns
 from potluck.data.rows import Rows, normalize_name
 from potluck.tasks.base import CheckedColumns, DataSite
 from potluck.tasks.checks.headers import IMAGE, SiteFault, SourceHeader, find_column_faults
@@ -33,13 +35,10 @@ class _SourceProfile(NamedTuple):
     part: str
     inputs: list[ColumnProfile]
     labels: list[ColumnProfile]
-
-    def votes(self) -> dict[str, Votes]:
-        """Return the votes by normalised column name. Only a training source has any."""
-        if self.part != "train":
-            return {}
-        votes = {normalize_name(own.name): own.votes(self.labels) for own in self.inputs}
-        return votes | {normalize_name(own.name): own.votes([]) for own in self.labels}
+    votes: dict[str, Votes]
+    """The votes by normalised column name. Only a training source has any."""
+    types: dict[str, str]
+    """For each column of the source, checked or not, `IMAGE` if it holds images and else ""."""
 
 
 class DataChecks:
@@ -49,6 +48,8 @@ class DataChecks:
         """If the run `is_private`, a verdict about only a few rows stays in the site's own log."""
         self._checked = checked
         self._is_private = is_private
+        self._profiled: dict[str, list[_SourceProfile]] = {}
+        """By site, the profiles that the first exchange made, until the second has used them."""
 
     def run(self, fed: Federation, sites: Sequence[str]) -> None:
         """Check these sites' data. Warn of its faults, and raise if any would spoil the run."""
@@ -73,11 +74,9 @@ class DataChecks:
         have, in order of how common they are. The other sites get the totals of all this. The
         owner's minimum count applies if it is higher.
         """
-        headers, votes = {}, dict[str, Any]()
-        for part, rows in _sources(site).items():
-            types = {f.name: IMAGE if is_image_type(f.type) else "" for f in rows.table.schema}
-            headers[part] = types
-            votes |= self._profile(site, part, rows).votes()
+        sources = self._profiled[site.name] = self._profile_sources(site)
+        headers = {source.part: source.types for source in sources}
+        votes = {name: own for source in sources for name, own in source.votes.items()}
         return Reply(headers=headers, votes=votes)
 
     @engine_step("checks.compare", "setup", refusals=Gather(role="public"))
@@ -87,11 +86,12 @@ class DataChecks:
         mends the fault. They quote no single cell, and are sent outside any secure sum.
         """
         refusals = []
-        for part, rows in _sources(site).items():
-            for verdict in self._judge(site.name, self._profile(site, part, rows), votes):
+        # A real site that has restarted since the first exchange has lost its profiles.
+        for source in self._profiled.pop(site.name, None) or self._profile_sources(site):
+            for verdict in self._judge(site.name, source, votes):
                 text = verdict.text
-                if part != "train":
-                    text = f"In its {part} data, {text[0].lower()}{text[1:]}"
+                if source.part != "train":
+                    text = f"In its {source.part} data, {text[0].lower()}{text[1:]}"
                 if verdict.is_refusal:
                     refusals.append(text)
                 elif verdict.concerns_few and self._is_private:
@@ -100,12 +100,19 @@ class DataChecks:
                     warn(text)
         return Reply(refusals=refusals)
 
+    def _profile_sources(self, site: DataSite) -> list[_SourceProfile]:
+        return [self._profile(site, part, rows) for part, rows in _sources(site).items()]
+
     def _profile(self, site: DataSite, part: str, rows: Rows) -> _SourceProfile:
         checked = self._checked
         fewest = max(MIN_CATEGORY_ROWS, site.min_count, site.disclosure_rules.min_cell)
-        names = checked.among(rows.table.column_names)
+        types = {
+            name: IMAGE if is_image_type(rows.column(name).type) else ""
+            for name in rows.column_names
+        }
+        names = checked.among(list(types))
         labels = [name for name in checked.labels if rows.has(name)]
-        if any(is_image_type(rows.column(name).type) for name in names):
+        if any(types[name] for name in names):
             names = []  # the images are the only input
         skipped = set(map(normalize_name, labels))
         inputs = [name for name in names if normalize_name(name) not in skipped]
@@ -113,23 +120,26 @@ class DataChecks:
             warn(f"Only its first {MAX_CHECKED_COLUMNS:,} columns are checked against other sites.")
 
         def profiles(columns: list[str], holds_classes: bool) -> list[ColumnProfile]:
-            plain = (name for name in columns if _is_plain(rows.column(name).type))
-            return [ColumnProfile(rows, name, fewest, holds_classes) for name in plain]
+            plain = [name for name in columns if _is_plain(rows.column(name).type)]
+            profile = partial(ColumnProfile, rows, fewest=fewest, holds_classes=holds_classes)
+            return map_columns(profile, plain, len(rows))
 
-        return _SourceProfile(
-            part,
-            profiles(inputs[:MAX_CHECKED_COLUMNS], False),
-            profiles(labels, checked.labels_are_classes),
-        )
+        input_profiles = profiles(inputs[:MAX_CHECKED_COLUMNS], False)
+        label_profiles = profiles(labels, checked.labels_are_classes)
+        votes = {}
+        if part == "train":
+            cast = map_columns(lambda own: own.votes(label_profiles), input_profiles, len(rows))
+            cast += [own.votes([]) for own in label_profiles]
+            keys = (normalize_name(own.name) for own in [*input_profiles, *label_profiles])
+            votes = dict(zip(keys, cast, strict=True))
+        return _SourceProfile(part, input_profiles, label_profiles, votes, types)
 
     def _judge(
         self, site: str, source: _SourceProfile, totals: Mapping[str, Votes]
     ) -> Iterator[DataVerdict]:
-        own_votes = source.votes()
-
         def compared(own: ColumnProfile) -> ColumnComparison:
             key = normalize_name(own.name)
-            others = _without(totals.get(key, {}), own_votes.get(key, {}))
+            others = _without(totals.get(key, {}), source.votes.get(key, {}))
             positive = self._checked.positive if own in source.labels else ()
             return ColumnComparison(site, own, others, source.part == "train", positive)
 

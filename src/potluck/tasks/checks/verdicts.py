@@ -86,7 +86,7 @@ class ColumnComparison:
     def is_constant_only_here(self) -> bool:
         """Whether it has one value, although it plainly varies at nearly all other sites."""
         own, varies = self._own, self._sites_that["varies"]
-        is_constant = own.commonest_share == 1 and own.is_filled.sum() >= _MIN_ROWS_FOR_CONSTANT
+        is_constant = own.commonest_share == 1 and own.filled_count >= _MIN_ROWS_FOR_CONSTANT
         is_alone = varies > 0 and 4 * varies >= 3 * self._sites_that["judged"]
         return bool(is_constant and is_alone and not self._zeros_mean_missing)
 

@@ -10,17 +10,18 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
-from functools import lru_cache
-from typing import Any, Self
+from functools import cached_property, lru_cache
+from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from potluck.core.errors import CellError, InputError, abbreviate
+from potluck.data.column_blocks import is_standard_number, to_floats
 from potluck.data.readers import quantities
 from potluck.data.readers.number_formats import MISSING_MARKERS
-from potluck.data.rows import Indices, Rows, normalize_name
+from potluck.data.rows import Indices, RowMask, Rows, normalize_name
 
 Floats = NDArray[np.float64]
 
@@ -111,6 +112,8 @@ def usual_spellings(counts: Mapping[str, int]) -> list[str]:
 
 def is_numeric_type(data_type: pa.DataType) -> bool:
     """Return whether an Arrow type converts to numbers without parsing any text."""
+    if is_standard_number(data_type):
+        return True
     types = pa.types
     plain = (
         types.is_integer(data_type) or types.is_floating(data_type) or types.is_boolean(data_type)
@@ -139,14 +142,17 @@ class CategoricalColumn:
             return cls([""], np.zeros(len(cells), np.int64))
         if pa.types.is_temporal(cells.type) or cells.type == pa.float32():
             cells = cells.cast(pa.string())
-        encoded = cells.dictionary_encode(null_encoding="encode")
+        return cls.from_encoded(cells.dictionary_encode(null_encoding="encode"))
+
+    @classmethod
+    def from_encoded(cls, encoded: pa.DictionaryArray) -> Self:
         spellings = [cell_text(value) for value in encoded.dictionary.to_pylist()]
         return cls(spellings, encoded.indices.to_numpy())
 
     def map(self, function: Callable[[str], Any], dtype: type) -> NDArray[Any]:
         """Apply `function` to each row's `cell_key`, and return the results as an array."""
         values = [function(cell_key(spelling)) for spelling in self.spellings]
-        return np.array(values, dtype)[self.codes]
+        return np.array(values, dtype).take(self.codes)
 
     def lookup(self, known: Mapping[str, int]) -> Indices:
         """Return the number that `known` gives each row's key, or -1 if it has none."""
@@ -154,13 +160,32 @@ class CategoricalColumn:
 
     def ranks(self) -> Indices:
         """Return each row's index among the column's keys, in their natural order."""
-        keys = sorted(set(map(cell_key, self.spellings)), key=natural_order)
-        return self.lookup({name: rank for rank, name in enumerate(keys)})
+        return self._spelling_ranks().take(self.codes)
+
+    def _spelling_ranks(self) -> Indices:
+        keys = list(map(cell_key, self.spellings))
+        ranks = {key: rank for rank, key in enumerate(sorted(set(keys), key=natural_order))}
+        return np.array([ranks[key] for key in keys], np.int64)
+
+    def crosstab(self, other: "CategoricalColumn", among: RowMask) -> Indices:
+        """Count the rows in `among` by their two keys, as [`ranks` here, `ranks` in `other`]."""
+        own, theirs = self._spelling_ranks(), other._spelling_ranks()
+        height, width = own.max() + 1, theirs.max() + 1
+        pairs = (own * width).astype(np.int32).take(self.codes)
+        pairs += theirs.astype(np.int32).take(other.codes)
+        counted = pairs if among.all() else pairs[among]
+        return np.bincount(counted, minlength=height * width).reshape(height, width)
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """The number of rows that have each of the `spellings`."""
+        sizes: list[int] = np.bincount(self.codes).tolist()
+        return sizes
 
     def counts(self) -> Counter[str]:
         """Return the number of rows with each spelling, leaving out missing cells."""
         counts: Counter[str] = Counter()
-        for spelling, count in zip(self.spellings, np.bincount(self.codes).tolist(), strict=False):
+        for spelling, count in zip(self.spellings, self.sizes, strict=False):
             if spelling:
                 counts[spelling] += count
         return counts
@@ -179,7 +204,10 @@ def read_categories(rows: Rows, column: str) -> CategoricalColumn:
             f"Column {column!r} of {rows.origin} holds {cells.type}, but it must have one number "
             "or text in each row. Choose other columns with task.features and task.label."
         )
-    return CategoricalColumn.of(cells)
+    if not (pa.types.is_string(cells.type) or is_standard_number(cells.type)):
+        return CategoricalColumn.of(cells)
+    key = "categories", rows.position(column)
+    return rows.remember(key, lambda: CategoricalColumn.from_encoded(rows.encoded(column)))
 
 
 def read_numbers(rows: Rows, columns: Sequence[str], hint: str) -> Floats:
@@ -189,14 +217,18 @@ def read_numbers(rows: Rows, columns: Sequence[str], hint: str) -> Floats:
     an error. `hint` is added to the end of that error, as advice for a user who did not mean the
     column to hold numbers.
     """
-    values = np.empty((len(columns), len(rows)))
-    for index, column in enumerate(columns):
-        cells = rows.column(column)
-        if is_numeric_type(cells.type):
-            values[index] = cells.to_numpy()
-        else:
-            values[index] = _parse_numbers(rows, column, hint)
-    if (infinite := np.abs(values) > MAX_MAGNITUDE).any():
+    positions = list(map(rows.standard_numbers.get, columns))
+    if None not in positions:
+        values = to_floats(rows.table, cast(list[int], positions))
+    else:
+        values = np.empty((len(columns), len(rows)))
+        for index, column in enumerate(columns):
+            cells = rows.column(column)
+            is_numeric = is_numeric_type(cells.type)
+            values[index] = cells.to_numpy() if is_numeric else _parse_numbers(rows, column, hint)
+    largest = max(np.fmax.reduce(values, None, initial=0), -np.fmin.reduce(values, None, initial=0))
+    if largest > MAX_MAGNITUDE:
+        infinite = np.abs(values) > MAX_MAGNITUDE
         index = int(infinite.any(axis=1).argmax())
         raise InputError(
             f"Column {columns[index]!r} is infinite, or beyond {MAX_MAGNITUDE:g}, in "

@@ -7,13 +7,15 @@ The first (`survey_columns`) decides whether each column holds numbers or catego
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from potluck.core.errors import InputError, SiteDataError, abbreviate
 from potluck.core.setup import Agreement
+from potluck.data.column_blocks import map_columns
 from potluck.data.readers.quantities import DATE, PERCENT, unit_of
 from potluck.data.readers.repeated_names import find_repeats
-from potluck.data.rows import normalize_name
+from potluck.data.rows import Rows, normalize_name
 from potluck.tasks.base import DataSite
 from potluck.tasks.tabular import cells, identifiers, scaling, yes_no
 
@@ -38,9 +40,13 @@ def survey_columns(site: DataSite, columns: Sequence[str]) -> dict[str, dict[str
 
     No cell's text is included. "withheld" gives the reason why a column's values stay at the site.
     """
-    totals: dict[str, dict[str, Any]] = {c: _count_cell_kinds(site, c) for c in columns}
     splits = list(site.rows.values())
-    id_columns = {c: ids for c in columns if (ids := identifiers.find_ids(splits, c))}
+    kinds = _count_standard_numbers(splits, columns)
+    others = [column for column in columns if column not in kinds]
+    counted = map_columns(partial(_count_cell_kinds, splits), others, sum(map(len, splits)))
+    kinds |= zip(others, counted, strict=True)
+    totals = {column: kinds[column] for column in columns}
+    id_columns = identifiers.find_id_columns(splits, columns)
     for column, ids in id_columns.items():
         filled = totals[column]["numbers"] + totals[column].get("text", 0)
         totals[column]["withheld"] = {ids.reason: filled}
@@ -59,7 +65,18 @@ def survey_columns(site: DataSite, columns: Sequence[str]) -> dict[str, dict[str
     return {normalize_name(column): counts for column, counts in totals.items()}
 
 
-def _count_cell_kinds(site: DataSite, column: str) -> dict[str, Any]:
+def _count_standard_numbers(splits: Sequence[Rows], columns: Sequence[str]) -> dict[str, Any]:
+    """Return what `_count_cell_kinds` would, for the columns that all splits hold as numbers."""
+    counts = dict.fromkeys(columns, sum(map(len, splits)))
+    for rows in splits:
+        positions, arrays = rows.standard_numbers, rows.table.columns
+        counts = {
+            c: n - arrays[positions[c]].null_count for c, n in counts.items() if c in positions
+        }
+    return {column: {"numbers": count} for column, count in counts.items()}
+
+
+def _count_cell_kinds(splits: Sequence[Rows], column: str) -> dict[str, Any]:
     """Count a column's "numbers" and its "text" cells, over all of a site's splits.
 
     "text_sites" is 1 if this site's cells alone make the column categorical. Dates, money and
@@ -68,7 +85,7 @@ def _count_cell_kinds(site: DataSite, column: str) -> dict[str, Any]:
     numbers = unclear = 0
     units: Counter[str] = Counter()
     text: Counter[str] = Counter()
-    for rows in site.rows.values():
+    for rows in splits:
         array = rows.column(column)
         if cells.is_numeric_type(array.type):
             numbers += len(array) - array.null_count
@@ -109,11 +126,15 @@ def measure_columns(
             identifiers.blank_few_ids([rows], list(centers), values)
             totals |= zip(centers, scaling.column_sums(values, list(centers.values())), strict=True)
             bulks = scaling.bulk_sums(values, site.min_count, rows.people)
+            id_columns = identifiers.find_id_columns([rows], list(centers))
             for column, bulk in zip(centers, bulks, strict=True):
-                if bulk and not identifiers.find_ids([rows], column):  # a median may be an id
+                if column not in id_columns:  # a median may be an id
                     totals[column] |= bulk
-            totals |= {column: _count_categories(site, column) for column in categorical}
-        elif as_text := [c for c in centers if not cells.is_numeric_type(rows.column(c).type)]:
+            counts = map_columns(partial(_count_categories, site), categorical, len(rows))
+            totals |= zip(categorical, counts, strict=True)
+        else:
+            others = (column for column in centers if column not in rows.standard_numbers)
+            as_text = [c for c in others if not cells.is_numeric_type(rows.column(c).type)]
             cells.read_numbers(rows, as_text, CATEGORIES_HINT)  # only to refuse stray text
     return totals
 
@@ -258,12 +279,13 @@ class FeaturePlan:
     def agreement(self, measured: Mapping[str, Any]) -> Agreement:
         """Return the agreed inputs, given the sum of all sites' `measure_columns`."""
         features: list[dict[str, Any]] = []
+        categorical = set(self.categorical)
         for column in self.columns:
             if column in self.centers and not measured[column]["count"]:
                 self.left_out[column] = "it holds too few people's ids to hide them in a mean"
             elif column in self.centers:
                 features.append(self._number_feature(column, measured[column]))
-            elif column in self.categorical and (
+            elif column in categorical and (
                 kept := self._kept_categories(column, measured[column])
             ):
                 features.append(self._category_feature(column, kept, measured[column]["common"]))

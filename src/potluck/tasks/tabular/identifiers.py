@@ -55,6 +55,14 @@ def find_ids(splits: Iterable[Rows], column: str, as_categories: bool = False) -
     return None
 
 
+def find_id_columns(splits: Sequence[Rows], columns: Sequence[str]) -> dict[str, IdColumn]:
+    """Return the result of `find_ids` for those of the columns that have one."""
+    if all(rows.id_columns is not None for rows in splits):
+        suspects = {name for rows in splits for name in rows.id_columns or ()}
+        columns = [name for name in columns if normalize_name(name) in suspects] if suspects else []
+    return {column: ids for column in columns if (ids := find_ids(splits, column))}
+
+
 def refuse_ids_as_labels(splits: Iterable[Rows], column: str) -> None:
     """Refuse a label that is surely ids, since the names of its classes would leave the site."""
     if (ids := find_ids(splits, column, as_categories=True)) and ids.is_certain:
@@ -70,8 +78,9 @@ def blank_few_ids(splits: Sequence[Rows], columns: Sequence[str], values: Floats
 
     `values` holds the `columns` as [columns, rows], and is changed in place.
     """
+    id_columns = find_id_columns(splits, columns)
     for index, column in enumerate(columns):
-        ids = find_ids(splits, column)
+        ids = id_columns.get(column)
         if ids and ids.is_certain and len(np.unique(values[index])) < _MIN_IDS_IN_SUM:
             values[index] = np.nan
 
@@ -99,7 +108,7 @@ def people_by_value(parts: Iterable[tuple[CategoricalColumn, Indices | None]]) -
     for cells, people in parts:
         keys = [cell_key(spelling) for spelling in cells.spellings]
         if people is None:
-            for key, count in zip(keys, np.bincount(cells.codes).tolist(), strict=False):
+            for key, count in zip(keys, cells.sizes, strict=False):
                 totals[key] += count
         else:
             pairs = zip(cells.codes.tolist(), people.tolist(), strict=True)
@@ -114,11 +123,12 @@ def id_candidates(values: Floats) -> list[int]:
 
     `values` is [columns, rows]. This is a quick first filter, before `looks_like_ids`.
     """
-    ordered = np.sort(values, axis=1)
-    whole = ~(np.floor(ordered) < ordered).any(axis=1)
+    whole = np.flatnonzero(~(np.floor(values) < values).any(axis=1))
+    ordered = np.sort(values[whole], axis=1)
     # Floats cannot tell neighbours apart above 2**53.
     repeats = ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] < 2**53)).any(axis=1)
-    return np.flatnonzero(whole & ~repeats).tolist()
+    candidates: list[int] = whole[~repeats].tolist()
+    return candidates
 
 
 def looks_like_ids(rows: Rows, column: str, values: Floats) -> bool:

@@ -26,7 +26,8 @@ ImageSize = Annotated[
 
 def image_column(rows: Rows, columns: Sequence[str]) -> str | None:
     """Return the one of these columns that holds images, or None. Several are refused."""
-    image_columns = [column for column in columns if is_image_type(rows.column(column).type)]
+    others = (column for column in columns if column not in rows.standard_numbers)
+    image_columns = [column for column in others if is_image_type(rows.column(column).type)]
     if len(image_columns) > 1:
         raise InputError(
             f"{rows.origin} has several columns of images: {', '.join(image_columns)}. "

@@ -1,0 +1,81 @@
+"""Work through a table's columns quickly: a long table's in threads, and a wide table's in blocks.
+
+A call to Arrow or NumPy has a fixed cost, which outweighs the work if a column has few rows. So
+short columns are joined into a block, and one call covers them all.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+_BLOCK_CELLS = 2**17
+_ROWS_FOR_THREADS = 10_000
+_STANDARD_NUMBERS = (pa.int64().id, pa.float64().id)
+
+Column = TypeVar("Column")
+Result = TypeVar("Result")
+
+
+def map_columns(
+    function: Callable[[Column], Result], columns: Sequence[Column], row_count: int
+) -> list[Result]:
+    """Return the function's result for each column, using threads if the columns are long.
+
+    If the function fails for several columns, the error of the first one is raised. The function
+    must not call `warn`, because a run's listeners do not hear other threads.
+    """
+    if row_count <= _ROWS_FOR_THREADS or len(columns) < 2:
+        return list(map(function, columns))
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        return list(pool.map(function, columns))
+
+
+def map_blocks(
+    function: Callable[[Sequence[Column]], Sequence[Result]],
+    columns: Sequence[Column],
+    row_count: int,
+) -> list[Result]:
+    """Return a result for each column, from a function that takes a block of columns at a time.
+
+    A block is small enough for the processor's cache, so a long column is a block by itself.
+    """
+    width = max(1, _BLOCK_CELLS // max(1, row_count))
+    blocks = [columns[start : start + width] for start in range(0, len(columns), width)]
+    return [result for results in map_columns(function, blocks, row_count) for result in results]
+
+
+def is_standard_number(kind: pa.DataType) -> bool:
+    """Return whether an Arrow type is int64 or float64, as all numbers are after reading."""
+    return kind.id in _STANDARD_NUMBERS
+
+
+def join_columns(columns: Sequence[pa.ChunkedArray]) -> pa.Array:
+    """Return the cells of columns of one type as one array, column after column."""
+    chunks = [chunk for column in columns for chunk in column.chunks]
+    return (
+        chunks[0]
+        if len(chunks) == 1
+        else pa.chunked_array(chunks, columns[0].type).combine_chunks()
+    )
+
+
+def take_rows(table: pa.Table, indices: NDArray[np.int64]) -> pa.Table:
+    """Return the rows of a table at these positions."""
+    if len(indices) <= _ROWS_FOR_THREADS or not table.num_columns:
+        return table.take(indices)
+    positions = pa.array(indices)
+    columns = map_columns(lambda column: column.take(positions), table.columns, len(indices))
+    return pa.table(columns, schema=table.schema)
+
+
+def to_floats(table: pa.Table, positions: Sequence[int]) -> NDArray[np.float64]:
+    """Return some int64 or float64 columns as an array of [columns, rows], with NaN for null."""
+    if not (positions and len(table)):
+        return np.empty((len(positions), len(table)))
+    (batch,) = table.select(positions).combine_chunks().to_batches()
+    values: NDArray[np.float64] = batch.to_tensor(null_to_nan=True, row_major=False).to_numpy().T
+    return values
