@@ -1,7 +1,7 @@
 /* The low-rank corrections of a linear layer, when many simulated sites train at once.
 
    Each site needs two products of matrices that have only a few rows. A matrix library spends most
-   of such a product on copying its arguments into a layout of its own, and these loops copy nothing.
+   of such a product on copying its arguments into a layout of its own. These loops copy nothing.
    `LowRankMatrices`, in simulation/vectorized/linear.py, explains the formula. */
 #include "kernels.h"
 
@@ -65,8 +65,8 @@ AVX512 static void add_overlaps(const Site s) {
             __m512 sums[ROWS][2] = {0};
             for (Py_ssize_t past = 0; past < s.seen; past++)
                 FOR_TILE(r, i) {
-                    float overlap = s.overlaps[MIN(row + r, s.rows - 1) * s.seen + past];
-                    sums[r][i] += overlap * LOAD(masks[i], s.far + past * s.outputs + k + i * LANES);
+                    __m512 far = LOAD(masks[i], s.far + past * s.outputs + k + i * LANES);
+                    sums[r][i] += s.overlaps[MIN(row + r, s.rows - 1) * s.seen + past] * far;
                 }
             FOR_TILE(r, i) if (row + r < s.rows) {
                 float *out = s.product + (row + r) * s.outputs + k + i * LANES;
@@ -75,6 +75,7 @@ AVX512 static void add_overlaps(const Site s) {
         }
 }
 
+/* Add one site's correction, or return False if this processor cannot. */
 static bool correct(const Site site) {
     if (!__builtin_cpu_supports("avx512f")) return false;
     find_overlaps(site);
@@ -92,6 +93,7 @@ static bool correct(const Site site) {
 
 enum { PRODUCT, X, NEAR, FAR, FACTORS, ARRAYS };
 
+/* Check that the arrays fit together, and add every site's correction. */
 static PyObject *correct_all(const Py_buffer *a, Py_ssize_t seen) {
     if (a[X].ndim != 3 || a[FAR].ndim != 3) goto misfit;
     Py_ssize_t sites = a[X].shape[0], rows = a[X].shape[1], inputs = a[X].shape[2];
@@ -116,9 +118,10 @@ misfit:
     return PyErr_Format(PyExc_ValueError, "The arrays do not fit one low-rank correction.");
 }
 
-/* add_low_rank(product, x, near, far, factors, seen) adds (factors * (x @ near.T)) @ far to product,
-   for each site of x. Every array has the sites as its first axis, and only the first `seen` rows
-   of a site's near, far and factors count. It returns False, and adds nothing, without AVX-512. */
+/* add_low_rank(product, x, near, far, factors, seen) adds (factors * (x @ near.T)) @ far to
+   product, for each site of x. Every array has the sites as its first axis, and only the first
+   `seen` rows of a site's near, far and factors count. Without AVX-512 it adds nothing, and returns
+   False. */
 PyObject *add_low_rank(PyObject *module, PyObject *arguments) {
     Py_buffer a[ARRAYS] = {0};
     Py_ssize_t seen;
