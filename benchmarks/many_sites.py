@@ -37,7 +37,9 @@ from support.runs import summary
 
 
 def time_status(home, stopped, results):
-    gc.freeze()  # this process has loaded PyTorch, whose objects `potluck status` never has to scan
+    # Unlike `potluck status`, this process has loaded PyTorch. Its objects must not be searched
+    # for garbage in the middle of a timed call.
+    gc.freeze()
     seconds = {}  # by the time at which each call began
     while not stopped.wait(1):
         client = RunClient(MemberHome(home))
