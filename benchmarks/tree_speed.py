@@ -105,7 +105,7 @@ def compare(repeats, rows=ROWS, trees=TREES):
             ours.append(run_potluck(table, trees, run := Path(scratch, f"run-{repeat}")))
             theirs.append(run_xgboost(table, trees, model))
         losses = training_losses(table, run, model)
-    print(f"\n| {trees} trees, {rows:,} rows | Potluck, s | XGBoost, s | Ratio |")
+    print(f"\n| {trees} trees, {rows:,} rows | Potluck, s | XGBoost, s | Ratio to XGBoost |")
     print("| --- " * 4 + "|")
     for index, name in enumerate(["Binning and training", "The whole process"]):
         own, reference = ([times[index] for times in side] for side in (ours, theirs))
