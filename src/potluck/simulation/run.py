@@ -70,6 +70,7 @@ def prepare_simulation(
     runtime = make_runtime(recipe, sites, SiteStates(states, durable=False), source)
     if (is_checked := bool(population.undivided)) and agreed is None:
         _check_undivided(recipe, population.undivided, runtime.states)
+    population.undivided = {}  # a second copy of all rows, which only the checks needed
     if isinstance(sites, LazyPopulation):
         representatives = InProcessBackend(
             SiteRuntime(recipe, sites.representatives(unseen_names(recipe)), runtime.states)
@@ -81,10 +82,7 @@ def prepare_simulation(
         warn(warning)
     runtime.setup(plan.agreed)
     runtime.warn_of_small_sites()
-    population.sites, population.undivided = (
-        {},
-        {},
-    )  # the runtime has the examples, so the rows can go
+    population.sites = {}  # the runtime has the examples, so the rows can go
     return plan, runtime
 
 

@@ -83,14 +83,16 @@ def _read_as_text(source: ResolvedSource) -> tuple[Rows, CsvDialect]:
     dialect, text = _detect_dialect(read_text(source), source, is_complete=True)
     first_rows = list(islice(dialect.parse_rows(text), header_sample_rows(source)))
     header = find_header(first_rows, source)
-    cells = _parse_with_arrow(text, dialect, header, first_rows)
+    utf8 = text.encode()
+    del text  # a large file should not be held twice while it is parsed
+    cells = _parse_with_arrow(utf8, dialect, header, first_rows)
     if cells is None:
-        cells = _parse_row_by_row(text, dialect, header, source.origin)
+        cells = _parse_row_by_row(utf8.decode(), dialect, header, source.origin)
     return _name_columns(cells, header, source.origin), dialect
 
 
 def _parse_with_arrow(
-    text: str, dialect: CsvDialect, header: TableHeader, first_rows: list[list[str]]
+    utf8: bytes, dialect: CsvDialect, header: TableHeader, first_rows: list[list[str]]
 ) -> pa.Table | None:
     """Parse the cells below the header with Arrow, which is fast.
 
@@ -101,12 +103,13 @@ def _parse_with_arrow(
     if width <= max(header.columns.values(), default=0) or dialect.delimiter == " ":
         return None
     above = "".join(cell for row in first_rows[: header.row] for cell in row)
-    if (dialect.padded and '"' in text) or "\n" in above or "\r" in above:
+    has_quotes = b'"' in utf8
+    if (dialect.padded and has_quotes) or "\n" in above or "\r" in above:
         return None
     positions = [str(position) for position in range(width)]
     try:
         cells = pyarrow.csv.read_csv(
-            pa.BufferReader(text.encode()),
+            pa.BufferReader(utf8),
             pyarrow.csv.ReadOptions(
                 column_names=positions,
                 skip_rows=header.row,
@@ -115,7 +118,7 @@ def _parse_with_arrow(
             pyarrow.csv.ParseOptions(
                 delimiter=dialect.delimiter,
                 quote_char='"' if dialect.quoting else False,
-                newlines_in_values='"' in text,
+                newlines_in_values=has_quotes,
                 ignore_empty_lines=False,
             ),
             pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(positions, pa.string())),
