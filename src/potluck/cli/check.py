@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from rich.filesize import decimal
 
+from potluck.cli.options import keep_pandas_unloaded
 from potluck.cli.output import print_json
 from potluck.core.errors import InputError, abbreviate
 from potluck.core.run_warnings import WarningLog, listening
@@ -59,6 +60,8 @@ def check_recipe(
         if is_remote:
             _check_federation(recipe, home, warnings, as_json)
         else:
+            if not recipe.own_code and all(own.is_csv_or_idx for own in data):
+                keep_pandas_unloaded()
             _check_simulation(recipe, warnings, as_json, draw)
 
 

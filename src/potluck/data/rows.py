@@ -179,11 +179,8 @@ class Rows:
         table, numbers = take_rows(self.table, indices), self.numbers[indices]
         people = None if self.people is None else self.people[indices]
         taken = replace(self, table=table, numbers=numbers, people=people)
-        for cached in (
-            "column_names",
-            "_positions",
-            "standard_numbers",
-        ):  # the columns are the same
+        # The columns are the same, and a wide table's take long to list again.
+        for cached in ("column_names", "_positions", "standard_numbers"):
             vars(taken)[cached] = getattr(self, cached)
         return taken
 

@@ -151,9 +151,10 @@ def check(
     require_path(recipe, "recipe")
     if draw:
         _check_picture_file(draw, memory)
-    from potluck.cli.check import check_recipe
-    from potluck.cli.check_memory import show_memory
-    from potluck.engine.recipes.reading import load_recipe, parse_assignments
+    with fast_imports():
+        from potluck.cli.check import check_recipe
+        from potluck.cli.check_memory import show_memory
+        from potluck.engine.recipes.reading import load_recipe, parse_assignments
 
     if memory:
         show_memory(load_recipe(recipe, parse_assignments(changes or [])), as_json)
