@@ -1,9 +1,14 @@
 """Replies that are wrong, repeated, late or cut off."""
 
 import json
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
+import httpx
 import pytest
 import torch
 from support.federation import until
@@ -234,3 +239,57 @@ def test_an_upload_and_a_download_go_on_from_where_they_broke_off(fed, tmp_path)
     path.write_bytes(b"?" * 100 + body[100:])
     transfer.upload(connection, route, Blob(**label(body)), path)
     assert until(north.job).round == 2
+
+
+def test_a_download_starts_again_if_a_proxy_ignores_its_range(tmp_path):
+    whole, path = random.Random(0).randbytes(1000), tmp_path / "arguments"
+
+    @contextmanager
+    def send_it_all(method, route, **options):
+        yield httpx.Response(200, content=iter([whole]))
+
+    path.write_bytes(whole[:100])
+    transfer.download(SimpleNamespace(stream=send_it_all), "/", Blob(**label(whole)), path)
+    assert path.read_bytes() == whole
+
+
+def test_a_large_reply_outlasts_a_broken_upload_and_a_stalled_one(fed, tmp_path):
+    north, piece = HandSite(fed, "north"), transfer.CHUNK_BYTES
+    fed.submit(model={"hidden": [1000, 1000]})
+    job, connection = north.work_until(), north.owner.policy_sync.connection
+    (blob,), path = job.arguments, tmp_path / "file"
+    blob_route, route = f"/jobs/{job.id}/blobs/{blob.digest}", f"/jobs/{job.id}/reply"
+    transfer.download(connection, blob_route, blob, path)
+    assert path.read_bytes() == north.http.get(blob_route).content
+    body, may_go_on = north.encode(north.answer(job)), threading.Event()
+
+    def offset():
+        return north.http.get(route, params=label(body)).json()["offset"]
+
+    def send(start, *parts):
+        chunks = (part() if callable(part) else part for part in parts)
+        return north.http.put(route, params=label(body) | {"offset": start}, content=chunks)
+
+    def break_off():
+        until(offset)
+        raise ConnectionAbortedError
+
+    def stall():
+        may_go_on.wait()
+        return b"?" * piece
+
+    with pytest.raises(ConnectionAbortedError):
+        send(0, body[: piece * 3 // 2], break_off)
+    until(lambda: offset() == piece * 3 // 2)
+    with ThreadPoolExecutor() as threads:
+        try:
+            stalled = threads.submit(send, offset(), body[offset() :][:piece], stall)
+            until(lambda: offset() == piece * 5 // 2)
+            assert "cut short" in send(offset(), body[offset() :][:100]).text
+        finally:
+            may_go_on.set()
+        assert "taken over" in stalled.result().text
+    assert offset() == piece * 5 // 2 + 100
+    path.write_bytes(body)
+    transfer.upload(connection, route, Blob(**label(body)), path)
+    assert until(north.job).id != job.id

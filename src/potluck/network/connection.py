@@ -6,7 +6,7 @@ import ssl
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -41,6 +41,8 @@ PATIENT_TIMEOUT = httpx.Timeout(POLL_SECONDS + 100, connect=CONNECT_SECONDS)
 
 _IGNORE_DATES = ssl.VerifyFlags(0x200000)
 """OpenSSL's X509_V_FLAG_NO_CHECK_TIME, which Python does not name."""
+_TLS_RECORD_BYTES = 2**14
+"""The most data that one record of TLS can hold."""
 _PROXY_HINTS = {
     413: " A proxy in front of it limits the size of requests. Raise that limit.",
     502: " Is `potluck serve --behind-proxy` running behind its proxy?",
@@ -215,6 +217,27 @@ def _type_adapter(response_type: Any) -> TypeAdapter[Any]:
     return TypeAdapter(response_type)
 
 
+class _BulkReadingSocket(ssl.SSLSocket):
+    """A TLS socket whose `recv` returns as many of the records that have arrived as fit.
+
+    Python's own returns one record at a time. httpx spends longer on each piece that it receives
+    than it takes to decrypt and hash a record.
+    """
+
+    def recv(self, buflen: int = 1024, flags: int = 0) -> bytes:
+        records, timeout = [super().recv(buflen, flags)], self.gettimeout()
+        if len(records[0]) < _TLS_RECORD_BYTES:  # a short record is usually a response's last
+            return records[0]
+        self.settimeout(0)
+        try:
+            with suppress(ssl.SSLWantReadError):  # nothing more has arrived
+                while records[-1] and (buflen := buflen - len(records[-1])):
+                    records.append(self.read(buflen))
+        finally:
+            self.settimeout(timeout)
+        return b"".join(records)
+
+
 def _ssl_context(address: CoordinatorAddress, company_ca: Path | None) -> ssl.SSLContext:
     try:
         context = httpx.create_ssl_context()
@@ -230,6 +253,7 @@ def _ssl_context(address: CoordinatorAddress, company_ca: Path | None) -> ssl.SS
     # is given without its root. These flags accept both on every version.
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.sslsocket_class = _BulkReadingSocket
     return context
 
 

@@ -37,9 +37,11 @@ def download(connection: Connection, route: str, blob: Blob, path: Path) -> None
     if offset < blob.size:
         headers = {"Range": f"bytes={offset}-"} if offset else {}
         with connection.stream("GET", route, headers=headers, timeout=PROMPT_TIMEOUT) as response:
-            if response.status_code != 206:  # a proxy may ignore the range, and send it all
+            if offset and response.status_code != 206:  # a proxy may ignore the range
+                path.unlink()
                 digest, offset = hashlib.sha256(), 0
-            with path.open("ab" if offset else "wb", buffering=CHUNK_BYTES) as file:
+            # The mode "wb" would truncate, and ext4 writes a truncated file out when it is closed.
+            with path.open("ab", buffering=CHUNK_BYTES) as file:
                 for chunk in response.iter_raw():
                     digest.update(chunk)
                     if (offset := offset + file.write(chunk)) > blob.size:

@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -51,6 +51,8 @@ class JobSlot:
     """Why the job has failed for good."""
     upload: object = None
     """The HTTP request that may write the reply's file. A newer request replaces a stalled one."""
+    upload_lock: threading.Lock = field(default_factory=threading.Lock)
+    """Held while the reply's file is written to, and while a newer request takes the file over."""
 
     @property
     def is_open(self) -> bool:

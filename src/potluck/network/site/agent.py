@@ -207,6 +207,7 @@ class SiteAgent:
                 self._fail(job, request, error)
                 return
             reply = outbox.keep(job, answer)
+            del answer  # it may be as large as the model, and the upload reads the stored copy
             if kind == "train":
                 self._log_once(job.run, f"Run {job.run}: trained round {job.round}.")
         # If the policy changed during the job, the owner may have withdrawn, so nothing is sent

@@ -4,12 +4,14 @@ import asyncio
 import hashlib
 import secrets
 import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, HTTPException, Query, Request, Response
+from starlette.requests import ClientDisconnect
 
 from potluck.network.coordinator.auth import (
     AuthenticatedRoute,
@@ -31,7 +33,7 @@ from potluck.network.protocol import (
     Received,
     Work,
 )
-from potluck.network.transfer import hash_file
+from potluck.network.transfer import CHUNK_BYTES, hash_file
 
 ByteCount = Annotated[int, Query(ge=0)]
 
@@ -150,9 +152,10 @@ async def reply(
     _check_size(slot, size)
     await wait_for_turn(request)
     path = slot.folder / digest
-    if offset != _file_size(path):
-        raise HTTPException(409, f"The upload stands at byte {_file_size(path)}, not {offset}.")
-    slot.upload = request
+    with slot.upload_lock:
+        if offset != _file_size(path):
+            raise HTTPException(409, f"The upload stands at byte {_file_size(path)}, not {offset}.")
+        slot.upload = request
     actual_digest = await _append_body(request, slot, path, size)
     slot.upload = None
     if _file_size(path) < size:
@@ -212,14 +215,41 @@ async def _append_body(request: Request, slot: JobSlot, path: Path, size: int) -
     digest = await asyncio.to_thread(hash_file, path) if path.exists() else hashlib.sha256()
     # The file is unbuffered, so that this request writes no more once a newer upload replaces it.
     with path.open("ab", buffering=0) as file:
-        length = file.tell()
-        async for chunk in request.stream():
-            if slot.upload is not request:
-                raise HTTPException(409, "A newer upload has taken over.")
-            if (length := length + len(chunk)) > size:
-                path.unlink()
-                raise HTTPException(413, f"The body is longer than the stated {size:,} bytes.")
-            digest.update(chunk)
-            while chunk:  # an unbuffered write may take only a part
-                chunk = chunk[file.write(chunk) :]
+
+        def append(piece: bytes) -> None:
+            with slot.upload_lock:
+                if slot.upload is not request:
+                    raise HTTPException(409, "A newer upload has taken over.")
+                if file.tell() + len(piece) > size:
+                    path.unlink()
+                    raise HTTPException(413, f"The body is longer than the stated {size:,} bytes.")
+                unwritten = memoryview(piece)
+                while unwritten:  # an unbuffered write may take only a part
+                    unwritten = unwritten[file.write(unwritten) :]
+            digest.update(piece)
+
+        async for piece in _large_pieces(request):
+            if len(piece) < CHUNK_BYTES:
+                append(piece)
+            else:  # meanwhile, the server receives other uploads and answers other requests
+                await asyncio.to_thread(append, piece)
     return digest.hexdigest()
+
+
+async def _large_pieces(request: Request) -> AsyncIterator[bytes]:
+    """Yield a request's body in pieces of at least `CHUNK_BYTES`, and then a shorter last one.
+
+    If the connection breaks, what has arrived is still yielded, so the upload can resume after it.
+    """
+    chunks: list[bytes] = []
+    length = 0
+    try:
+        async for chunk in request.stream():
+            chunks.append(chunk)
+            if (length := length + len(chunk)) >= CHUNK_BYTES:
+                piece, chunks, length = b"".join(chunks), [], 0
+                yield piece
+    except ClientDisconnect:
+        yield b"".join(chunks)
+        raise
+    yield b"".join(chunks)
