@@ -102,3 +102,10 @@ def test_rows_are_no_larger_than_their_cells_when_sent_to_a_worker(tmp_path):
     for name in rows.column_names:
         rows.encoded(name)
     assert len(pickle.dumps(rows)) < 1.2 * 8 * 200 * 50
+
+
+def test_floats_are_the_same_however_arrow_has_cut_the_columns():
+    whole, halves = [[7, 1, None], [3, 4]], [[7.0], [0.5, None, 1.5], [], [None]]
+    columns = [pa.chunked_array(whole, pa.int64()), pa.chunked_array(halves, pa.float64())]
+    values = column_blocks.to_floats(pa.table(columns, ["a", "b"]).slice(1), [1, 0])
+    np.testing.assert_array_equal(values, [[0.5, np.nan, 1.5, np.nan], [1, np.nan, 3, 4]])

@@ -26,6 +26,7 @@ A NumPy array of numbers may be sent too, and arrives as a tensor.
 """
 
 _PLAIN = (str, int, float, type(None))
+_NUMBER_TYPES = frozenset({int, float})
 _PLAIN_TYPES = frozenset({*_PLAIN, bool})
 
 
@@ -108,10 +109,13 @@ def copy(message: Message) -> Message:
 
 def size(message: Message) -> int:
     """Return about how many bytes a message's values take, not counting its keys and structure."""
-    return sum(
-        leaf.nbytes if isinstance(leaf, Tensor) else len(leaf) if isinstance(leaf, str) else 8
-        for leaf in leaves(message)
-    )
+    if isinstance(message, Mapping | list | tuple):
+        items = message.values() if isinstance(message, Mapping) else message
+        are_numbers = _NUMBER_TYPES.issuperset(map(type, items))
+        return 8 * len(items) if are_numbers else sum(map(size, items))
+    if isinstance(message, Tensor):
+        return message.nbytes
+    return len(message) if isinstance(message, str) else 8
 
 
 def leaves(message: Message) -> Iterator[Any]:

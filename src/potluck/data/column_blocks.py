@@ -76,6 +76,8 @@ def to_floats(table: pa.Table, positions: Sequence[int]) -> NDArray[np.float64]:
     """Return some int64 or float64 columns as an array of [columns, rows], with NaN for null."""
     if not (positions and len(table)):
         return np.empty((len(positions), len(table)))
-    (batch,) = table.select(positions).combine_chunks().to_batches()
-    values: NDArray[np.float64] = batch.to_tensor(null_to_nan=True, row_major=False).to_numpy().T
-    return values
+    batches = filter(len, table.select(positions).to_batches())
+    parts: list[NDArray[np.float64]] = [
+        batch.to_tensor(null_to_nan=True, row_major=False).to_numpy().T for batch in batches
+    ]
+    return parts[0] if len(parts) == 1 else np.ascontiguousarray(np.concatenate(parts, axis=1))
