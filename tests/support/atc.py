@@ -6,6 +6,7 @@ Recipes name that as "atc.py:Mortal", so this file imports nothing else of the t
 import os
 import signal
 from pathlib import Path
+from unittest.mock import patch
 
 from potluck import RunError
 from potluck.strategies.atc.strategy import ATC
@@ -39,12 +40,18 @@ class Mortal(ATC):
     deaths: str
     """A folder. Each file in it, named for who ends and how, brings that about once."""
 
-    def _gather_updates(self, state, fed, cohort, summaries):
-        if self._due("coordinator-fails", fed.round):
-            raise RunError("tripped")
-        if self._due("coordinator-dies", fed.round):
-            os.kill(os.getpid(), signal.SIGKILL)
-        return super()._gather_updates(state, fed, cohort, summaries)
+    def round(self, state, fed):
+        call = fed.call
+
+        def call_or_die(step, *arguments, **named):
+            if step == self.train and self._due("coordinator-fails", fed.round):
+                raise RunError("tripped")
+            if step == self.train and self._due("coordinator-dies", fed.round):
+                os.kill(os.getpid(), signal.SIGKILL)
+            return call(step, *arguments, **named)
+
+        with patch.object(fed, "call", call_or_die):
+            return super().round(state, fed)
 
     def train(self, site, **sent):
         if self._due("site-dies", site.round):

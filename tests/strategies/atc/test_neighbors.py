@@ -101,6 +101,7 @@ def test_a_run_from_the_first_release_goes_on_with_the_nearest_half(
     ("strategy", "has_loss", "outsiders"),
     [
         (lambda: ATC(), False, 0.2),
+        (lambda: ATC(contrast={"decoder_warmup": 0}), False, 0.2),
         (lambda: ATC(outsiders=0), False, 0),
         (lambda: ATC(contrast={"neighbours": 3}), False, 0),
         (lambda: ATC(contrast=ContrastSettings(public="public.txt")), True, 0.2),

@@ -39,4 +39,6 @@ def test_settings_that_cannot_work_are_refused(recipe, tmp_path, message):
 def test_tables_can_have_neighbours_and_nothing_that_needs_text(clinics):
     with pytest.raises(potluck.InputError, match=r"need text tasks under \[groups"):
         potluck.run(clinics, strategy={"name": "atc", "assign": True})
+    with pytest.raises(potluck.InputError, match="decoder_warmup is for a seq2seq group"):
+        potluck.run(clinics, strategy={"name": "atc", "contrast": {"decoder_warmup": 1}})
     assert potluck.run(clinics, strategy="atc").metrics["accuracy"] > 0.7

@@ -12,6 +12,9 @@ from support.atc import PUBLIC, settings
 
 import potluck
 from potluck.core import messages
+from potluck.engine.rounds import planning
+from potluck.engine.sites import runtime
+from potluck.strategies.atc import strategy as strategy_module
 from potluck.strategies.atc.mixing import ATCMixing, mix_hidden_states
 from potluck.strategies.atc.settings import ContrastSettings
 from potluck.strategies.atc.strategy import ATC
@@ -62,10 +65,11 @@ def found(run, name):
     return json.loads((run.out / "findings" / f"{name}.json").read_text())
 
 
-def assert_moved_by_mix(run, round, step, site, kin):
+def assert_moved_by_mix(run, round, step, site, kin, discarded=()):
     call = run.calls[round, step]
     before, counts = call.sent[site]["weights"], [call.out["examples"][peer] for peer in kin]
-    change = np.average([flat(call.out["delta"][peer]) for peer in kin], axis=0, weights=counts)
+    deltas = [flat(call.out["delta"][peer]) * (peer not in discarded) for peer in kin]
+    change = np.average(deltas, axis=0, weights=counts)
     after = run.states[round].models[site].only(before)
     np.testing.assert_allclose(flat(after), flat(before) + change, atol=1e-6)
 
@@ -150,6 +154,38 @@ def test_neighbours_are_the_nearest_half_and_the_next_rounds_positives(whole):
         assert torch.equal(sent["far"], torch.stack([summaries[peer] for peer in order[3:]]))
     logged = runs.records(whole.out, metric="contrastive_loss")
     assert sorted((line["round"], line["site"]) for line in logged) == [(5, s) for s in SITES]
+
+
+def test_a_site_with_an_untrained_decoder_moves_no_encoder_in_its_own_first_two_rounds(
+    recipe, tmp_path
+):
+    chosen = settings(assign=False, contrast={"loss": False}, outsiders=1) | {"rounds": 3}
+    run = watch(recipe, tmp_path, chosen, {(1, "train"): ["west"]}, local={"steps": 1})
+
+    for round, discarded in enumerate((["east"], ["east", "west"], ["west"]), 1):
+        deltas = run.calls[round, "train"].out["delta"]
+        assert all(abs(flat(delta)).max() > 1e-3 for delta in deltas.values())
+        for site in deltas:
+            assert_moved_by_mix(run, round, "train", site, list(deltas), discarded)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["turned off", "t5", "begun by the first release"])
+def test_no_update_is_discarded_without_a_warm_up(recipe, tmp_path, monkeypatch, case):
+    from text.tiny import write_model
+
+    chosen = settings(assign=False, contrast={"loss": False}, outsiders=1) | {"rounds": 2}
+    if case == "turned off":
+        chosen["strategy"]["contrast"]["decoder_warmup"] = 0
+    elif case == "t5":
+        chosen["model"] = {"name": write_model("t5", tmp_path / "t5")}
+    else:
+        with monkeypatch.context() as released:
+            released.setattr(strategy_module, "start_warmup", lambda state, *_: state)
+            watch(recipe, tmp_path / "run", chosen | {"rounds": 1})
+    run = watch(recipe, tmp_path / "run", chosen)
+
+    assert_moved_by_mix(run, 2, "train", "east", SITES)
 
 
 def test_the_loss_trains_decoders_and_leaves_a_classifier_as_it_was(recipe, tmp_path):
@@ -289,6 +325,25 @@ def test_an_unseen_site_trains_on_from_the_mean_decoder_of_assign(recipe, tmp_pa
     own = runs.tensors(tmp_path, "sites/west")[name]
 
     assert 0 < (own - assigned).abs().max() < 1e-3 < 0.01 < (own - initial).abs().max()
+
+
+@pytest.mark.slow
+def test_an_unseen_site_that_lacks_the_step_for_that_decoder_starts_without_it(
+    recipe, tmp_path, monkeypatch
+):
+    """Every site here is like one of the first release, which has no `start_private_parts`."""
+    monkeypatch.setattr(runtime, "start_private_parts", runtime.fit_private_parts)
+    monkeypatch.setattr(planning, "older_sites", lambda counted: SITES)
+    chosen = settings(assign={"rounds": 1, "tasks": "denoising", "lr": 0.05}, contrast=False)
+    chosen |= {"rounds": 2, "evaluate": {"rounds": [], "unseen": ["west"]}}
+    run = watch(recipe, tmp_path, chosen, local={"lr": 1e-4})
+    name = "decoder.bert.embeddings.position_embeddings.weight"
+    initial = run.calls[1, "pretrain"].sent["east"]["weights"][name.replace("bert.", "")]
+    summary = runs.summary(tmp_path)
+
+    assert 0 < (runs.tensors(tmp_path, "sites/west")[name] - initial).abs().max() < 1e-3
+    assert list(summary["unseen"]["sites"]) == ["west"]
+    assert "began the run with an older Potluck: west. So their private" in str(summary["warnings"])
 
 
 def test_a_mixed_record_is_half_its_primary_site():

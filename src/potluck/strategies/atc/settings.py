@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from potluck.core.errors import InputError, suggest
-from potluck.core.settings import Count, OneOrMore, Positive, Settings
+from potluck.core.settings import Count, OneOrMore, Positive, Settings, Whole
 from potluck.core.setup import Setup
 
 PretextTask = Literal["masked-lm", "denoising"]
@@ -67,6 +67,12 @@ class ContrastSettings(Settings):
     This is the paper's k: one number, or a table of numbers by site or group. By default a site's
     neighbours are the sites that have been about as similar to it as its nearest one, over all
     rounds so far. With `strategy.outsiders = 0`, they are the nearest half of a round's sites.
+    """
+    decoder_warmup: Whole | None = None
+    """For how many of its first rounds a site with an untrained decoder leaves the encoder alone.
+
+    Such a site has a `seq2seq` task and a model without a decoder, such as BERT. Its updates from
+    those rounds are discarded. The default is 2, or 0 after Assign, which pretrains the decoders.
     """
     loss: bool = True
     """Whether to add the contrastive loss, which takes a second exchange in each round.

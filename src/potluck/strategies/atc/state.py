@@ -22,6 +22,20 @@ def stored_model(state: State, site: str) -> Weights:
     return model
 
 
+def site_model(state: State, site: str) -> Weights:
+    """Return the coordinator's copy of a site's model, without parts that only Assign shares."""
+    return stored_model(state, site).only(state.weights)
+
+
+def site_arguments(state: State, site: str) -> dict[str, Message]:
+    """Return what a site is sent in the second stage: its model and, once, its briefing."""
+    arguments: dict[str, Message] = {"weights": site_model(state, site)}
+    if site not in state.briefed:
+        decoder = pretext_weights(state.spare | stored_model(state, site), "denoising")
+        arguments["briefing"] = {"decoder": decoder, "synthetic": state.synthetic}
+    return arguments
+
+
 def pretext_weights(weights: Weights, *tasks: PretextTask) -> Weights:
     """Return the weights that these pretext tasks train besides the encoder."""
     prefixes = tuple(prefix for task in tasks for prefix in PRETEXT_PARTS[task])

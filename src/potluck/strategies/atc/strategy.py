@@ -9,15 +9,14 @@ It deviates from the paper in these ways:
   model.
 - By default a site's neighbours are the sites that have been alike over all rounds, however many
   they are, and the other sites count a little. Assign and the contrastive loss are optional.
+- Without Assign, the first updates of a site whose decoder is untrained are discarded.
 - In a plain average, a row counts once however often a round has seen it.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any, Literal, Self, cast
 
-import torch
 from pydantic import Field, field_validator, model_validator
 from torch import Tensor
 
@@ -29,23 +28,21 @@ from potluck.core.setup import Setup
 from potluck.core.steps import Federation, Reply, step
 from potluck.core.strategy import Fit, Site, State, Strategy, StrategyTraits, extended
 from potluck.core.weights import Weights
-from potluck.strategies.atc.clustering import CosineDistances, mean_model, mix_updates
-from potluck.strategies.atc.contrast import (
-    ContrastiveTerm,
-    choose_peers,
-    contrast_head,
-    summarize_all,
-)
-from potluck.strategies.atc.neighbors import find_neighbors, warn_if_half_is_one_site
+from potluck.strategies.atc.contrast import ContrastiveTerm, contrast_head, summarize_all
+from potluck.strategies.atc.neighbors import warn_if_half_is_one_site
 from potluck.strategies.atc.pretext import PretextLoss
-from potluck.strategies.atc.replies import has_shape, is_count, is_loss, is_update_of, valid_replies
+from potluck.strategies.atc.rounds import (
+    assign_round,
+    average_round,
+    gather_summaries,
+    gather_updates,
+    mix_with_neighbors,
+)
 from potluck.strategies.atc.settings import AssignSettings, ContrastSettings, PretextTask
 from potluck.strategies.atc.state import (
-    mark_briefed,
     mean_decoder,
-    pretext_weights,
+    site_model,
     store_briefing,
-    stored_model,
     warn_of_untrained_tasks,
 )
 from potluck.strategies.atc.synthetic import (
@@ -53,6 +50,11 @@ from potluck.strategies.atc.synthetic import (
     build_model,
     public_passages,
     synthetic_from_text,
+)
+from potluck.strategies.atc.warmup import (
+    DEFAULT_WARMUP_ROUNDS,
+    groups_with_new_decoders,
+    start_warmup,
 )
 
 DEFAULT_OUTSIDERS = 0.2
@@ -100,7 +102,7 @@ class ATC(Strategy):
 
     def _asks_for_loss(self, settings: ContrastSettings) -> bool:
         """Return whether the recipe gives any key of the contrastive loss."""
-        return bool(settings.model_fields_set - {"neighbours"})
+        return bool(settings.model_fields_set - {"neighbours", "decoder_warmup"})
 
     @property
     def _pretext_tasks(self) -> list[PretextTask]:
@@ -156,8 +158,12 @@ class ATC(Strategy):
         - `rankings` has each site's peers from near to far, and its neighbours.
         - `clusters` and `neighbours` record each round's, for `findings`.
 
-        Round 1 adds `cosines`, a `CosineHistory`, if the run chooses neighbours by it. A state from
-        the first release has none, and so its run goes on with the nearest half of the sites.
+        Round 1 adds the following entries if the run uses them. A state from the first release has
+        none of them, and so its run goes on with the nearest half of the sites and no warm-up.
+
+        - `cosines` is the `CosineHistory` by which neighbours are chosen.
+        - `warmup` has the number of rounds of warm-up for each group with an untrained decoder.
+        - `discarded` counts the updates of each site that the warm-up has discarded.
         """
         return State(
             weights,
@@ -172,7 +178,7 @@ class ATC(Strategy):
 
     def model_for(self, state: State, site: str) -> Weights:
         """Return the model that the coordinator keeps for a site, or the mean for a new one."""
-        return stored_model(state, site).only(state.weights)
+        return site_model(state, site)
 
     def to_publish(self, state: State) -> State:
         """Leave out the synthetic set, so that a later run makes and sends one of its own."""
@@ -180,51 +186,49 @@ class ATC(Strategy):
 
     def round(self, state: State, fed: Federation) -> State:
         """Run a round of the stage that the run is in."""
-        if fed.round == 1 and self.contrast and self.outsiders:
-            state = extended(state, cosines={})
+        if fed.round == 1 and self.contrast:
+            state = start_warmup(state, fed.setup, self._warmup_rounds(self.contrast))
+            if self.outsiders:
+                state = extended(state, cosines={})
         if self.assign and fed.round <= self.assign.rounds:
-            return self._assign_round(self.assign, state, fed)
+            return assign_round(state, fed, self.pretrain, self.assign, self.outsiders)
         if self.contrast:
             state = self._contrast_round(self.contrast, state, fed)
         else:
-            state = self._average_round(state, fed)
+            state = average_round(state, fed, self.average, after_assign=bool(self.assign))
         if fed.round == fed.setup.rounds:
             warn_of_untrained_tasks(state, fed.round)
         return state
 
-    # Assign
+    def _warmup_rounds(self, settings: ContrastSettings) -> int:
+        if settings.decoder_warmup is not None:
+            return settings.decoder_warmup
+        return 0 if self.assign else DEFAULT_WARMUP_ROUNDS
 
-    def _assign_round(self, settings: AssignSettings, state: State, fed: Federation) -> State:
-        """Pretrain the sites on one pretext task, and give each model its cluster's mean update."""
-        tasks = settings.tasks
-        task = tasks[fed.rng("task").integers(len(tasks)) if fed.round > 1 else 0]
-        if not state.spare:
-            initial = fed.setup.build().named_parameters()
-            trained = Weights({name: p.detach() for name, p in initial if p.requires_grad})
-            state = state.replace(spare=pretext_weights(trained, *tasks))
-        shared = state.weights | pretext_weights(state.spare, task)
-        out = fed.call(
-            self.pretrain,
-            fed.sample(),
-            send={"task": task},
-            each=lambda site: {"weights": stored_model(state, site).only(shared)},
+    def _contrast_round(self, settings: ContrastSettings, state: State, fed: Federation) -> State:
+        """Train each site on its own task, and give its model the mean update of its neighbours."""
+        summaries: dict[str, Tensor] = {}
+        if settings.loss:
+            if state.synthetic is None:
+                state = state.replace(synthetic=self._make_synthetic_set(settings, state, fed))
+            state, summaries = gather_summaries(state, fed, self.prepare)
+        state, updates, examples = gather_updates(
+            state, fed, self.train, summaries, settings.max_peers
         )
-        replies = valid_replies(out, delta=is_update_of(shared), examples=is_count)
-        updates, examples = replies["delta"], replies["examples"]
-        clusters = CosineDistances.between(updates).clusters(settings._cluster_count(len(updates)))
-        models = dict(state.models)
-        for cluster in clusters:
-            change = mix_updates(updates, examples, cluster, self.outsiders)
-            for site in cluster:
-                model = stored_model(state, site)
-                models[site] = model | (model.only(shared) + change)
-        mean = mean_model(models)
-        return state.replace(
-            weights=mean.only(state.weights),
-            spare=mean.only(state.spare),
-            models=models,
-            clusters=[*state.clusters, {"round": fed.round, "task": task, "clusters": clusters}],
-        )
+        return mix_with_neighbors(state, fed, updates, examples, settings, self.outsiders)
+
+    def _make_synthetic_set(
+        self, settings: ContrastSettings, state: State, fed: Federation
+    ) -> SyntheticSet:
+        text = public_passages(settings, fed.setup.root)
+        return synthetic_from_text(build_model(fed.setup, state.weights), text, settings.max_length)
+
+    def findings(self, state: State) -> dict[str, Any]:
+        """Return the "clusters" and the "neighbours" of each round, where there were any."""
+        found = {"clusters": state.clusters, "neighbours": state.neighbours}
+        return {name: rounds for name, rounds in found.items() if rounds}
+
+    # At a site
 
     @step(delta=Gather(), examples=Gather())
     def pretrain(self, site: Site, weights: Weights, task: PretextTask) -> Reply:
@@ -241,34 +245,6 @@ class ATC(Strategy):
         )
         return Reply(delta=fit.weights - weights, examples=fit.examples)
 
-    # Contrast
-
-    def _contrast_round(self, settings: ContrastSettings, state: State, fed: Federation) -> State:
-        """Train each site on its own task, and give its model the mean update of its neighbours."""
-        cohort, summaries = fed.sample(), None
-        if settings.loss:
-            state, summaries = self._gather_summaries(settings, state, fed, cohort)
-            cohort = list(summaries)
-        state, updates, examples = self._gather_updates(state, fed, cohort, summaries)
-        return self._mix_with_neighbors(settings, state, fed, updates, examples)
-
-    def _make_synthetic_set(
-        self, settings: ContrastSettings, state: State, fed: Federation
-    ) -> SyntheticSet:
-        text = public_passages(settings, fed.setup.root)
-        return synthetic_from_text(build_model(fed.setup, state.weights), text, settings.max_length)
-
-    def _gather_summaries(
-        self, settings: ContrastSettings, state: State, fed: Federation, cohort: list[str]
-    ) -> tuple[State, dict[str, Tensor]]:
-        """Return the next state, and each site's summaries of the synthetic set."""
-        if state.synthetic is None:
-            state = state.replace(synthetic=self._make_synthetic_set(settings, state, fed))
-        out = fed.call(self.prepare, cohort, each=partial(self._site_arguments, state))
-        records, _, width = state.synthetic["hidden"].shape
-        summaries = valid_replies(out, summaries=has_shape(records, width))["summaries"]
-        return mark_briefed(state, summaries), {site: z.float() for site, z in summaries.items()}
-
     @step(summaries=Gather())
     def prepare(self, site: Site, weights: Weights, briefing: Message = None) -> Reply:
         """One vector for each record of a set that all sites have, computed by the site's private
@@ -279,33 +255,6 @@ class ATC(Strategy):
         if not briefing:
             site.discard_state()
         return Reply(summaries=summaries)
-
-    def _gather_updates(
-        self, state: State, fed: Federation, cohort: list[str], summaries: dict[str, Tensor] | None
-    ) -> tuple[State, dict[str, Weights], dict[str, int]]:
-        """Train the cohort, and return the next state, the updates and their example counts."""
-
-        def arguments_for(site: str) -> dict[str, Message]:
-            arguments = self._site_arguments(state, site)
-            if self._loss_settings and summaries and site in state.rankings:
-                ranking, neighbors = state.rankings[site]
-                near, far = choose_peers(
-                    ranking, neighbors, summaries, self._loss_settings.max_peers
-                )
-                if near and far:
-                    arguments["near"] = torch.stack([summaries[peer] for peer in near]).mean(0)
-                    arguments["far"] = torch.stack([summaries[peer] for peer in far])
-            return arguments
-
-        out = fed.call(
-            self.train, cohort, send={"last_round": fed.setup.rounds}, each=arguments_for
-        )
-        checks = {"delta": is_update_of(state.weights), "examples": is_count, "contrast": is_loss}
-        updates, examples, losses = valid_replies(out, **checks).values()
-        for site, loss in losses.items():
-            if loss is not None:
-                fed.log("contrastive_loss", loss, site)
-        return mark_briefed(state, updates), updates, examples
 
     @step(delta=Gather(), examples=Gather(), contrast=Gather())
     def train(
@@ -329,70 +278,6 @@ class ATC(Strategy):
         contrast = extra.mean() if extra else None
         return Reply(delta=fit.weights - weights, examples=fit.examples, contrast=contrast)
 
-    def _fit_task(
-        self, site: Site, weights: Weights, last_round: int, extra: ContrastiveTerm | None = None
-    ) -> Fit:
-        """Train the site's own task, with an optimiser and schedule that span the second stage."""
-        stage = range(self.assign.rounds + 1 if self.assign else 1, last_round + 1)
-        return site.fit(weights, extra_loss=extra, keep="optimizer", stage=stage)
-
-    def _site_arguments(self, state: State, site: str) -> dict[str, Message]:
-        """Return a site's model and, the first time, its briefing.
-
-        The briefing holds the site's decoder from Assign and the synthetic set.
-        """
-        arguments: dict[str, Message] = {"weights": self.model_for(state, site)}
-        if site not in state.briefed:
-            decoder = pretext_weights(state.spare | stored_model(state, site), "denoising")
-            arguments["briefing"] = {"decoder": decoder, "synthetic": state.synthetic}
-        return arguments
-
-    def _mix_with_neighbors(
-        self,
-        settings: ContrastSettings,
-        state: State,
-        fed: Federation,
-        updates: Mapping[str, Weights],
-        examples: Mapping[str, int],
-    ) -> State:
-        """Move each site's model by the mean update of its nearest sites."""
-        state, found = find_neighbors(settings, state, fed.setup, updates)
-        models, rankings, neighbor_distances = dict(state.models), dict(state.rankings), {}
-        for site, (ranking, neighbors) in found.items():
-            change = mix_updates(updates, examples, neighbors, self.outsiders)
-            models[site] = self.model_for(state, site) + change
-            rankings[site] = [list(ranking), neighbors]
-            neighbor_distances[site] = {peer: round(ranking[peer], 4) for peer in neighbors[1:]}
-        return state.replace(
-            weights=mean_model({site: model.only(state.weights) for site, model in models.items()}),
-            models=models,
-            rankings=rankings,
-            neighbours=[*state.neighbours, {"round": fed.round, "neighbours": neighbor_distances}],
-        )
-
-    def findings(self, state: State) -> dict[str, Any]:
-        """Return the "clusters" and the "neighbours" of each round, where there were any."""
-        found = {"clusters": state.clusters, "neighbours": state.neighbours}
-        return {name: rounds for name, rounds in found.items() if rounds}
-
-    # In place of Contrast
-
-    def _average_round(self, state: State, fed: Federation) -> State:
-        """Train each site on its own task, and average the shared weights as FedAvg does."""
-        send: dict[str, Message] = {"last_round": fed.setup.rounds}
-        if self.assign:
-            each = partial(self._site_arguments, state)
-            out = fed.call(self.average, fed.sample(), send=send, each=each)
-        else:
-            out = fed.call(self.average, fed.sample(), send=send | {"weights": state.weights})
-        start = state.weights
-        if state.models:  # as Assign left them
-            start = mean_model(
-                {site: self.model_for(state, site) for site in out.sites}, out.weights
-            )
-        state = state.replace(weights=start + out["delta"], models={})
-        return mark_briefed(state, out.weights) if self.assign else state
-
     @step(delta=Mean())
     def average(
         self, site: Site, weights: Weights, last_round: int, briefing: Message = None
@@ -403,6 +288,13 @@ class ATC(Strategy):
         store_briefing(site, briefing)
         fit = self._fit_task(site, weights, last_round)
         return Reply(delta=fit.weights - weights, weight=min(fit.examples, site.size))
+
+    def _fit_task(
+        self, site: Site, weights: Weights, last_round: int, extra: ContrastiveTerm | None = None
+    ) -> Fit:
+        """Train the site's own task, with an optimiser and schedule that span the second stage."""
+        stage = range(self.assign.rounds + 1 if self.assign else 1, last_round + 1)
+        return site.fit(weights, extra_loss=extra, keep="optimizer", stage=stage)
 
     # Before the run
 
@@ -433,5 +325,10 @@ class ATC(Strategy):
                 stage._check(setup)
         if self.contrast and not self.outsiders:
             warn_if_half_is_one_site(self.contrast, setup)
+        if self.contrast and self.contrast.decoder_warmup and not groups_with_new_decoders(setup):
+            raise InputError(
+                "strategy.contrast.decoder_warmup is for a seq2seq group whose model comes without "
+                "a decoder, as BERT does. This run has no such group. Remove the key."
+            )
         if self._loss_settings and self._loss_settings.public is not None:
             public_passages(self._loss_settings, setup.root)
