@@ -26,18 +26,22 @@ from potluck.engine.recipes.reading import parse_assignments
 
 RECIPE = Path(__file__).parent / "recipes" / "atc.toml"
 SCORES = {"north": "accuracy", "south": "accuracy", "requests": "accuracy", "names": "exact_match"}
-VANILLA = ["strategy.assign=false", "strategy.contrast=false", "local.lr=0.003"]
+VANILLA = ["strategy.assign=false", "strategy.contrast=false"]
+NO_WARMUP = "strategy.contrast.decoder_warmup=0"
 WAYS = {
     "default": [],
     "vanilla": VANILLA,
-    # Unlike that of --baselines, this lone site keeps its optimiser, as the others do.
-    "alone": ["strategy.contrast.neighbours=1", "local.lr=0.001"],
-    "assign-extra": ["strategy.assign={rounds=4, clusters=4}", "rounds=14"],
-    "assign-within": ["strategy.assign={rounds=2, clusters=4}"],
-    "loss": ["strategy.contrast={public='public.csv', records=64, max_length=16}"],
-    "nearest-half": ["strategy.contrast.neighbours=6"],
-    "nearest-three": ["strategy.contrast.neighbours=3"],
     "vanilla-finetuned": [*VANILLA, "rounds=9", "personal.finetune={lr=0.001}"],
+    "vanilla-warmup": ["strategy.outsiders=1"],
+    # Unlike that of --baselines, this lone site keeps its optimiser, as the others do.
+    "alone": ["strategy.contrast.neighbours=1", NO_WARMUP, "local.lr=0.001"],
+    "alone-warmup": ["strategy.contrast.neighbours=1", "local.lr=0.002"],
+    "no-warmup": [NO_WARMUP, "local.lr=0.002"],
+    "nearest-three": ["strategy.contrast.neighbours=3"],
+    "nearest-half": ["strategy.contrast.neighbours=6"],
+    "loss": ["strategy.contrast={public='public.csv', records=64, max_length=16}"],
+    "assign-extra": ["strategy.assign={rounds=4, clusters=4}", "rounds=14", "local.lr=0.002"],
+    "assign-within": ["strategy.assign={rounds=2, clusters=4}", "local.lr=0.002"],
 }
 
 
