@@ -9,11 +9,18 @@ import sys
 from pathlib import Path
 from statistics import median
 
+import network
+import startup
+import tables
+import tree_speed
 from chart import draw
 from contestants import Contestants
-from measure import measure, median_with_range, ratio_with_range
+from measure import median_with_range, ratio_with_range
 
-WORKLOADS = ["w1", "w2", "w4", "population"]
+SIMULATIONS = ["w1", "w2", "w4", "population"]
+OTHERS = {"w3": network, "startup": startup, "tables": tables, "trees": tree_speed}
+"""Workloads with a script of their own, whose `compare` prints a table."""
+WORKLOADS = [*SIMULATIONS, *OTHERS]
 
 
 def main():
@@ -25,14 +32,15 @@ def main():
     contestants = Contestants(options.data.resolve(), options.peers.resolve())
     seconds = {}
     for workload in options.workloads:
+        if workload in OTHERS:
+            OTHERS[workload].compare(options.repeats)
+            continue
         results = interleave(contestants.of(workload), options)
         show(workload, results)
         if workload == "population":
             show_drift(results)
         else:
             seconds[workload] = {name: round_seconds(runs) for name, runs in results.items()}
-    helps = [measure([sys.executable, "-m", "potluck", "--help"]).seconds for _ in range(5)]
-    print(f"\npotluck --help: {median(helps):.2f} s")
     if options.chart:
         options.chart.write_text(draw(seconds))
 

@@ -29,7 +29,7 @@ def test_a_run_on_tables_loads_only_what_its_recipe_uses(clinics, tmp_path):
     loaded = loaded_by(tmp_path, "run", clinics, "--out", "run")
     assert (tmp_path / "run" / "report.html").exists()
     assert {"torch", "pygal", "potluck.tasks.classification"} <= loaded
-    libraries = {"chardet", "cryptography", "httpx", "pandas", "PIL", "scipy", "sklearn"}
+    libraries = {"cryptography", "httpx", "pandas", "PIL", "scipy", "sklearn"}
     parts = {"pyarrow.acero", "pyarrow.parquet", "torch._dynamo"}
     ours = {"potluck.strategies.atc", "potluck.tasks.statistics", "potluck.tasks.text.chat"}
     assert loaded & (libraries | parts | ours) == set()

@@ -12,7 +12,6 @@ _MARKED = ("utf-8-sig", "utf-16", "utf-32")
 """The encodings of files that begin with a byte-order mark, and so state their own encoding."""
 _CANDIDATES = (*_MARKED, "ascii", "utf-8", "utf-16-le", "utf-16-be", "cp1252")
 """The encodings to choose from. With a free choice, short Western files are often misread."""
-_PRINTABLE_ASCII = b"\t\n\r" + bytes(range(0x20, 0x7F))
 _ADVICE = 'Save it as UTF-8, or set data.encoding, for example to "cp1250" or "shift_jis".'
 
 
@@ -29,7 +28,11 @@ def decode(
     `origin` names the file in messages, and `advice` ends them. Unless `is_whole`, `data` is only
     the file's start: it may end within a character, and the warning is left to the full reading.
     """
-    found = _detect_encoding(data)
+    import chardet  # a slow import, which most commands do not need
+
+    found = chardet.detect(
+        data, max_bytes=len(data) + 1, include_encodings=_CANDIDATES, compat_names=False
+    )["encoding"]
     encoding = found if found in _MARKED else stated or found
     if encoding is None:
         raise InputError(f"{origin} is not text, or has control characters in it. {advice}")
@@ -50,17 +53,6 @@ def decode(
         problem = f"is read as {encoding}, as data.encoding says, though it could be UTF-8."
         warn(f"{origin} {problem}", redacted=f"A file {problem}")
     return text
-
-
-def _detect_encoding(data: bytes) -> str | None:
-    """Return the encoding that a file's bytes suggest, or None if they are not text."""
-    if data and not data.translate(None, _PRINTABLE_ASCII) and not data.startswith(b"%PDF-"):
-        return "ascii"
-    import chardet  # a slow import
-
-    return chardet.detect(
-        data, max_bytes=len(data) + 1, include_encodings=_CANDIDATES, compat_names=False
-    )["encoding"]
 
 
 def read_text(source: ResolvedSource) -> str:
