@@ -221,7 +221,7 @@ class _ColumnValues:
     def counts(self) -> Indices:
         """The number of rows, or of people, that have each of the `values`."""
         codes = self._codes if self._rows.people is None else self._codes[self._counted]
-        return np.bincount(codes, minlength=len(self._is_value))[self._is_value]
+        return np.bincount(codes, minlength=len(self._is_value)).compress(self._is_value)
 
     @cached_property
     def spellings(self) -> list[str]:

@@ -11,7 +11,7 @@ Which layers are fused never depends on a timing, since a run would then not rep
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -169,7 +169,7 @@ class _Deferred(Tensor):
     def of(steps: _Steps) -> "_Deferred":
         # A custom autograd Function gets the stand-in itself. Its gradient must then fail to fit,
         # and not be dropped in silence.
-        deferred = cast(_Deferred, Tensor._make_subclass(_Deferred, torch.empty(0), True))
+        deferred = Tensor._make_subclass(_Deferred, torch.empty(0), True)
         deferred._steps = steps
         return deferred
 

@@ -28,9 +28,10 @@ def pooled_convolution(
     `vector_widths()`. If a value is not finite, PyTorch's own operations give the result.
     """
     try:
-        return cast(Tensor, _PooledConvolution.apply(images, weight, bias, padding, lanes))
+        pooled = _PooledConvolution.apply(images, weight, bias, padding, lanes)  # type: ignore[no-untyped-call]
     except _NotFinite:
         return _in_three_steps(images, weight, bias, padding)
+    return cast(Tensor, pooled)
 
 
 class _NotFinite(Exception):

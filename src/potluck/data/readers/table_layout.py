@@ -142,7 +142,7 @@ def _first_full_row(filled: _FilledRows) -> int:
     use = has_cell.sum(axis=0)
     is_needed = use > len(wide) / 2
     is_needed[use.nonzero()[0][0]] = False
-    return next(compress(wide, has_cell[:, is_needed].all(axis=1)), min(wide))
+    return next(compress(wide, map(np.all, has_cell[:, is_needed])), min(wide))
 
 
 def _names_number_columns(row: int, filled: _FilledRows, source: ResolvedSource) -> bool:

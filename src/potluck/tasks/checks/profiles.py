@@ -83,7 +83,8 @@ class ColumnProfile:
         """Whether each row has a value."""
         if not self.words:
             return self._is_number
-        return self._is_number | self.categories.map(set(self.words).__contains__, bool)
+        is_word: NDArray[np.bool_] = self.categories.map(set(self.words).__contains__, bool)
+        return self._is_number | is_word
 
     @property
     def filled_count(self) -> int:

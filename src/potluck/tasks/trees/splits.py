@@ -97,7 +97,7 @@ class TreeGrower:
         right = running.take(self._last, axis=1) - running.take(self._before, axis=1)
         # The missing values go left. In a column that has any, they are also tried on the right.
         missing = histograms[:, self._starts[:-1]]
-        again = np.flatnonzero(missing[..., PEOPLE].any(axis=0)[self._column])
+        again = np.flatnonzero(missing[..., PEOPLE].any(axis=0).take(self._column))
         with_missing = right.take(again, axis=1) + missing.take(self._column[again], axis=1)
         right = np.concatenate([right, with_missing], axis=1)
         cells = np.concatenate([np.arange(len(self._column)), again])
