@@ -1,5 +1,6 @@
 """FedSSL, FedU and FedEMA: where a returning site starts from, with training stubbed out."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -87,6 +88,16 @@ def test_no_distance_leaves_the_scaler_for_later():
     site.play(fedema, model((1, 1)))
     assert site.play(fedema, model((1, 1)), model((2, 1))) == [1, 1, 0]
     assert site.play(fedema, model((1, 1))) == [1.25, 1, 0]
+
+
+def test_a_round_in_which_one_site_answered_leaves_the_scaler_for_later():
+    first, trained = (model(row) for row in np.random.default_rng(0).normal(size=(2, 99)).tolist())
+    alone = first + (trained - first)
+    assert not torch.equal(alone["encoder.w"], trained["encoder.w"])
+    site, fedema = Site(), FedEMA()
+    site.play(fedema, first, trained)
+    site.play(fedema, alone, model([4] * 99))
+    assert (site.play(fedema, model([0] * 99)), site.warnings) == ([1] * 99 + [0], [])
 
 
 def test_a_site_that_missed_a_round_starts_wholly_from_the_global_model():

@@ -33,6 +33,9 @@ Measure the distance d in units of its first value. A site keeps the share tau *
 training adds up to 1 more. So d grows at most to tau * d^2 + 1, which settles only if tau <= 1/4.
 """
 
+_ROUNDING_ERROR = 1e-6
+"""Two encoders count as equal if their distance is at most this share of their norm."""
+
 _METHODS_BY_PART = {"target": ["byol"], "predictor": ["byol", "simsiam"]}
 """For each part of a model, the self-supervised methods that keep it from round to round."""
 
@@ -210,7 +213,7 @@ class FedEMA(BlendingStrategy):
         if self.distance == "drift":
             distance = site.state["drift"]
         else:
-            distance = _mean_distance(weights, _encoder_weights(local), min_ndim=2)
+            distance = _distance_from_global(weights, _encoder_weights(local))
         if self.tau and distance:
             site.state.setdefault("scaler", self.tau / distance)
         kept = min(distance * (self.scaler or site.state.get("scaler", 0)), 1)
@@ -265,6 +268,17 @@ def _replace_target(site: Site, weights: Weights) -> None:
 def _drift(start: Weights, trained: Weights) -> float:
     """Return how far a fit moved the encoder's convolution kernels."""
     return _mean_distance(start, _encoder_weights(trained), min_ndim=4)
+
+
+def _distance_from_global(weights: Weights, encoder: Weights) -> float:
+    """Return how far a site's encoder is from the global `weights`, or 0 if only by rounding.
+
+    After a round in which only this site answered, the two differ by rounding alone. A scaler that
+    was set from that distance would make the site keep all of its own model from then on.
+    """
+    distance = _mean_distance(weights, encoder, min_ndim=2)
+    norm = _mean_distance(encoder.zeros(), encoder, min_ndim=2)
+    return distance if distance > _ROUNDING_ERROR * norm else 0
 
 
 def _mean_distance(weights: Weights, local: Weights, min_ndim: int) -> float:
