@@ -1,6 +1,6 @@
 """How good are the features that sites with skewed classes learn without labels?
 
-Usage: python benchmarks/unlabelled.py compare|causes|personal FASHION_MNIST_FOLDER
+Usage: python benchmarks/unlabelled.py compare|settings|causes|personal FASHION_MNIST_FOLDER
            [--seeds 0 1 2] [--out runs/unlabelled]
 
 Sites train on the first 50,000 training images. The other 10,000 are the validation images, on
@@ -8,7 +8,9 @@ which settings are chosen. The same command resumes.
 
 compare   FedBYOL and FedEMA with their defaults, on the test images. The exit status is 1 unless
           the example's FedEMA is 3 points above raw pixels, and not behind FedBYOL.
-causes    One change at a time, in short runs of the first seed, on the validation images.
+settings  One change to the defaults at a time, in short runs of the first seed, on the validation
+          images. The changes include the length of a round, and averaging the sites' targets.
+causes    Why FedEMA loses with the paper's tau, also in short runs on the validation images.
 personal  Each site's own encoder against the global one, on the site's held-out images.
 """
 
@@ -36,6 +38,19 @@ IMAGES_PER_NEIGHBOUR = 300
 LEAST_ABOVE_PIXELS = 3
 
 STRONG_VIEWS = {"crop": 0.4, "strength": 1.0}
+
+CHANGES = {
+    "The defaults": {},
+    "2 rounds of 100 steps": {"rounds": 2, "local": {"steps": 100}},
+    "40 rounds of 5 steps": {"rounds": 40, "local": {"steps": 5}},
+    "The mean of the targets": {"strategy": {"name": "fedssl", "average": "target"}},
+    "lr 0.0004": {"local": {"lr": 0.0004}},
+    "lr 0.004": {"local": {"lr": 0.004}},
+    "momentum 0.5": {"task": {"momentum": 0.5}},
+    "No mirroring": {"task": {"augment": {"flip": 0}}},
+    "A projector of one layer": {"task": {"projector": [512]}},
+    "A projector of three layers": {"task": {"projector": [512, 512, 128]}},
+}
 
 
 class PrintsShares(FedEMA):
@@ -138,10 +153,23 @@ def compare(options):
     return fmean(scores["FedEMA"]) >= max(pixels[0] + LEAST_ABOVE_PIXELS, fmean(scores["FedBYOL"]))
 
 
+def read_validation(folder):
+    """Return a bank of 20,000 training images, and the validation images, each with its labels."""
+    pixels, labels = read_images(folder, "train")
+    return (pixels[:20_000], labels[:20_000]), (pixels[TRAINING_IMAGES:], labels[TRAINING_IMAGES:])
+
+
+def vary_settings(options):
+    images = read_validation(options.data)
+    for name, change in CHANGES.items():
+        local = {"steps": 20, "batch_size": 64} | change.get("local", {})
+        run = train(options, name, options.seeds[0], **{"rounds": 10, **change, "local": local})
+        print(f"{name:<36}{knn_accuracy(load_encoder(run), *images):.1f}", flush=True)
+    return True
+
+
 def causes(options):
-    pixels, labels = read_images(options.data, "train")
-    bank = pixels[:20_000], labels[:20_000]
-    validation = pixels[TRAINING_IMAGES:], labels[TRAINING_IMAGES:]
+    bank, validation = read_validation(options.data)
     print(f"{'Raw pixels':<36}{knn_accuracy(torch.nn.Flatten(), bank, validation):.1f}")
     short = {"rounds": 20, "task": {"augment": STRONG_VIEWS}, "local": {"batch_size": 64}}
     runs = {name: short | {"strategy": strategy} for name, strategy in CAUSES.items()}
@@ -150,7 +178,7 @@ def causes(options):
         encoder = load_encoder(train(options, name, options.seeds[0], **settings))
         saved, afresh = (
             knn_accuracy(model, bank, validation)
-            for model in (encoder, with_true_statistics(encoder, pixels[:2048]))
+            for model in (encoder, with_true_statistics(encoder, bank[0][:2048]))
         )
         print(f"{name:<36}{saved:.1f}, or {afresh:.1f} with true statistics", flush=True)
     return True
@@ -161,25 +189,37 @@ def personal(options):
     partition = {"by": "dirichlet", "sites": 5, "alpha": 0.5, "labels": None}
     data = {"partition": partition, "limit": 12_000, "validation": 0.5}
     settings = {"rounds": 10, "local": {"steps": 15, "batch_size": 64}, "task": {"neighbours": 20}}
-    strategies = {"PGFed": {"name": "pgfed", "intake": "fedema"}, "FedEMA alone": OwnEncoders()}
+    methods = {
+        "PGFed": {"strategy": {"name": "pgfed", "intake": "fedema"}},
+        "FedEMA alone": {"strategy": OwnEncoders()},
+        "FedEMA, fine-tuned": {"strategy": OwnEncoders(), "personal": {"finetune": {"epochs": 5}}},
+    }
     own, shared = {}, {}
-    for name, strategy in strategies.items():
-        own[name], shared[name] = [], []
+    for name, method in methods.items():
+        own[name], shared[name], site_gains = [], [], []
         for seed in options.seeds:
-            run = train(options, name, seed, data, strategy=strategy, **settings)
+            run = train(options, name, seed, data, **method, **settings)
             sites = json.loads((run / "summary.json").read_text())["sites"].values()
             pairs = [[100 * s[key]["knn_accuracy"] for key in ("metrics", "global")] for s in sites]
             print(run.name, *(f"{mine:.1f}/{common:.1f}" for mine, common in pairs), flush=True)
             own[name].append(fmean(mine for mine, _ in pairs))
             shared[name].append(fmean(common for _, common in pairs))
+            site_gains += [mine - common for mine, common in pairs]
         gain = format_gain(own[name], shared[name])
         print(f"{name}: own {fmean(own[name]):.1f}, global {fmean(shared[name]):.1f}, gain {gain}")
-    print(f"Own encoders, PGFed on FedEMA alone: {format_gain(*own.values())}")
+        print(f"  At single sites: {min(site_gains):+.1f} to {max(site_gains):+.1f}")
+    for name in list(methods)[1:]:
+        print(f"Own encoders, PGFed on {name}: {format_gain(own['PGFed'], own[name])}")
     return True
 
 
 def main():
-    experiments = {"compare": compare, "causes": causes, "personal": personal}
+    experiments = {
+        "compare": compare,
+        "settings": vary_settings,
+        "causes": causes,
+        "personal": personal,
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", choices=experiments)
     parser.add_argument("data", type=Path)
