@@ -75,6 +75,18 @@ def test_channels_last_is_used_unless_it_would_crash_some_processors(name, chang
     assert any(not parameter.is_contiguous() for parameter in model.parameters()) == changed
 
 
+def test_a_strategy_can_flatten_lenets_parameters_and_gradients():
+    plain, x, y = example("lenet")
+    tuned = copy.deepcopy(plain)
+    use_channels_last(tuned, lambda: tuned(x))
+    assert tuned[0](x).is_contiguous(memory_format=torch.channels_last)
+    found, expected = (
+        nn.utils.parameters_to_vector([*model.parameters(), *gradients(model, x, y).values()])
+        for model in (tuned, plain)
+    )
+    torch.testing.assert_close(found, expected)
+
+
 @pytest.mark.parametrize("name", ["lenet", "residual", "narrow shortcut", "view"])
 def test_a_round_equals_a_plain_step_and_returns_a_plain_model(name):
     plain, x, y = example(name)
