@@ -6,7 +6,9 @@ import pytest
 import torch
 from support import lines, runs
 from torch import nn
+from torch.autograd import forward_ad
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 from potluck.models.networks.lenet import LeNet
@@ -102,7 +104,7 @@ def outcome(model, x):
 
 def fused_copy(model, x):
     model = copy.deepcopy(model)
-    return model, fuse_convolutions(model, lambda: model(x[:2]))
+    return model, fuse_convolutions(model, lambda network: network(x[:2]))
 
 
 def uses_extension(output):
@@ -135,6 +137,123 @@ def test_a_branch_that_cannot_be_put_right_fails(name, x):
     model.body = UNFUSED[name].body
     with pytest.raises(RuntimeError, match=r"invalid gradient|in place"):
         outcome(model, x)
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.relu())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
+def pooled(x):
+    return F.max_pool2d(x.relu(), 2)
+
+
+def padded_afterwards(conv, x):
+    conv.padding = (1, 1)
+    return usual(conv, x)
+
+
+def dilated_for_one_call(conv, x):
+    conv.dilation = (2, 2)
+    x = conv(x)
+    conv.dilation = (1, 1)
+    return pooled(x)
+
+
+def with_binary_weights(conv, x):
+    real, conv.weight.data = conv.weight.data, conv.weight.data.sign()
+    x = conv(x)
+    conv.weight.data = real
+    return pooled(x)
+
+
+def hooked_in_training(conv, x):
+    output = pooled(x := conv(x))
+    if conv.training:
+        x.register_hook(torch.neg)
+    return output
+
+
+def with_a_scripted_penalty(conv, x):
+    script = torch.jit.CompilationUnit("def penalty(x):\n    return x.abs().sum() / 1000\n")
+    return pooled(x := conv(x)) + script.penalty(x)
+
+
+def checkpointed(conv, x):
+    return pooled(checkpoint(conv, x.clone().requires_grad_(), use_reentrant=True))
+
+
+def straight_through(conv, x):
+    return F.max_pool2d(StraightThrough.apply(conv(x)), 2)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        padded_afterwards,
+        dilated_for_one_call,
+        with_binary_weights,
+        hooked_in_training,
+        with_a_scripted_penalty,
+        checkpointed,
+        straight_through,
+    ],
+)
+def test_a_model_with_tricks_of_its_own_trains_as_before(body, x):
+    plain = Net(body).eval()
+    model, _ = fused_copy(plain, x)
+    torch.testing.assert_close(outcome(model.train(), x), outcome(plain.train(), x))
+
+
+def test_an_output_that_the_model_keeps_can_be_read_after_the_step(x):
+    def keeping(conv, x):
+        conv.kept = conv(x)
+        return pooled(conv.kept)
+
+    model, _ = fused_copy(Net(keeping), x)
+    outcome(model, x)
+    expected = F.conv2d(x, model.conv.weight, model.conv.bias)
+    torch.optim.SGD(model.parameters(), 1).step()
+    assert torch.equal(model.conv.kept, expected)
+
+
+def test_the_trial_changes_neither_the_model_nor_the_random_state(x):
+    model = nn.Sequential(Net(usual), nn.BatchNorm2d(4), nn.Dropout()).eval()
+    before = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    assert fuse_convolutions(model, lambda network: network(x)) == ("0.conv",)
+    torch.testing.assert_close((model.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+    assert not model.training
+
+
+def differentiable_gradient(model, x):
+    return torch.autograd.grad(model(x).square().mean(), model.conv.weight, create_graph=True)
+
+
+def vectorized_jacobian(model, x):
+    return torch.autograd.functional.jacobian(lambda x: model(x).sum((1, 2, 3)), x, vectorize=True)
+
+
+def forward_derivative(model, x):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(model(forward_ad.make_dual(x, x))).tangent
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit:DeprecationWarning")
+@pytest.mark.parametrize("find", [differentiable_gradient, vectorized_jacobian, forward_derivative])
+def test_other_derivatives_of_a_layer_that_is_called_twice(find, x):
+    plain = FUSED["called twice"]
+    torch.testing.assert_close(find(fused_copy(plain, x)[0], x), find(plain, x))
+
+
+def test_the_users_evaluate_function_gets_unfused_layers(x):
+    def evaluate(model, loader, context):
+        return {"plain": float(type(model[0](x)) is torch.Tensor)}
+
+    sites = [TensorDataset(x, torch.arange(6) % 3)]
+    result = lines.train(
+        LeNet(4, 12, 12, 3), sites, rounds=1, evaluate=evaluate, data={"validation": 0.5}
+    )
+    assert result.metrics["plain"] == 1
 
 
 def test_a_copy_of_a_fused_model_uses_its_own_weights(x):

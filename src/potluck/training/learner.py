@@ -200,11 +200,13 @@ class TorchLearner(Learner):
         examples = max(next(iter(sites.values())).examples.values(), key=len)
         probe = examples.batch(torch.arange(min(2, len(examples)))).to(trainer.compute.device)
         model = trainer.replica.model
-        trial = partial(self.objective.loss, model, probe)
-        use_channels_last(model, trial)
+        use_channels_last(model, lambda: self.objective.loss(model, probe))
+        if self._may_fuse():
+            trainer.fused_layers = fuse_convolutions(model, lambda m: self.objective.loss(m, probe))
+
+    def _may_fuse(self) -> bool:
         # Record privacy clips gradients by each convolution's full-size output.
-        if trainer.compute == Compute(CPU, half=None) and not trainer.needs_records:
-            trainer.fused_layers = fuse_convolutions(model, trial)
+        return self.trainer.compute == Compute(CPU, half=None) and not self.trainer.needs_records
 
     def _give_common_test_references(
         self, sites: MutableMapping[str, SiteData], unseen: Collection[str]

@@ -132,6 +132,10 @@ class ModuleLearner(TorchLearner):
         if not self.objective.train:  # another memory layout would change a loop's last bits
             super()._try_network(sites)
 
+    def _may_fuse(self) -> bool:
+        # The user's function gets the network itself, and may save, script or hook it.
+        return super()._may_fuse() and not self.objective.evaluate
+
     def _try_split(self, examples: Examples, where: str) -> None:
         if isinstance(examples, DatasetExamples) and examples.has_own_sampler:
             raise InputError(

@@ -68,8 +68,9 @@ class _PooledConvolution(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        images, weight, bias = saved = ctx.saved_tensors
-        if not torch.is_grad_enabled():  # it is on if this pass will itself be differentiated
+        images, weight, bias = ctx.saved_tensors
+        # Gradients are on if this pass will itself be differentiated.
+        if not (torch.is_grad_enabled() or _is_batched(gradient)):
             filters = weight.permute(0, 2, 3, 1)
             of_images = images.new_empty(images.shape) if ctx.needs_input_grad[0] else None
             of_filters = filters.new_empty(filters.shape)
@@ -81,11 +82,19 @@ class _PooledConvolution(torch.autograd.Function):
                 return of_images, of_filters.permute(0, 3, 1, 2), of_bias, None, None
         wanted = [index for index, is_wanted in enumerate(ctx.needs_input_grad) if is_wanted]
         with torch.enable_grad():
-            pooled = _in_three_steps(images, weight, bias, ctx.padding)
+            # Views, or the gradient of a layer that is called twice would include its first call's.
+            saved = [t if t is None else t.view_as(t) for t in (images, weight, bias)]
+            pooled = _in_three_steps(saved[0], saved[1], saved[2], ctx.padding)
         found = torch.autograd.grad(
             pooled, [saved[i] for i in wanted], gradient, create_graph=torch.is_grad_enabled()
         )
         return tuple(map(dict(zip(wanted, found, strict=True)).get, range(5)))
+
+
+def _is_batched(gradient: Tensor) -> bool:
+    """Return whether this stands for many gradients, as in a vectorised Jacobian."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(gradient) or functorch.is_batchedtensor(gradient)
 
 
 def _array(tensor: Tensor | None) -> np.ndarray | None:
