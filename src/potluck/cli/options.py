@@ -147,8 +147,9 @@ def fast_imports() -> Iterator[None]:
 def keep_pandas_unloaded() -> None:
     """Make Arrow work in this process as if pandas were not installed.
 
-    Arrow otherwise imports pandas to ask whether its first list is a pandas object, which takes
-    longer than a small run does. Call this only if no code will give Arrow such an object.
+    When Arrow first converts a list or an array, it imports pandas to see whether that is a pandas
+    object. The import takes longer than a small run does. Call this function only if no code will
+    give Arrow a pandas object.
     """
     import pyarrow as pa
 

@@ -41,7 +41,7 @@ def pack(message: Message) -> tuple[Any, list[Tensor]]:
 
 
 def _is_flat(value: Any) -> bool:
-    """Return whether a value is a dict of plain values, so that they need no visit one by one.
+    """Return whether a value is a dict of only texts, numbers and None, which is copied at once.
 
     A reply about a wide table has such a dict for each of its many thousand columns.
     """

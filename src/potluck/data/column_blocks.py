@@ -25,8 +25,9 @@ def map_columns(
 ) -> list[Result]:
     """Return the function's result for each column, using threads if the columns are long.
 
-    If the function fails for several columns, the error of the first one is raised. The function
-    must not call `warn`, because a run's listeners do not hear other threads.
+    `row_count` is the length of a column. The results are in the order of `columns`. If the
+    function fails for several columns, the error of the first one is raised. The function must not
+    call `warn`, because a warning from another thread would be missing from the run's warnings.
     """
     if row_count <= _ROWS_FOR_THREADS or len(columns) < 2:
         return list(map(function, columns))
@@ -41,7 +42,8 @@ def map_blocks(
 ) -> list[Result]:
     """Return a result for each column, from a function that takes a block of columns at a time.
 
-    A block is small enough for the processor's cache, so a long column is a block by itself.
+    A block has as many columns of `row_count` rows as fit in the processor's cache, and at least
+    one. The function must return a result for each column of its block.
     """
     width = max(1, _BLOCK_CELLS // max(1, row_count))
     blocks = [columns[start : start + width] for start in range(0, len(columns), width)]
@@ -73,7 +75,7 @@ def take_rows(table: pa.Table, indices: NDArray[np.int64]) -> pa.Table:
 
 
 def to_floats(table: pa.Table, positions: Sequence[int]) -> NDArray[np.float64]:
-    """Return some int64 or float64 columns as an array of [columns, rows], with NaN for null."""
+    """Copy the int64 or float64 columns at `positions` to [columns, rows], with NaN for null."""
     if not (positions and len(table)):
         return np.empty((len(positions), len(table)))
     batches = filter(len, table.select(positions).to_batches())

@@ -76,7 +76,7 @@ def mark_id_columns(rows: Rows, not_ids: Collection[str] = ()) -> Rows:
 
 
 def _find_measurements(rows: Rows) -> set[str]:
-    """Name the number columns whose range shows that they cannot number people."""
+    """Return the names of the number columns whose range rules out that they hold ids."""
 
     def are_measurements(block: Sequence[str]) -> list[bool]:
         values = to_floats(rows.table, [rows.standard_numbers[name] for name in block])
@@ -209,7 +209,7 @@ class _ColumnValues:
 
     @cached_property
     def _counted(self) -> Indices:
-        """The positions of the rows that count: those with a value, and one for each person."""
+        """The positions of the rows with a value. A person's rows with one value count once."""
         counted = np.flatnonzero(self._is_value.take(self._codes))
         if self._rows.people is None:
             return counted

@@ -99,7 +99,7 @@ class Rows:
 
     @cached_property
     def column_names(self) -> tuple[str, ...]:
-        """Internal. The names of the columns, which the table lists anew each time it is asked."""
+        """Internal. The names of the columns. They are kept, as Arrow is slow to list many."""
         return tuple(self.table.schema.names)
 
     @cached_property
@@ -125,9 +125,10 @@ class Rows:
         return {}
 
     def remember(self, key: Hashable, compute: Callable[[], Result]) -> Result:
-        """Internal. Return what `compute` does, and call it only the first time for each key.
+        """Internal. Return the result of `compute`, which is called only once for each key.
 
-        The result may depend only on the table and the people. The caller must not change it.
+        The result must depend only on `table` and `people`. The caller must not change it. Threads
+        that ask for a new key at the same time may each call `compute`.
         """
         if key not in self._remembered:
             self._remembered[key] = compute()
@@ -179,7 +180,7 @@ class Rows:
         table, numbers = take_rows(self.table, indices), self.numbers[indices]
         people = None if self.people is None else self.people[indices]
         taken = replace(self, table=table, numbers=numbers, people=people)
-        # The columns are the same, and a wide table's take long to list again.
+        # The new rows have the same columns, and listing those of a wide table again is slow.
         for cached in ("column_names", "_positions", "standard_numbers"):
             vars(taken)[cached] = getattr(self, cached)
         return taken
@@ -201,7 +202,7 @@ class Rows:
         return replace(self, table=self.table.remove_column(self.position(name)))
 
     def with_id_columns(self, id_columns: Mapping[str, IdColumn], not_ids: frozenset[str]) -> Self:
-        """Internal. Return the rows with these findings, and with all that they `remember`."""
+        """Internal. Return the rows with these two fields set, keeping what `remember` stored."""
         marked = replace(self, id_columns=id_columns, not_ids=not_ids)
         marked._remembered.update(self._remembered)
         return marked

@@ -40,7 +40,8 @@ def download(connection: Connection, route: str, blob: Blob, path: Path) -> None
             if offset and response.status_code != 206:  # a proxy may ignore the range
                 path.unlink()
                 digest, offset = hashlib.sha256(), 0
-            # The mode "wb" would truncate, and ext4 writes a truncated file out when it is closed.
+            # The mode "wb" would truncate the file. The ext4 file system writes a truncated file to
+            # disk as soon as it is closed, which is slow.
             with path.open("ab", buffering=CHUNK_BYTES) as file:
                 for chunk in response.iter_raw():
                     digest.update(chunk)

@@ -220,7 +220,7 @@ class _PopulationReader:
             )
             return
         for site, part in parts.items():
-            if len(groups) == len(rows):  # the same splits, but each row is copied only once
+            if len(groups) == len(rows):  # this gives the splits of `split_rows`, with fewer copies
                 chosen = self._split(groups, part, site)
                 splits = {split: rows.take(indices) for split, indices in chosen.items()}
             else:

@@ -48,7 +48,7 @@ class CsvDialect:
 
     def parse_rows(self, text: str) -> Iterator[list[str]]:
         lines = (line.group() for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text))
-        if not (self.padded or '"' in text):  # the same rows, several times as fast
+        if not (self.padded or '"' in text):  # splitting is several times as fast as `csv`
             bare_lines = (line.rstrip("\r\n") for line in lines)
             return (line.split(self.delimiter) if line else [] for line in bare_lines)
         csv.field_size_limit(2**31 - 1)
@@ -65,7 +65,8 @@ def read(source: ResolvedSource) -> Rows:
     # Semicolons come from the countries where 1.234 is a thousand and more.
     usual_mark = None if dialect.delimiter == ";" else "."
     rows = refuse_totals_row(infer_types(rows, source.settings, usual_mark=usual_mark))
-    return replace(rows, table=rows.table.combine_chunks())  # else every `take` would do that
+    # Join each column's chunks once. Otherwise Arrow would join them whenever rows are taken.
+    return replace(rows, table=rows.table.combine_chunks())
 
 
 def read_column_names(source: ResolvedSource) -> list[str]:

@@ -30,7 +30,7 @@ class PlainNumbers:
     assumed_mark: str | None
     """The character that was read as a decimal mark, or None if no cell has a point or a comma."""
     mark: str | None
-    """That same character, unless it could separate thousands in every cell, as in 1.234."""
+    """The decimal mark that the cells prove, or None if either could be meant, as in 1.234."""
 
 
 def read_plain_numbers(
@@ -48,7 +48,7 @@ def read_plain_numbers(
     def read_block(block: Sequence[int]) -> Sequence[PlainNumbers | None]:
         cells = join_columns([columns[at] for at in block])
         shown = [shows_mark[at] for at in block]
-        # The first try spares most columns the search for padding and for markers such as "NA".
+        # Most columns have no padding and no markers such as "NA", so first try them as they are.
         if not missing.has_own_markers and (found := _convert(cells, shown)):
             return found
         if found := _convert(missing.to_null(cells), shown):
@@ -62,7 +62,10 @@ def read_plain_numbers(
 
 
 def _fits(cells: pa.Array, mark: str, column_count: int) -> NDArray[np.bool_]:
-    """Return whether each column of a block holds only numbers, if read with this decimal mark."""
+    """Return whether each column holds only numbers, if it is read with this decimal mark.
+
+    `cells` holds `column_count` columns of equal length, one after another.
+    """
     fits = pc.match_substring_regex(cells, number_formats.NUMBER[mark]).fill_null(True)
     return np.asarray(fits.to_numpy(zero_copy_only=False).reshape(column_count, -1).all(axis=1))
 
@@ -70,8 +73,9 @@ def _fits(cells: pa.Array, mark: str, column_count: int) -> NDArray[np.bool_]:
 def _convert(cells: pa.Array, shows_mark: list[bool]) -> list[PlainNumbers | None] | None:
     """Convert a block of columns, or return None if a cell is neither empty nor a finite number.
 
-    `shows_mark` says for each column whether its first cells rule out one of the decimal marks. A
-    column gets None if it is empty, or if its digits may be codes or ids.
+    `cells` holds the columns one after another. `shows_mark` says for each column whether its first
+    cells rule out one of the decimal marks. In the returned list, a column has None if it is empty,
+    or if its digits may be codes or ids.
     """
     shape = len(shows_mark), len(cells) // len(shows_mark)
     _, offset_buffer, text_buffer = cells.buffers()

@@ -67,9 +67,10 @@ def standardize_rows(rows: Rows, settings: ReadSettings) -> Rows:
 
 
 def _find_clean_numbers(table: pa.Table, markers: list[str]) -> set[int]:
-    """Return the positions of the number columns that are standard already.
+    """Return the positions of the number columns that need no change of type or values.
 
-    Such a column has int64 or float64 values, of which none is NaN, infinite or in `markers`.
+    Such a column has at least one int64 or float64 value. No value is NaN, infinite, or one of
+    `markers`, which are the user's texts for a missing cell.
     """
     columns, codes = table.columns, _numbers_among(markers)
 

@@ -11,15 +11,16 @@ import threading
 import time
 
 REST_FACTOR = 1000
-"""After a full collection, the next one waits this many times as long as that one computed."""
+"""After a full collection, the thread waits this many times the CPU time that it took."""
 SHORTEST_REST_SECONDS, LONGEST_REST_SECONDS = 10, 600
 _NEVER = 2**30
 
 
 def pace_full_collections() -> None:
-    """Have this process make full collections by the clock. Those of young objects go on as usual.
+    """Start a thread that makes full collections at intervals, and stop Python's automatic ones.
 
-    The objects that exist now, which are mostly loaded code, are left out of all collections.
+    Python still collects young objects as usual. The objects that exist now, which are mostly
+    loaded code, are left out of all collections.
     """
     gc.freeze()
     gc.set_threshold(*gc.get_threshold()[:2], _NEVER)

@@ -22,7 +22,7 @@ from potluck.network.protocol import ENDED_STATES, RunState, RunStatus, SiteStat
 def run_status(scheduler: RunScheduler, access: RunAccess, with_sites: bool = True) -> RunStatus:
     """Return a run's status, without what is withheld from the member.
 
-    Unless `with_sites`, its list of sites is empty, which spares a large run most of the work.
+    If `with_sites` is false, the list of sites is left empty. That is much faster for a large run.
     """
     run = access.run
     runner = scheduler.runners.get(run.id)
@@ -204,7 +204,7 @@ def _site_activity(
         return True, slot.refusal
     if slot.epoch and site in slot.epoch.refusals:
         return True, slot.epoch.refusals[site]
-    # The count comes first, because it spares most sites a query of the store.
+    # A site with only one job is not busy elsewhere. Testing that first saves a query of the store.
     if runner and jobs.job_count(site) > 1 and runner.backend.membership.is_busy_elsewhere(site):
         return True, f"busy with another run, and will then work on round {slot.job.round}"
     activity = jobs.activity(site)  # as of its last heartbeat, which may be before this job

@@ -31,7 +31,8 @@ def describe_spending(home: MemberHome, dataset: str) -> list[str]:
 class SiteRunLedger:
     """The privacy that one run has spent, as recorded in the site's ledger of all runs.
 
-    It is a `RunLedger`. Each call reads the owner's budget again, so a change applies at once.
+    It implements the protocol `RunLedger`. Each call reads the owner's budget again, so a change
+    applies at once.
     """
 
     def __init__(self, home: MemberHome, dataset: str, run: str, unit: Unit) -> None:

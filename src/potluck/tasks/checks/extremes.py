@@ -74,7 +74,8 @@ def zeros_stand_apart(values: Floats, counts: NDArray[np.int64]) -> bool:
 def _stand_apart(values: Floats, low: int, high: int) -> bool:
     """Return whether the `low` least and `high` greatest numbers are far enough out to be codes.
 
-    Wild cells lie further out still. So this quick test spares most columns all others.
+    A wild cell must lie even further out than a code. So if this quick test fails, as it does for
+    most columns, the slower tests for codes and wild cells can be skipped.
     """
     first, last = values.item(low), values.item(-high - 1)
     below = first - values.item(low - 1) if low else math.inf

@@ -238,7 +238,7 @@ class ColumnProfile:
 
 
 def _quantile(ordered: cells.Floats, share: float) -> float:
-    """Return what `np.quantile` does, for numbers that are sorted already."""
+    """Return the same as `np.quantile`, for numbers that are sorted and a `share` below 1."""
     index, fraction = divmod((len(ordered) - 1) * share, 1)
     low, high = ordered[int(index) : int(index) + 2].tolist()
     step = high - low

@@ -49,7 +49,7 @@ class DataChecks:
         self._checked = checked
         self._is_private = is_private
         self._profiled: dict[str, list[_SourceProfile]] = {}
-        """By site, the profiles that the first exchange made, until the second has used them."""
+        """Each site's profiles, which the step `profile` keeps until `compare` has used them."""
 
     def run(self, fed: Federation, sites: Sequence[str]) -> None:
         """Check these sites' data. Warn of its faults, and raise if any would spoil the run."""

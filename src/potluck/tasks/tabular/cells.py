@@ -168,7 +168,11 @@ class CategoricalColumn:
         return np.array([ranks[key] for key in keys], np.int64)
 
     def crosstab(self, other: "CategoricalColumn", among: RowMask) -> Indices:
-        """Count the rows in `among` by their two keys, as [`ranks` here, `ranks` in `other`]."""
+        """Count the rows that have each pair of keys, one of this column and one of `other`.
+
+        Only the rows in the mask `among` are counted. The result has a row for each key of this
+        column and a column for each key of `other`, both in the order of `ranks`.
+        """
         own, theirs = self._spelling_ranks(), other._spelling_ranks()
         height, width = own.max() + 1, theirs.max() + 1
         pairs = (own * width).astype(np.int32).take(self.codes)

@@ -66,7 +66,10 @@ def survey_columns(site: DataSite, columns: Sequence[str]) -> dict[str, dict[str
 
 
 def _count_standard_numbers(splits: Sequence[Rows], columns: Sequence[str]) -> dict[str, Any]:
-    """Return what `_count_cell_kinds` would, for the columns that all splits hold as numbers."""
+    """Count the filled cells of each column that is int64 or float64 in all of a site's splits.
+
+    A column's result is the same as that of `_count_cell_kinds`, which is slower.
+    """
     counts = dict.fromkeys(columns, sum(map(len, splits)))
     for rows in splits:
         positions, arrays = rows.standard_numbers, rows.table.columns

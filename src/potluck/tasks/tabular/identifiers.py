@@ -56,7 +56,7 @@ def find_ids(splits: Iterable[Rows], column: str, as_categories: bool = False) -
 
 
 def find_id_columns(splits: Sequence[Rows], columns: Sequence[str]) -> dict[str, IdColumn]:
-    """Return the result of `find_ids` for those of the columns that have one."""
+    """Return those of the columns that may identify people, each with its evidence."""
     if all(rows.id_columns is not None for rows in splits):
         suspects = {name for rows in splits for name in rows.id_columns or ()}
         columns = [name for name in columns if normalize_name(name) in suspects] if suspects else []
