@@ -147,3 +147,10 @@ def test_every_command_argument_and_option_is_described():
         named = [p for p in given if p.help and (p.metavar or getattr(p, "is_flag", False))]
         bare += [name] * (not command.help) + [f"{name} {p.name}" for p in given if p not in named]
     assert bare == [], "Each needs help, and a metavar if it takes a value."
+
+
+def test_the_base_classes_still_import_from_beside_their_subclasses():
+    from potluck.strategies import Strategy
+    from potluck.tasks import Task
+
+    assert (Strategy, Task) == (potluck.Strategy, potluck.Task)

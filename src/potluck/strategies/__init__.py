@@ -47,6 +47,7 @@ __all__ = [
 
 _NAMES_BY_MODULE = {
     "core.schedules": ("RoundSchedule",),
+    "core.strategy": ("Strategy",),  # programs for the first release may import it from here
     "strategies.atc.mixing": ("ATCMixing",),
     "strategies.atc.settings": ("AssignSettings", "ContrastSettings"),
     "strategies.atc.strategy": ("ATC",),

@@ -49,6 +49,7 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
+    "tasks.base": ("Task",),  # programs for the first release may import it from here
     "tasks.classification": ("Classification",),
     "tasks.regression": ("Regression",),
     "tasks.segmentation.task": ("Segmentation",),
