@@ -50,6 +50,7 @@ CHANGES = {
     "No mirroring": {"task": {"augment": {"flip": 0}}},
     "A projector of one layer": {"task": {"projector": [512]}},
     "A projector of three layers": {"task": {"projector": [512, 512, 128]}},
+    "40 rounds in batches of 128": {"rounds": 40, "local": {"batch_size": 128}},
 }
 
 
