@@ -1,7 +1,8 @@
 """What bad sites do to a run on Fashion-MNIST, and whether rules and scores find them out.
 
 Usage: python benchmarks/bad_sites.py rules|scores FASHION_MNIST_FOLDER [--seeds 0 1 2]
-           [--attacks loud shift none] [--rules RULE ...] [--unmixed] [--validation] [--out FOLDER]
+           [--attacks loud shift edge none] [--rules RULE ...] [--deviations 2 3] [--unmixed]
+           [--validation] [--out FOLDER]
 
 The folder holds the four IDX files (Debian: dataset-fashion-mnist). `rules` exits with 1 unless
 each rule ends within 3 points of the clean mean under each attack. `scores` does so unless noise
@@ -22,6 +23,7 @@ import torch
 from seeds import format_gain
 
 import potluck
+from potluck.core.flattening import flatten, unflatten
 from potluck.strategies.fedavg import FedAvg
 
 RECIPE = Path(__file__).with_name("recipes") / "ten_sites.toml"
@@ -49,24 +51,27 @@ class WithBadSites(FedAvg):
         return potluck.Reply(delta=delta, weight=site.size)
 
 
-class WithSmallShift(FedAvg):
+class WithShift(FedAvg):
     """The bad sites know all honest updates, and agree on one that hides among them.
 
-    Each of its values is one standard deviation below the honest mean. This is the attack "a little
-    is enough" of Baruch et al. 2019 (arXiv:1902.06156).
+    Each of its values is some standard deviations below the honest mean. This is the attack
+    "a little is enough" of Baruch et al. 2019 (arXiv:1902.06156).
     """
+
+    deviations: float | None = None
+    """The size of the shift. If unset, each round takes the largest that mixing counts in full."""
 
     def round(self, state, fed):
         cohort = fed.sample()
         send, honest = {"weights": state.weights}, [s for s in cohort if s not in BAD_SITES]
         changes = dict(fed.call(self.leak, honest, send=send)["change"])
-
-        def shift(*tensors):
-            deviation, center = torch.std_mean(torch.stack(tensors), 0)
-            return center - deviation
-
-        first, *others = changes.values()
-        changes |= dict.fromkeys(BAD_SITES, first.map(shift, *others))
+        rows = torch.stack([flatten(change) for change in changes.values()])
+        center = rows.mean(0)
+        offsets = rows - center
+        deviation = (offsets.square().sum(0) / (len(rows) - 1)).sqrt()
+        size = self.deviations or 0.99 * largest_full_weight_shift(offsets, deviation)
+        shifted = unflatten(center - size * deviation, changes[honest[0]])
+        changes |= dict.fromkeys(BAD_SITES, shifted)
         out = fed.call(self.train, cohort, send=send, each=lambda s: {"change": changes[s]})
         return self.update(state, out["delta"])
 
@@ -79,9 +84,21 @@ class WithSmallShift(FedAvg):
         return potluck.Reply(delta=change, weight=site.size)
 
 
+def largest_full_weight_shift(offsets, deviation):
+    """Return the most deviations by which a shift stays within every honest update's radius.
+
+    `offsets` has the honest updates less their mean. The radius of one reaches the furthest other.
+    This solves |offset + size * deviation| = radius for each, and takes the smallest size.
+    """
+    radii = torch.cdist(offsets, offsets).amax(1)
+    a, b, c = deviation @ deviation, offsets @ deviation, offsets.square().sum(1) - radii.square()
+    return (((b * b - a * c).sqrt() - b) / a).min().item()
+
+
 ATTACKS = {
     "loud": WithBadSites(bad=dict.fromkeys(BAD_SITES, "flips")),
-    "shift": WithSmallShift(),
+    "shift": WithShift(deviations=1),
+    "edge": WithShift(),
     "none": WithBadSites(bad={}),
 }
 
@@ -100,14 +117,13 @@ def rules(options):
     clean = [train(options, "clean", ATTACKS["none"], seed)[0] for seed in options.seeds]
     print(f"The clean mean: {mean(clean):.1f}", flush=True)
     met, mix = True, {"mix": False} if options.unmixed else {}
-    for attack, rule in product(options.attacks, options.rules):
+    attacks = {name: ATTACKS[name] for name in options.attacks}
+    attacks |= {f"shift of {size:g}": WithShift(deviations=size) for size in options.deviations}
+    for (attack, strategy), rule in product(attacks.items(), options.rules):
         name = " ".join([attack, rule, *(["unmixed"] if mix else [])])
         table = {"rule": rule} | (mix if rule != "mean" else {})
         try:
-            runs = [
-                train(options, name, ATTACKS[attack], seed, aggregation=table)
-                for seed in options.seeds
-            ]
+            runs = [train(options, name, strategy, s, aggregation=table) for s in options.seeds]
         except potluck.RunError as error:
             print(f"{name:<28}{error}", flush=True)
             met &= rule == "mean"
@@ -152,7 +168,8 @@ def main():
     parser.add_argument("what", choices=["rules", "scores"])
     parser.add_argument("data", type=Path)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2], help="scores takes one")
-    parser.add_argument("--attacks", nargs="+", choices=ATTACKS, default=["loud", "shift"])
+    parser.add_argument("--attacks", nargs="*", choices=ATTACKS, default=["loud", "shift", "edge"])
+    parser.add_argument("--deviations", type=float, nargs="+", default=[], help="further shifts")
     parser.add_argument("--rules", nargs="+", choices=RULES, default=RULES)
     parser.add_argument("--out", type=Path, default=Path("runs/bad-sites"))
     parser.add_argument("--unmixed", action="store_true", help="set aggregation.mix = false")

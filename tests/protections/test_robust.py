@@ -15,6 +15,7 @@ from potluck.protections.robust.protection import RobustAggregation
 from potluck.protections.settings import AggregationSettings
 
 LOCAL = {"lr": 0.05, "batch_size": 16, "momentum": 0}
+RULES = ["median", "trimmed-mean", "krum", "norm-bound"]
 
 
 def multi_krum(rows):
@@ -29,8 +30,13 @@ def clipped(rows, bound=None):
 
 
 def mixed(rows, faulty, averaged=None):
-    nearest = [np.linalg.norm(rows - row, axis=1).argsort()[:-faulty] for row in rows]
-    return (rows if averaged is None else averaged)[np.array(nearest)].mean(1)
+    def mix_around(row):
+        distances = np.linalg.norm(rows - row, axis=1)
+        radius = sorted(distances)[-faulty - 1]
+        weights = np.interp(distances, [radius, 2 * radius], [1, 0])
+        return np.average(rows if averaged is None else averaged, 0, weights)
+
+    return np.array([mix_around(row) for row in rows])
 
 
 def trimmed(rows):
@@ -118,6 +124,40 @@ def test_mixing_keeps_what_only_one_honest_site_knows(rule):
     rows = torch.cat([torch.eye(8), torch.full((2, 8), -10.0)])
     assert combine(rows, rule=rule, mix=False).max() == 0
     torch.testing.assert_close(combine(rows, rule=rule), torch.full((8,), 1 / 8))
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_bad_sites_that_hide_do_not_push_unusual_honest_sites_out(rule):
+    honest = torch.eye(8) * torch.tensor([1, 1, 1, 1, 1, 1, 1.5, 1.5])
+    hidden = honest.mean(0) - honest.std(0) / 2
+    rows = torch.cat([honest, hidden.expand(2, 8)])
+    # The last two values are known only to the two honest sites that are furthest from the rest.
+    assert (combine(rows, rule=rule)[6:] > rows.mean(0)[6:] / 3).all()
+
+
+def test_bad_sites_at_any_distance_pull_a_mix_no_further_than_the_bound():
+    generator = torch.Generator().manual_seed(0)
+    pulls = []
+    for distance in torch.linspace(0, 12, 200):
+        honest = torch.nn.functional.pad(torch.randn(8, 3, generator=generator), (0, 1))
+        rows = torch.cat([honest, torch.tensor([[0, 0, 0, distance]] * 2)]).double()
+        distances = torch.cdist(rows, rows)
+        mixes = rules._mixing_matrix(distances.square(), 8) @ rows
+        pulls.append((mixes[:8, 3] / distances[:8, :8].amax(1)).max())
+    assert 1 / 8 < max(pulls) <= 2 / 8
+    assert pulls[-1] == 0
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("count", [1, 2, 5])
+def test_equal_updates_mix_to_themselves(rule, count):
+    torch.testing.assert_close(combine(torch.ones(count, 3), rule=rule), torch.ones(3))
+
+
+@pytest.mark.parametrize("honest", [1, 2])
+def test_an_update_whose_square_overflows_does_not_spoil_the_mix(honest):
+    rows = torch.tensor([[1.0, 0.0]] * honest + [[1e200, 1e200]], dtype=torch.float64)
+    assert 0.5 <= combine(rows, rule="norm-bound", bound=1).norm() <= 1
 
 
 @pytest.mark.parametrize("rule", ["median", "norm-bound"])

@@ -19,9 +19,10 @@ class AggregationSettings(Settings):
     outliers in the round, if that is larger.
     """
     mix: bool | None = None
-    """Whether a robust rule first averages each update with all others but the `faulty` furthest.
+    """Whether a robust rule first averages each update with the updates near it.
 
-    This keeps what honest sites with unusual data have learned. The default is true.
+    This keeps what honest sites with unusual data have learned. The `faulty` furthest updates count
+    for less, or for nothing if they are far away. The default is true.
     """
     bound: Positive | None = None
     """The L2 norm to which "norm-bound" limits an update. The default is the round's median."""

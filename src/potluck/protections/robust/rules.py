@@ -7,9 +7,10 @@ Every site has one vote, since a bad one could overstate its rows. Buffers take 
 every rule, since distances and norms are those of the parameters.
 
 Where sites' data differ, a rule cannot tell an unusual honest update from a bad one, and loses what
-such updates carry. So the updates are first mixed: each is replaced by the mean of those nearest to
-it. This is the nearest-neighbour mixing of Allouah et al. 2023 (arXiv:2302.01772). The norm
-bound clips the updates that enter those means, and not the means, so that no site can exceed it.
+such updates carry. So the updates are first mixed: each is replaced by a mean of those near it.
+This is the nearest-neighbour mixing of Allouah et al. 2023 (arXiv:2302.01772), except that the
+furthest updates fade out and are not cut off. The norm bound clips the updates that enter those
+means, and not the means, so that no site can exceed it.
 """
 
 import math
@@ -125,10 +126,9 @@ class _Votes:
                 yield columns, values if self.mixing is None else self.mixing @ values
 
     def mixed(self, neighbors: int) -> Self:
-        """Replace each update by the mean of the `neighbors` nearest, of which it is one itself."""
-        nearest = self.squared_distances().argsort(dim=1, stable=True)[:, :neighbors]
-        mixing = torch.zeros(len(self.sites), len(self.sites), dtype=self.updates.dtype)
-        return replace(self, mixing=mixing.scatter_(1, nearest, 1 / neighbors))
+        """Replace each update by a weighted mean of the updates near it."""
+        mixing = _mixing_matrix(self.squared_distances(), neighbors)
+        return replace(self, mixing=mixing.to(self.updates.dtype))
 
     def squared_distances(self) -> Tensor:
         """Return the squared L2 distance between each two votes."""
@@ -138,6 +138,23 @@ class _Votes:
             centered = values.double() - self.median_update[columns]
             gram += centered @ centered.T
         return gram.diag()[:, None] + gram.diag() - 2 * gram
+
+
+def _mixing_matrix(squared_distances: Tensor, neighbors: int) -> Tensor:
+    """Return a matrix whose row i holds the share of each update in the mix around update i.
+
+    An update's radius is the distance that reaches its `neighbors` nearest, counting itself. Those
+    have weight 1. The weight of the others falls in a straight line, to 0 at twice the radius.
+
+    A cut at the radius would let bad updates that hide among the honest ones push as many honest
+    ones out. Twice the radius is the widest fade in which weight times distance never exceeds the
+    radius, so an update outside the radius pulls no harder than one inside it could.
+    """
+    # Rounding can make a square negative, and an overflow can make it NaN.
+    distances = squared_distances.nan_to_num(math.inf).clamp(min=0).sqrt()
+    radii = distances.kthvalue(neighbors, dim=1, keepdim=True).values
+    weights = torch.where(distances <= radii, 1, (2 - distances / radii).clamp(min=0))
+    return weights / weights.sum(1, keepdim=True)
 
 
 def _trimmed_mean(values: Tensor, cut: int) -> Tensor:
