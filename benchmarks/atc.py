@@ -8,6 +8,7 @@ dolly/dolly.jsonl (databricks-dolly-15k). atc_data.py describes the tasks that a
 A seed draws the training rows, the heads and the batches. The same command again resumes.
 
 The learning rates and the default form were chosen on the validation rows, with seeds 100 and 101.
+The warm-up and the rates that go with it were chosen with seed 100 alone.
 """
 
 import argparse
