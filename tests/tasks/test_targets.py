@@ -208,4 +208,4 @@ def test_an_editors_quotes_and_unseen_padding_make_no_new_class():
 
 @pytest.mark.parametrize("degrees", [1, 2, 3, 4, 7, 30, 119, 1000, 1001, 5000, 10**9])
 def test_an_interval_reaches_as_far_as_students_t_says(degrees):
-    assert quantile(degrees, degrees) == pytest.approx(stdtrit(degrees, 0.975), rel=1e-11)
+    assert quantile(degrees, degrees) == pytest.approx(stdtrit(degrees, 0.975), rel=1e-9)

@@ -55,7 +55,7 @@ def test_integer_targets_are_classes():
     p = model(X).double().softmax(1).detach().numpy()
     found = measured(model, TensorDataset(X, CLASSES.int()))
     assert found["loss"] == pytest.approx(reference.log_loss(CLASSES, p))
-    assert found["accuracy"] == reference.accuracy_score(CLASSES, p.argmax(1))
+    assert found["accuracy"] == reference.accuracy_score(CLASSES.numpy(), p.argmax(1))
     assert found.keys() == {"loss", "accuracy", "auc", "f1"}
 
 

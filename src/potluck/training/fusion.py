@@ -58,14 +58,14 @@ def fuse_convolutions(model: nn.Module, trial: Trial) -> tuple[str, ...]:
                     names = _trace(deepcopy(model).train(), names, trial)
     except Exception:  # the model needs real tensors, or has a fault that recurs in training
         return ()
-    for layer in map(model.get_submodule, names):
+    for layer in _convolutions(model, names).values():
         vars(layer)["forward"] = partial(_forward, layer, partial(_Call, vector_widths()[0]))
     return tuple(names)
 
 
 def _trace(model: nn.Module, names: Collection[str], trial: Trial) -> list[str]:
     """Run the trial with these layers fused, and return those that never fell back on PyTorch."""
-    layers = {name: model.get_submodule(name) for name in names}
+    layers = _convolutions(model, names)
     calls: list[_TracedCall] = []
 
     def record(layer: nn.Conv2d, images: Tensor) -> _Call:
@@ -84,6 +84,10 @@ def _trace(model: nn.Module, names: Collection[str], trial: Trial) -> list[str]:
     fused = {call.layer for call in calls if call.was_fused}
     fused -= {call.layer for call in calls if call.was_unfused}
     return [name for name, layer in layers.items() if layer in fused]
+
+
+def _convolutions(model: nn.Module, names: Collection[str]) -> dict[str, nn.Conv2d]:
+    return {name: cast(nn.Conv2d, model.get_submodule(name)) for name in names}
 
 
 def _is_suitable(layer: nn.Conv2d) -> bool:
@@ -120,7 +124,7 @@ def _forward(
 
 def _can_defer(layer: nn.Conv2d, images: Tensor) -> bool:
     """Return whether this call of a layer can be left to the extension."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
         return False
     weight = layer.weight
     return (

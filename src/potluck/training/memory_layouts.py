@@ -63,7 +63,8 @@ def _convolve_channels_last(
 ) -> Tensor:
     if not torch._C._are_functorch_transforms_active():  # `vmap` knows only the ordinary layout
         weight = weight.to(memory_format=torch.channels_last)
-    return nn.Conv2d._conv_forward(layer, images, weight, bias)
+    output: Tensor = nn.Conv2d._conv_forward(layer, images, weight, bias)
+    return output
 
 
 def _set_memory_format(convolutions: list[nn.Conv2d], layout: torch.memory_format) -> None:

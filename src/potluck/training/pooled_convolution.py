@@ -83,7 +83,7 @@ class _PooledConvolution(torch.autograd.Function):
         wanted = [index for index, is_wanted in enumerate(ctx.needs_input_grad) if is_wanted]
         with torch.enable_grad():
             # Views, or the gradient of a layer that is called twice would include its first call's.
-            saved = [t if t is None else t.view_as(t) for t in (images, weight, bias)]
+            saved: list[Any] = [t if t is None else t.view_as(t) for t in (images, weight, bias)]
             pooled = _in_three_steps(saved[0], saved[1], saved[2], ctx.padding)
         found = torch.autograd.grad(
             pooled, [saved[i] for i in wanted], gradient, create_graph=torch.is_grad_enabled()
