@@ -76,24 +76,26 @@ class Contestants:
                 )
                 for sites in (10_000, 100_000)
             }
-        flower = {"Flower": lambda: self.flower(workload)}
+        slower = {
+            "Flower": lambda: self.flower(workload),
+            "plain loop": lambda: self.script("plain.py", workload),
+        }
         convolutions = {
             "pfl, tuned by hand": lambda: self.pfl(workload, HAND_TUNING),
             "Potluck, no extension": lambda: self.potluck(workload, environment=NO_EXTENSION),
         }
         own = {
             "w1": {
-                **flower,
+                **slower,
                 "Potluck, cohort path off": lambda: self.potluck("w1", "cohort_path=false"),
                 "one pass, 1 thread": lambda: self.script("one_pass.py", "w1", threads=1),
                 "one pass, 2 threads": lambda: self.script("one_pass.py", "w1", threads=2),
             },
-            "w2": convolutions | flower,
+            "w2": convolutions | slower,
             "w4": convolutions,
         }
         return {
             "Potluck": lambda: self.potluck(workload),
             "pfl": lambda: self.pfl(workload),
-            "plain loop": lambda: self.script("plain.py", workload),
             **own[workload],
         }
