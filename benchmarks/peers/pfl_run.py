@@ -1,5 +1,6 @@
 """FedAvg in pfl. Usage: pfl_run.py DATA w1|w2|w4 (see also pfl_two_workers.sh)"""
 
+import os
 import sys
 
 import numpy as np
@@ -57,5 +58,6 @@ FederatedAveraging().run(
 )
 if leader:
     task.mark("accuracy", task.accuracy(net, data))
-if torch.distributed.is_initialized():  # pfl leaves it open, which now and then aborts the exit
-    torch.distributed.destroy_process_group()
+if torch.distributed.is_initialized():
+    torch.distributed.barrier()
+os._exit(0)  # the threads of pfl's process group now and then abort an ordinary exit
