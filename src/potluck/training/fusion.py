@@ -25,7 +25,7 @@ from potluck.training.devices import restoring_global_state
 from potluck.training.pooled_convolution import pooled_convolution, vector_widths
 
 MAX_CHANNELS = 64
-"""With more input channels, fusing gains nothing. `benchmarks/fusion.py` measures that."""
+"""With more input channels, fusing gains little. `benchmarks/fusion.py` measures that."""
 
 _RELUS = (functional.relu, torch.relu, Tensor.relu)
 _RELUS_IN_PLACE = (torch.relu_, Tensor.relu_)
