@@ -19,7 +19,7 @@ class BestRound(TypedDict):
 
 
 class RoundRecord(TypedDict):
-    """What happened in one round. Its keys are stored, so they never change."""
+    """The journal's record of one round. Its keys are stored, so they never change."""
 
     round: int
     seconds: float
