@@ -13,7 +13,6 @@
 #include <string.h>
 
 enum { NO_WINNER = 4, MAX_KERNEL = 5 };
-typedef Py_ssize_t Index;
 
 /* One call's sizes, and its arrays. Images have their channels first, and filters have them last.
    The bias, its gradient and the input's gradient may be NULL. */
@@ -102,7 +101,7 @@ static Index *window_corners(const Layer *l, Index depth) {
 
 /* Return the pass for vectors of `lanes` floats, or NULL if this processor has no such vectors. */
 static Pass *find_pass(int lanes) {
-    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return NULL;
+    if (!has_avx2()) return NULL;
     if (lanes == 16 && __builtin_cpu_supports("avx512f")) return pass_avx512;
     return lanes == 8 ? pass_avx2 : NULL;
 }

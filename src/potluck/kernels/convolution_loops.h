@@ -6,7 +6,6 @@
 #define Floats NAME(Floats)
 #define Ints NAME(Ints)
 #define AT(address) (*(Floats *)(address))
-#define UNROLLED _Pragma("GCC unroll 16")
 #define INLINE TARGET static inline __attribute__((always_inline))
 
 typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));

@@ -5,6 +5,10 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+typedef Py_ssize_t Index;
+#define UNROLLED _Pragma("GCC unroll 16")
+#define has_avx2() (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+
 /* These converters, for "O&" in PyArg_ParseTuple, take a C-contiguous array into a Py_buffer.
    The caller releases it. None gives a buffer whose `obj` is NULL. */
 int readable(PyObject *array, void *buffer);

@@ -1,7 +1,7 @@
 """The matrix products that take most of the time when many sites train a linear layer at once.
 
-Autograd does not record them. They are faster than PyTorch's usual operators for float32 on a
-processor with AVX-512, and are those operators anywhere else.
+Autograd does not record them. Each falls back on PyTorch's usual operators wherever they are as
+fast.
 """
 
 from functools import cache
@@ -25,7 +25,7 @@ def matrix_product(left: Tensor, right: Tensor) -> Tensor:
     """
     is_large = left.numel() * right.shape[1] >= ONEDNN_MIN_MULTIPLICATIONS
     has_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
-    if not (is_large and has_onednn and _suits_avx512(left)):
+    if not (is_large and has_onednn and _is_cpu_float32(left) and _has_avx512()):
         return left.mm(right)
     # This is the operator with which `torch.compile` runs a linear layer on a CPU.
     product: Tensor = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
@@ -42,7 +42,7 @@ def add_low_rank(
     """
     sites, rows, _ = x.shape
     is_small = rows <= KERNEL_MAX_ROWS and torch.get_num_threads() == 1  # the extension uses one
-    if is_small and _suits_avx512(x) and (kernels := compiled_kernels()):
+    if is_small and _is_cpu_float32(x) and (kernels := compiled_kernels()):
         arrays = [tensor.numpy() for tensor in (product, x, near, far, factors)]
         if kernels.add_low_rank(*arrays, seen):
             return
@@ -50,8 +50,8 @@ def add_low_rank(
     product.baddbmm_(overlaps, far[:sites, :seen])
 
 
-def _suits_avx512(tensor: Tensor) -> bool:
-    return tensor.is_cpu and tensor.dtype is torch.float32 and _has_avx512()
+def _is_cpu_float32(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dtype is torch.float32
 
 
 @cache
