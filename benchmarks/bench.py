@@ -69,7 +69,8 @@ def interleave(runners, options):
 
 
 def round_seconds(runs):
-    return median(median(run.rounds[1:]) for run in runs)  # the first round pays for warming up
+    """The first round pays for warming up, and only Potluck's last includes the evaluation."""
+    return median(median(run.rounds[1:-1]) for run in runs)
 
 
 def show(workload, results):

@@ -61,7 +61,7 @@ class Contestants:
     def _marked(self, command, workload, environment=None):
         run = measure([*command, self.data, workload], environment)
         stamps = sorted(set(map(float, re.findall(r"MARK round ([\d.]+)", run.output))))
-        if len(stamps) < 3:
+        if len(stamps) < 4:
             raise SystemExit(f"{command} finished too few rounds:\n{run.output[-4000:]}")
         accuracy = re.search(r"MARK accuracy [\d.]+ ([\d.]+)", run.output)
         rounds = [end - start for start, end in pairwise(stamps)]
