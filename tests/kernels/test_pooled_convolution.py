@@ -86,6 +86,13 @@ def test_real_numbers_round_alike_at_every_vector_width():
             torch.testing.assert_close(other, first, rtol=0, atol=0)
 
 
+def test_weights_that_are_a_slice_or_are_broadcast():
+    images, weight, *others = draw_layer(2, small_integers)
+    sliced = weight.repeat_interleave(2, dim=3)[..., 1::2]
+    for view in (sliced, weight[:1].expand_as(weight), weight.mT):
+        assert_equals_pytorch((images, view, *others))
+
+
 def test_a_gradient_can_be_differentiated_again():
     images, weight, bias, gradient, padding = draw_layer(1, small_integers)
 
@@ -102,17 +109,18 @@ def arrays(images, weight):
     shape = plain(images, weight, None, 0).shape
     return {
         "images": images.numpy(),
-        "weight": weight.permute(0, 2, 3, 1).contiguous().numpy(),
+        "weight": weight.numpy(),
         "bias": np.zeros(len(weight), np.float32),
         "winners": np.zeros(shape, np.uint8),
         "pooled": np.zeros(shape, np.float32),
     }
 
 
-def misfits(array):
+def misfits(name, array):
     yield array.astype(np.float64)
     yield array[None]
-    yield np.repeat(array, 2, axis=-1)[..., ::2]
+    if not name.endswith("weight"):  # only the weights may have strides
+        yield np.repeat(array, 2, axis=-1)[..., ::2]
     for axis in range(array.ndim):
         yield np.ascontiguousarray(np.delete(array, [0, 1], axis))
 
@@ -128,7 +136,7 @@ def test_arrays_that_do_not_fit_are_refused():
         assert function(8, (0, 0), *good.values())
         for name, array in good.items():
             is_optional = name in ("bias", "of_bias", "of_images")
-            for misfit in [*misfits(array), *([] if is_optional else [None])]:
+            for misfit in [*misfits(name, array), *([] if is_optional else [None])]:
                 with pytest.raises(ValueError, match=r"do not fit|contiguous"):
                     function(8, (0, 0), *(good | {name: misfit}).values())
         for lanes, padding in ((4, (0, 0)), (8, (-1, 0)), (8, (0, 1)), (8, (2**62, 0))):

@@ -14,15 +14,16 @@
 
 enum { NO_WINNER = 4, MAX_KERNEL = 5 };
 
-/* One call's sizes, and its arrays. Images have their channels first, and filters have them last.
+/* One call's sizes, and its arrays. The weights and their gradient may have any memory layout.
    The bias, its gradient and the input's gradient may be NULL. */
 typedef struct {
     Index images, channels, height, width, filters, kernel, pad_y, pad_x;
     Index padded_height, padded_width, windows, windows_across;
-    const float *input, *weight, *bias;
+    const Py_buffer *weight, *weight_gradient;
+    const float *input, *bias;
     uint8_t *winners; /* for each window and filter: 0 to 3 in reading order, or NO_WINNER */
     float *pooled;    /* the output, or in the backward pass its gradient */
-    float *input_gradient, *weight_gradient, *bias_gradient;
+    float *input_gradient, *bias_gradient;
 } Layer;
 
 typedef enum { DONE, NOT_FINITE, NO_MEMORY } Outcome;
@@ -68,15 +69,23 @@ static inline void interleave(const Layer *l, float *planes, float *image, Index
         }
 }
 
+/* Return the address of a weight, or of its gradient. */
+static inline float *weight_at(const Py_buffer *weights, Index f, Index c, Index y, Index x) {
+    const Index *bytes = weights->strides;
+    char *first = weights->buf;
+    return (float *)(first + f * bytes[0] + c * bytes[1] + y * bytes[2] + x * bytes[3]);
+}
+
 /* Copy filters into a form with `depth` floats for each pixel and `span` for each row, or with
    `back` out of it. */
-static void spread_filters(const Layer *l, float *tight, float *spread, Index span, Index depth,
-                           bool back) {
-    for (Index row = 0; row < l->filters * l->kernel; row++)
-        for (Index x = 0; x < l->kernel; x++, tight += l->channels) {
-            float *pixel = spread + row * span + x * depth;
-            memcpy(back ? tight : pixel, back ? pixel : tight, l->channels * sizeof *tight);
-        }
+static inline void spread_filters(const Layer *l, const Py_buffer *weights, float *spread,
+                                  Index span, Index depth, bool back) {
+    for (Index f = 0; f < l->filters; f++)
+        for (Index y = 0; y < l->kernel; y++, spread += span)
+            for (Index x = 0; x < l->kernel; x++)
+                for (Index c = 0; c < l->channels; c++)
+                    if (back) *weight_at(weights, f, c, y, x) = spread[x * depth + c];
+                    else spread[x * depth + c] = *weight_at(weights, f, c, y, x);
 }
 
 /* Return, for each window, the offset in a padded image of the first pixel that it reads. */
@@ -132,16 +141,16 @@ static bool describe(Layer *l, const Py_buffer *a, bool backward) {
     Index down = (h + 2 * pad_y - k + 1) / 2, across = (w + 2 * pad_x - k + 1) / 2;
     *l = (Layer){
         n, c, h, w, f, k, pad_y, pad_x, h + 2 * pad_y, w + 2 * pad_x, down * across, across,
-        a[INPUT].buf, a[WEIGHT].buf, a[BIAS].buf, a[WINNERS].buf, a[POOLED].buf,
-        a[INPUT_GRADIENT].buf, a[WEIGHT_GRADIENT].buf, a[BIAS].buf,
+        &a[WEIGHT], &a[WEIGHT_GRADIENT], a[INPUT].buf, a[BIAS].buf, a[WINNERS].buf, a[POOLED].buf,
+        a[INPUT_GRADIENT].buf, a[BIAS].buf,
     };
     return down > 0 && across > 0 && IS_ARRAY(&a[INPUT], "f", n, c, h, w) &&
-           IS_ARRAY(&a[WEIGHT], "f", f, k, k, c) &&
+           IS_ARRAY(&a[WEIGHT], "f", f, c, k, k) &&
            IS_ARRAY(&a[WINNERS], "B", n, f, down, across) &&
            IS_ARRAY(&a[POOLED], "f", n, f, down, across) &&
            (!a[BIAS].obj || IS_ARRAY(&a[BIAS], "f", f)) &&
            (!a[INPUT_GRADIENT].obj || IS_ARRAY(&a[INPUT_GRADIENT], "f", n, c, h, w)) &&
-           (!backward || IS_ARRAY(&a[WEIGHT_GRADIENT], "f", f, k, k, c));
+           (!backward || IS_ARRAY(&a[WEIGHT_GRADIENT], "f", f, c, k, k));
 }
 
 /* Run a pass without Python's lock, release the arrays, and return whether all was finite. */
@@ -169,7 +178,7 @@ PyObject *pooled_convolution(PyObject *module, PyObject *arguments) {
     Py_buffer a[ARRAYS] = {0};
     int lanes;
     if (!PyArg_ParseTuple(arguments, "i(nn)O&O&O&O&O&", &lanes, &layer.pad_y, &layer.pad_x,
-                          readable, &a[INPUT], readable, &a[WEIGHT], readable, &a[BIAS],
+                          readable, &a[INPUT], readable_strided, &a[WEIGHT], readable, &a[BIAS],
                           writable, &a[WINNERS], writable, &a[POOLED]))
         return NULL;
     return run(&layer, a, lanes, false);
@@ -182,9 +191,9 @@ PyObject *pooled_convolution_backward(PyObject *module, PyObject *arguments) {
     Py_buffer a[ARRAYS] = {0};
     int lanes;
     if (!PyArg_ParseTuple(arguments, "i(nn)O&O&O&O&O&O&O&", &lanes, &layer.pad_y, &layer.pad_x,
-                          readable, &a[INPUT], readable, &a[WEIGHT], readable, &a[WINNERS],
+                          readable, &a[INPUT], readable_strided, &a[WEIGHT], readable, &a[WINNERS],
                           readable, &a[POOLED], writable, &a[INPUT_GRADIENT],
-                          writable, &a[WEIGHT_GRADIENT], writable, &a[BIAS]))
+                          writable_strided, &a[WEIGHT_GRADIENT], writable, &a[BIAS]))
         return NULL;
     return run(&layer, a, lanes, true);
 }

@@ -65,12 +65,12 @@ INLINE Outcome NAME(forward)(int k, const Layer *l) {
     Outcome outcome = NO_MEMORY;
     if (!packed || !planes || !corners) goto end;
 
-    const float *weight = l->weight;
     for (Index f = 0; f < l->filters; f++) {
         float *lane = (float *)(packed + f / LANES * per_block) + f % LANES;
         lane[0] = l->bias ? l->bias[f] : 0;
-        for (Index pixel = 0; pixel < k * k; pixel++)
-            for (Index c = 0; c < l->channels; c++) lane[(1 + c * k * k + pixel) * LANES] = *weight++;
+        for (Index c = 0; c < l->channels; c++)
+            for (Index y = 0; y < k; y++)
+                for (Index x = 0; x < k; x++) *(lane += LANES) = *weight_at(l->weight, f, c, y, x);
     }
     for (Index n = 0; n < l->images; n++) {
         pad(l, l->input + n * values, planes);
@@ -125,7 +125,7 @@ INLINE Outcome NAME(backward)(int k, const Layer *l) {
     Outcome outcome = NO_MEMORY;
     if (!corners || !image || !image_gradient || !filters || !gradients || !bias_gradients) goto end;
 
-    if (l->input_gradient) spread_filters(l, (float *)l->weight, filters, span, depth, false);
+    if (l->input_gradient) spread_filters(l, l->weight, filters, span, depth, false);
     for (Index n = 0; n < l->images; n++) {
         interleave(l, (float *)l->input + n * values, image, depth, false);
         for (Index first = 0; first < l->windows; first += BAND)

@@ -13,6 +13,9 @@ typedef Py_ssize_t Index;
    The caller releases it. None gives a buffer whose `obj` is NULL. */
 int readable(PyObject *array, void *buffer);
 int writable(PyObject *array, void *buffer);
+/* These take an array with any strides. */
+int readable_strided(PyObject *array, void *buffer);
+int writable_strided(PyObject *array, void *buffer);
 
 /* Whether a buffer has this item format (as in Python's `struct`) and exactly these sizes. */
 bool has_layout(const Py_buffer *buffer, const char *format, int axes, const Py_ssize_t *sizes);

@@ -9,17 +9,24 @@ static int take_buffer(PyObject *array, Py_buffer *buffer, int flags) {
         return 1;
     }
     *buffer = (Py_buffer){0};
-    if (array != Py_None && PyObject_GetBuffer(array, buffer, flags | PyBUF_C_CONTIGUOUS) < 0)
-        return 0;
+    if (array != Py_None && PyObject_GetBuffer(array, buffer, flags | PyBUF_FORMAT) < 0) return 0;
     return Py_CLEANUP_SUPPORTED;
 }
 
 int readable(PyObject *array, void *buffer) {
-    return take_buffer(array, buffer, PyBUF_FORMAT);
+    return take_buffer(array, buffer, PyBUF_C_CONTIGUOUS);
 }
 
 int writable(PyObject *array, void *buffer) {
-    return take_buffer(array, buffer, PyBUF_FORMAT | PyBUF_WRITABLE);
+    return take_buffer(array, buffer, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+}
+
+int readable_strided(PyObject *array, void *buffer) {
+    return take_buffer(array, buffer, PyBUF_STRIDED_RO);
+}
+
+int writable_strided(PyObject *array, void *buffer) {
+    return take_buffer(array, buffer, PyBUF_STRIDED);
 }
 
 bool has_layout(const Py_buffer *buffer, const char *format, int axes, const Py_ssize_t *sizes) {

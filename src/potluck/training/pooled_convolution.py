@@ -54,13 +54,13 @@ class _PooledConvolution(torch.autograd.Function):
         padding: tuple[int, int],
         lanes: int,
     ) -> Tensor:
-        filters, _, kernel, _ = weight.shape
-        sides = zip(images.shape[2:], padding, strict=True)
-        shape = (len(images), filters, *((side + 2 * pad - kernel + 1) // 2 for side, pad in sides))
+        (count, _, height, width), (filters, _, kernel, _) = images.shape, weight.shape
+        down, across = height + 2 * padding[0] - kernel + 1, width + 2 * padding[1] - kernel + 1
+        shape = count, filters, down // 2, across // 2
         pooled, winners = images.new_empty(shape), np.empty(shape, np.uint8)
         ctx.kernels, ctx.lanes = compiled_kernels(), lanes
         ctx.padding, ctx.winners = padding, winners
-        inputs = _array(images), _array(weight.permute(0, 2, 3, 1)), _array(bias)
+        inputs = _array(images), weight.numpy(), _array(bias)
         if not ctx.kernels.pooled_convolution(lanes, padding, *inputs, winners, pooled.numpy()):
             raise _NotFinite
         ctx.save_for_backward(images, weight, bias)
@@ -71,15 +71,14 @@ class _PooledConvolution(torch.autograd.Function):
         images, weight, bias = ctx.saved_tensors
         # Gradients are on if this pass will itself be differentiated.
         if not (torch.is_grad_enabled() or _is_batched(gradient)):
-            filters = weight.permute(0, 2, 3, 1)
             of_images = images.new_empty(images.shape) if ctx.needs_input_grad[0] else None
-            of_filters = filters.new_empty(filters.shape)
+            of_weight = torch.empty_like(weight)
             of_bias = None if bias is None else bias.new_empty(bias.shape)
-            inputs = _array(images), _array(filters), ctx.winners, _array(gradient)
-            outputs = map(_array, (of_images, of_filters, of_bias))
+            inputs = _array(images), weight.numpy(), ctx.winners, _array(gradient)
+            outputs = _array(of_images), of_weight.numpy(), _array(of_bias)
             lanes = ctx.lanes if images.shape[1] > 8 else 8  # a vector holds a pixel's channels
             if ctx.kernels.pooled_convolution_backward(lanes, ctx.padding, *inputs, *outputs):
-                return of_images, of_filters.permute(0, 3, 1, 2), of_bias, None, None
+                return of_images, of_weight, of_bias, None, None
         wanted = [index for index, is_wanted in enumerate(ctx.needs_input_grad) if is_wanted]
         with torch.enable_grad():
             # Views, or the gradient of a layer that is called twice would include its first call's.
@@ -99,4 +98,4 @@ def _is_batched(gradient: Tensor) -> bool:
 
 def _array(tensor: Tensor | None) -> np.ndarray | None:
     """Return a tensor's values as a contiguous array, which shares its memory if it can."""
-    return None if tensor is None else tensor.detach().contiguous().numpy()
+    return None if tensor is None else tensor.contiguous().numpy()
