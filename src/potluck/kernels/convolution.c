@@ -48,7 +48,7 @@ static inline bool all_finite(const float *values, Index count) {
     return !others;
 }
 
-/* Copy an image's planes into the middle of larger ones, for the forward pass. */
+/* Copy an image's planes into the middle of larger ones. */
 static inline void pad(const Layer *l, const float *planes, float *padded) {
     for (Index c = 0; c < l->channels; c++)
         for (Index y = 0; y < l->height; y++, planes += l->width)

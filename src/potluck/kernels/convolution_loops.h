@@ -87,12 +87,15 @@ end:
 }
 
 /* Pass the gradients of one filter's `count` winners back. Winner `i` read the patch at `starts[i]`,
-   and has the gradient `scales[i]`. A patch's rows are `below` floats apart, and a filter's `span`. */
-INLINE void NAME(pass_back)(int k, Index count, const Index *starts, const float *scales,
-                            const float *image, float *image_gradient, Index below,
-                            const float *filter, float *filter_gradient, Index span) {
+   and has the gradient `scales[i]`. A patch's rows are `below` floats apart, and a filter's `span`.
+   Return the bias's gradient, which costs nothing to sum alongside. */
+INLINE float NAME(pass_back)(int k, Index count, const Index *starts, const float *scales,
+                             const float *image, float *image_gradient, Index below,
+                             const float *filter, float *filter_gradient, Index span) {
+    float total = 0;
     for (Index x = 0; x < span; x += LANES) {
         Floats weights[MAX_KERNEL], sums[MAX_KERNEL];
+        total = 0;
         UNROLLED for (int y = 0; y < k; y++) {
             weights[y] = AT(filter + y * span + x);
             sums[y] = AT(filter_gradient + y * span + x);
@@ -100,6 +103,7 @@ INLINE void NAME(pass_back)(int k, Index count, const Index *starts, const float
         for (Index i = 0; i < count; i++) {
             Index start = starts[i] + x;
             float scale = scales[i];
+            total += scale;
             UNROLLED for (int y = 0; y < k; y++) {
                 sums[y] += scale * AT(image + start + y * below);
                 if (image_gradient) AT(image_gradient + start + y * below) += scale * weights[y];
@@ -107,6 +111,7 @@ INLINE void NAME(pass_back)(int k, Index count, const Index *starts, const float
         }
         UNROLLED for (int y = 0; y < k; y++) AT(filter_gradient + y * span + x) = sums[y];
     }
+    return total;
 }
 
 INLINE Outcome NAME(backward)(int k, const Layer *l) {
@@ -127,22 +132,21 @@ INLINE Outcome NAME(backward)(int k, const Layer *l) {
 
     if (l->input_gradient) spread_filters(l, l->weight, filters, span, depth, false);
     for (Index n = 0; n < l->images; n++) {
-        interleave(l, (float *)l->input + n * values, image, depth, false);
+        if (depth == 1) pad(l, l->input + n * values, image);
+        else interleave(l, (float *)l->input + n * values, image, depth, false);
         for (Index first = 0; first < l->windows; first += BAND)
             for (Index f = 0; f < l->filters; f++) {
                 Index out = (n * l->filters + f) * l->windows, count = 0, starts[BAND];
-                float scales[BAND], total = 0;
+                float scales[BAND];
                 for (Index w = first; w < Py_MIN(first + BAND, l->windows); w++) {
                     int winner = l->winners[out + w];
                     starts[count] = corners[w] + within[winner % 8];
                     scales[count] = l->pooled[out + w];
                     count += winner != NO_WINNER; /* an `if` would often be mispredicted */
                 }
-                for (Index i = 0; i < count; i++) total += scales[i];
-                bias_gradients[f] += total;
-                NAME(pass_back)(k, count, starts, scales, image,
-                                l->input_gradient ? image_gradient : NULL, below,
-                                filters + f * per_filter, gradients + f * per_filter, span);
+                bias_gradients[f] += NAME(pass_back)(
+                    k, count, starts, scales, image, l->input_gradient ? image_gradient : NULL,
+                    below, filters + f * per_filter, gradients + f * per_filter, span);
             }
         if (l->input_gradient) {
             interleave(l, l->input_gradient + n * values, image_gradient, depth, true);

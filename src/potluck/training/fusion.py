@@ -11,9 +11,8 @@ Which layers are fused never depends on a timing, since a run would then not rep
 import weakref
 from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -223,13 +222,18 @@ class _TracedCall(_Call):
         )
 
 
-@dataclass(frozen=True)
-class _Steps:
+class _Steps(NamedTuple):
     """A convolution's call, and which of the other two steps have followed it."""
 
     call: _Call
     is_rectified: bool = False
     is_pooled: bool = False
+
+    def rectified(self) -> "_Steps":
+        return _Steps(self.call, True, self.is_pooled)
+
+    def pooled(self) -> "_Steps":
+        return _Steps(self.call, self.is_rectified, True)
 
     def compute(self) -> Tensor:
         with torch.set_grad_enabled(self.call.has_gradient):
@@ -272,12 +276,12 @@ class _Deferred(Tensor):
             steps = first._steps
             if steps.call.has_gradient == torch.is_grad_enabled():
                 if func in _RELUS_IN_PLACE or (func in _RELUS and kwargs.get("inplace")):
-                    first._steps = replace(steps, is_rectified=True)
+                    first._steps = steps.rectified()
                     return first._computed() if steps.is_pooled else first
                 if func in _RELUS:
-                    return _follow(replace(steps, is_rectified=True))
+                    return _follow(steps.rectified())
                 if func in _MAX_POOLS and _is_first_halving(steps, *args[1:], **kwargs):
-                    return _follow(replace(steps, is_pooled=True))
+                    return _follow(steps.pooled())
         args, kwargs = tree_map_only(_Deferred, _Deferred._computed, (args, kwargs))
         return func(*args, **kwargs)
 
@@ -307,9 +311,11 @@ def _is_first_halving(
 ) -> bool:
     """Return whether `max_pool2d` with these arguments is the pooling that the extension does."""
     sides = steps.call.output_sides
-    wanted = ((kernel_size, 2), (stride or kernel_size, 2), (padding, 0), (dilation, 1))
     return (
-        all(value in (size, (size, size), [size, size]) for value, size in wanted)
+        kernel_size in (2, (2, 2), [2, 2])
+        and (stride or kernel_size) in (2, (2, 2), [2, 2])
+        and padding in (0, (0, 0), [0, 0])
+        and dilation in (1, (1, 1), [1, 1])
         and not (steps.is_pooled or return_indices)
         and min(sides) >= 2
         and not (ceil_mode and any(side % 2 for side in sides))
