@@ -15,6 +15,7 @@ from support.steps import built_in_steps
 import potluck
 from potluck.core.formats import FORMAT
 from potluck.network.coordinator.store import DATABASE_FILE, CoordinatorStore
+from potluck.network.coordinator.store.database import MIGRATIONS
 from potluck.network.identity import Invitation, key_fingerprint
 from potluck.network.recipes import ReceivedRecipe, pack_recipe
 from potluck.network.site.privacy_budget import open_ledger
@@ -23,7 +24,7 @@ FIXTURES = Path(__file__).with_name("fixtures")
 SITES = ("north", "south")
 
 
-@pytest.fixture(params=range(1, FORMAT + 1))
+@pytest.fixture(params=range(1, max(FORMAT, len(MIGRATIONS)) + 1))
 def stored(request, tmp_path):
     """A copy, where the `fed` fixture looks for its folder."""
     return shutil.copytree(FIXTURES / f"format-{request.param}", tmp_path / "federation-0")
@@ -54,6 +55,9 @@ def test_it_opens_whole(fed, expected, cli, tmp_path):
     members, runs = fed.store.members.all(), expected["runs"]
     assert {member.name: key_fingerprint(member.key) for member in members} == expected["keys"]
     assert [member.name for member in members if member.revoked] == ["gone"]
+    replaced = [change.old for change in fed.store.members.key_changes("sam")]
+    assert replaced == expected.get("replaced keys", [])
+    assert fed.store.runs.deleted() == expected.get("deleted", [])
     assert cli("audit", "--store", fed.store.path, "--expect", expected["audit"]).status == 0
     invitation = Invitation.parse(expected["invitation"])
     address = replace(invitation.address, url=fed.store.address.url)
