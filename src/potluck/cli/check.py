@@ -60,8 +60,7 @@ def check_recipe(
         if is_remote:
             _check_federation(recipe, home, warnings, as_json)
         else:
-            if not recipe.own_code and all(own.is_csv_or_idx for own in data):
-                keep_pandas_unloaded()
+            keep_pandas_unloaded(recipe)
             _check_simulation(recipe, warnings, as_json, draw)
 
 

@@ -8,11 +8,14 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from potluck.core.errors import InputError
+
+if TYPE_CHECKING:
+    from potluck.engine.recipes.recipe import Recipe
 
 AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 RecipePath = Annotated[
@@ -144,15 +147,18 @@ def fast_imports() -> Iterator[None]:
         gc.enable()
 
 
-def keep_pandas_unloaded() -> None:
-    """Make Arrow work in this process as if pandas were not installed.
+def keep_pandas_unloaded(recipe: "Recipe") -> None:
+    """Make Arrow work as if pandas were not installed, unless simulating the recipe may need it.
 
     When Arrow first converts a list or an array, it imports pandas to see whether that is a pandas
-    object. The import takes longer than a small run does. Call this function only if no code will
-    give Arrow a pandas object.
+    object. The import takes longer than a small run does. Only the user's own code and the readers
+    of other formats than CSV and IDX may give Arrow such an object.
     """
     import pyarrow as pa
 
+    sources = (recipe.of(group).data for group in recipe.groups or [None])
+    if recipe.own_code or not all(data.is_csv_or_idx for data in sources):
+        return
     sys.meta_path.insert(0, finder := _PandasRefuser())
     try:
         pa.array([])  # Arrow looks for pandas only once

@@ -251,9 +251,7 @@ def _simulate(path: Path, out: Path, changes: list[str], **options: Any) -> Mapp
         from potluck.tracking.progress import progress_bar
 
     recipe = RunFolder(out).keep_defaults(load_recipe(path, parse_assignments(changes)))
-    sources = (recipe.of(group).data for group in recipe.groups or [None])
-    if not recipe.own_code and all(data.is_csv_or_idx for data in sources):
-        keep_pandas_unloaded()
+    keep_pandas_unloaded(recipe)
     return simulate(recipe, read_population(recipe), out, progress=progress_bar, **options).values
 
 
