@@ -7,7 +7,7 @@ number in place of each tensor.
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -27,6 +27,7 @@ A NumPy array of numbers may be sent too, and arrives as a tensor.
 
 _PLAIN = (str, int, float, type(None))
 _NUMBER_TYPES = frozenset({int, float})
+_TEXT_TYPES = frozenset({str})
 _PLAIN_TYPES = frozenset({*_PLAIN, bool})
 
 
@@ -49,7 +50,9 @@ def _is_flat(value: Any) -> bool:
 
 
 def _outline(value: Any, tensors: list[Tensor]) -> Any:
-    if _is_flat(value) and {str}.issuperset(map(type, value)):
+    if type(value) in _PLAIN_TYPES:
+        return value
+    if _is_flat(value) and _TEXT_TYPES.issuperset(map(type, value)):
         return {"map": dict(value)}
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
         value = value.item() if isinstance(value, np.generic) else torch.from_numpy(value.copy())
@@ -99,6 +102,8 @@ def plain(message: Message) -> Message:
 
     A value that a message cannot hold raises `TypeError`.
     """
+    if type(message) is dict and _TEXT_TYPES.issuperset(map(type, message)):
+        return message.copy() if _is_flat(message) else {k: plain(v) for k, v in message.items()}
     return unpack(*pack(message))
 
 
@@ -109,13 +114,15 @@ def copy(message: Message) -> Message:
 
 def size(message: Message) -> int:
     """Return about how many bytes a message's values take, not counting its keys and structure."""
-    if isinstance(message, Mapping | list | tuple):
-        items = message.values() if isinstance(message, Mapping) else message
-        are_numbers = _NUMBER_TYPES.issuperset(map(type, items))
-        return 8 * len(items) if are_numbers else sum(map(size, items))
-    if isinstance(message, Tensor):
-        return message.nbytes
-    return len(message) if isinstance(message, str) else 8
+    if isinstance(message, str):
+        return len(message)
+    if type(message) is dict or isinstance(message, Mapping):  # the first test is much faster
+        items: Collection[Message] = message.values()
+    elif isinstance(message, list | tuple):
+        items = message
+    else:
+        return message.nbytes if isinstance(message, Tensor) else 8
+    return 8 * len(items) if _NUMBER_TYPES.issuperset(map(type, items)) else sum(map(size, items))
 
 
 def leaves(message: Message) -> Iterator[Any]:

@@ -103,7 +103,9 @@ def _require_same_tensors(total: Message, value: Message) -> None:
 
 
 def _accumulate(total: Message, value: Message, factor: float) -> Message:
-    if isinstance(value, _NUMBERS):  # first, as a wide table's sums are a million numbers
+    if type(value) is dict:  # first, as a wide table's sums have a dict for each column
+        return _accumulate_by_key(total, value, factor)
+    if isinstance(value, _NUMBERS):
         return (total or 0) + value * factor
     if isinstance(value, Tensor):
         if total is None:
@@ -116,11 +118,18 @@ def _accumulate(total: Message, value: Message, factor: float) -> Message:
         sums = {name: _accumulate(total.get(name), part, factor) for name, part in value.items()}
         return total | Weights(sums, value.buffer_names)
     if isinstance(value, Mapping):
-        total = {} if total is None else total
-        for key, item in value.items():
-            total[key] = _accumulate(total.get(key), item, factor)
-        return total
+        return _accumulate_by_key(total, value, factor)
     raise TypeError(f"Cannot sum a {type(value).__name__}. Use a tensor, or Gather.")
+
+
+def _accumulate_by_key(total: Message, value: Mapping[str, Message], factor: float) -> Message:
+    total = {} if total is None else total
+    for key, item in value.items():
+        if type(item) in _NUMBERS:  # spares a call for each of a wide table's million numbers
+            total[key] = (total.get(key) or 0) + item * factor
+        else:
+            total[key] = _accumulate(total.get(key), item, factor)
+    return total
 
 
 def _divide(total: Message, divisor: float) -> Message:
