@@ -45,9 +45,16 @@ def map_blocks(
     A block has as many columns of `row_count` rows as fit in the processor's cache, and at least
     one. The function must return a result for each column of its block.
     """
+    return map_spans(lambda span: function(columns[span]), len(columns), row_count)
+
+
+def map_spans(
+    function: Callable[[slice], Sequence[Result]], column_count: int, row_count: int
+) -> list[Result]:
+    """Do as `map_blocks` does, with a function that takes a block as a slice of positions."""
     width = max(1, _BLOCK_CELLS // max(1, row_count))
-    blocks = [columns[start : start + width] for start in range(0, len(columns), width)]
-    return [result for results in map_columns(function, blocks, row_count) for result in results]
+    spans = [slice(start, start + width) for start in range(0, column_count, width)]
+    return [result for results in map_columns(function, spans, row_count) for result in results]
 
 
 def is_standard_number(kind: pa.DataType) -> bool:
@@ -63,6 +70,16 @@ def join_columns(columns: Sequence[pa.ChunkedArray]) -> pa.Array:
         if len(chunks) == 1
         else pa.chunked_array(chunks, columns[0].type).combine_chunks()
     )
+
+
+def combine_chunks(table: pa.Table) -> pa.Table:
+    """Return the table with each column's chunks joined, as far as Arrow's types allow."""
+    if len(table) <= _ROWS_FOR_THREADS:
+        return table.combine_chunks()
+    columns = map_columns(
+        lambda at: table.select([at]).combine_chunks()[0], range(table.num_columns), len(table)
+    )
+    return pa.table(columns, schema=table.schema)
 
 
 def take_rows(table: pa.Table, indices: NDArray[np.int64]) -> pa.Table:

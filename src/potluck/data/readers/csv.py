@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from potluck.core.errors import InputError
+from potluck.data.column_blocks import combine_chunks
 from potluck.data.readers import number_formats
 from potluck.data.readers.decoding import read_first_lines, read_text
 from potluck.data.readers.source import ResolvedSource
@@ -26,7 +27,7 @@ from potluck.data.readers.table_layout import (
 from potluck.data.readers.type_inference import infer_types
 from potluck.data.rows import Rows
 
-_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN = 2**21, 2**10
+_BLOCK_BYTES, _BLOCK_BYTES_PER_COLUMN = 2**21, 2**12
 """How much text Arrow parses at a time. A block should fit in the cache, but hold many rows."""
 _BATCH_ROWS = 256
 _DELIMITERS = "\t;,|"
@@ -66,7 +67,7 @@ def read(source: ResolvedSource) -> Rows:
     usual_mark = None if dialect.delimiter == ";" else "."
     rows = refuse_totals_row(infer_types(rows, source.settings, usual_mark=usual_mark))
     # Join each column's chunks once. Otherwise Arrow would join them whenever rows are taken.
-    return replace(rows, table=rows.table.combine_chunks())
+    return replace(rows, table=combine_chunks(rows.table))
 
 
 def read_column_names(source: ResolvedSource) -> list[str]:
@@ -122,7 +123,11 @@ def _parse_with_arrow(
                 newlines_in_values=has_quotes,
                 ignore_empty_lines=False,
             ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(positions, pa.string())),
+            pyarrow.csv.ConvertOptions(
+                column_types=dict.fromkeys(positions, pa.string()),
+                check_utf8=False,
+                null_values=[],  # which text does not use, but Arrow indexes for each column
+            ),
         )
     except pa.ArrowInvalid:
         return None
