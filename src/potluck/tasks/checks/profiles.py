@@ -155,15 +155,15 @@ class ColumnProfile:
         if not self.is_measurement:
             return {}
         chosen = self._is_number.copy()
+        values, counts = self.distinct
         for left_out in [0, *self.odd_numbers.codes]:
             chosen &= self.numbers != left_out
-        if not self.is_enough(chosen):
+            counts = np.where(values == left_out, 0, counts)
+        if not self.is_enough(chosen) or 0.05 < counts[values < 0].sum() / counts.sum() < 0.95:
             return {}
-        numbers = self.numbers[chosen]
-        if 0.05 < np.count_nonzero(numbers < 0) / len(numbers) < 0.95:
-            return {}
-        ordered = np.sort(np.abs(numbers))
-        return {name: _quantile(ordered, share) for name, share in QUANTILES.items()}
+        order = np.argsort(np.abs(values), kind="stable")  # which only merges two sorted runs
+        sizes, ends = np.abs(values[order]), counts[order].cumsum()
+        return {name: _quantile(sizes, ends, share) for name, share in QUANTILES.items()}
 
     @cached_property
     def is_empty(self) -> bool:
@@ -237,10 +237,13 @@ class ColumnProfile:
         return {topic: own for topic, own in votes.items() if own}
 
 
-def _quantile(ordered: cells.Floats, share: float) -> float:
-    """Return the same as `np.quantile`, for numbers that are sorted and a `share` below 1."""
-    index, fraction = divmod((len(ordered) - 1) * share, 1)
-    low, high = ordered[int(index) : int(index) + 2].tolist()
+def _quantile(ordered: cells.Floats, ends: NDArray[np.int64], share: float) -> float:
+    """Return what `np.quantile` gives for a `share` below 1.
+
+    `ordered` holds the different numbers in order, and `ends` is the running total of their rows.
+    """
+    index, fraction = divmod((ends.item(-1) - 1) * share, 1)
+    low, high = ordered[ends.searchsorted([int(index), int(index) + 1], side="right")].tolist()
     step = high - low
     return float(low + step * fraction if fraction < 0.5 else high - step * (1 - fraction))
 
