@@ -11,15 +11,18 @@ from potluck.core.run_warnings import warn
 from potluck.core.setup import Agreement
 from potluck.data import images
 from potluck.data.arrow_types import is_image_type
+from potluck.data.column_blocks import map_columns
 from potluck.data.imaging.cells import ImageColumn
 from potluck.data.imaging.faults import warn_of_lost_contrast
 from potluck.data.imaging.paths import image_path_columns
 from potluck.data.readers.quantities import DATE, PERCENT
-from potluck.data.rows import Rows, normalize_name
+from potluck.data.rows import Indices, Rows, normalize_name
 from potluck.models.backbones.preprocessing import NORMALIZATION_KEY, Preprocessing
 from potluck.tasks.tabular import cells, unfamiliar, yes_no
 from potluck.tasks.tabular.features import CATEGORIES_HINT
 
+_BLOCK_ROWS = 8192
+"""How many rows of a table are encoded at a time, so that they stay in the processor's cache."""
 _UNIT_MEANINGS = {DATE: "the number of days since 1970-01-01", PERCENT: "a share: 13.5% is 0.135"}
 
 
@@ -85,6 +88,7 @@ class TableInputs(ModelInputs):
                 self._numbers[feature["name"]] = width
                 width += 1
         self.shape = (width,)
+        self._number_positions = np.array(list(self._numbers.values()), np.int64)
         numbers = [feature for feature in agreed["features"] if "mean" in feature]
         self._means = np.array([feature["mean"] for feature in numbers])
         # A constant column's weights are never trained, so other values in it must not reach them.
@@ -94,17 +98,31 @@ class TableInputs(ModelInputs):
         self._number_features = numbers
 
     def encode(self, rows: Rows) -> Tensor:
+        def look_up(column: str) -> Indices:
+            return cells.read_categories(rows, column).lookup(self._lookups[column])
+
+        numbers = self.read_numbers(rows)
+        categories = map_columns(look_up, list(self._lookups), len(rows))
         encoded = np.zeros((len(rows), *self.shape), np.float32)
-        values = (self.read_numbers(rows) - self._means[:, None]) / self._scales[:, None]
+
+        def fill(span: slice) -> None:
+            block = encoded[span]
+            block[:, self._number_positions] = self._scale(numbers[:, span]).T
+            starts = np.arange(0, block.size, self.shape[0])
+            for indices in categories:
+                block.reshape(-1)[(starts + indices[span])[indices[span] >= 0]] = 1
+
+        spans = [slice(start, start + _BLOCK_ROWS) for start in range(0, len(rows), _BLOCK_ROWS)]
+        map_columns(fill, spans, len(rows))
+        return torch.from_numpy(encoded)
+
+    def _scale(self, numbers: cells.Floats) -> cells.Floats:
+        """Return numbers, which are given as [columns, rows], as the network takes them."""
+        values: cells.Floats = (numbers - self._means[:, None]) / self._scales[:, None]
         np.clip(values, -self._limits[:, None], self._limits[:, None], out=values)
         values[self._has_heavy_tail] = np.arcsinh(values[self._has_heavy_tail])
         values[np.isnan(values)] = 0
-        encoded[:, list(self._numbers.values())] = values.T
-        for column, known in self._lookups.items():
-            indices = cells.read_categories(rows, column).lookup(known)
-            has_category = np.flatnonzero(indices >= 0)
-            encoded.reshape(-1)[has_category * self.shape[0] + indices[has_category]] = 1
-        return torch.from_numpy(encoded)
+        return values
 
     def read_numbers(self, rows: Rows) -> cells.Floats:
         """Return the number columns before scaling, as [columns, rows] with NaN where missing.

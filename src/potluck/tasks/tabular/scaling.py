@@ -12,7 +12,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from potluck.data.column_blocks import map_spans
 from potluck.data.rows import Indices
 from potluck.tasks.tabular.cells import Floats
 
@@ -35,11 +37,18 @@ def column_sums(values: Floats, centers: Sequence[float] | None = None) -> list[
 
     With `centers`, the sums are of the distances from them, and include their "squares".
     """
+    return map_spans(
+        lambda span: _block_sums(values[span], None if centers is None else centers[span]),
+        *values.shape,
+    )
+
+
+def _block_sums(values: Floats, centers: Sequence[float] | None) -> list[ColumnSums]:
     present = ~np.isnan(values)
     if centers is not None:
         values = values - np.array(centers)[:, None]
     values = np.where(present, values, 0)
-    totals = {"count": present.sum(axis=1), "sum": values.sum(axis=1)}
+    totals = {"count": _count(present), "sum": values.sum(axis=1)}
     if centers is not None:
         totals["squares"] = np.square(values).sum(axis=1)
     by_column = zip(*(total.tolist() for total in totals.values()), strict=True)
@@ -77,16 +86,20 @@ def bulk_sums(values: Floats, min_count: int, people: Indices | None) -> list[Co
     among the values that differ from it. Both are rounded, so that they give away no cell.
     `people` has each row's person, if known. A column with too few people gets no sums.
     """
-    counts = (~np.isnan(values)).sum(axis=1)
+    return map_spans(lambda span: _block_bulk_sums(values[span], min_count, people), *values.shape)
+
+
+def _block_bulk_sums(values: Floats, min_count: int, people: Indices | None) -> list[ColumnSums]:
+    counts = _count(~np.isnan(values))
     holders = counts if people is None else [len(set(people[~np.isnan(v)])) for v in values]
     is_described = np.asarray(holders) >= max(MIN_BULK_ROWS, min_count)
     if not is_described.any():
         return [{} for _ in values]
-    medians = _lower_medians(values)
+    medians = _lower_medians(values, counts)
     distances = np.abs(values - medians[:, None])
     distances[distances == 0] = np.nan
-    varying = (~np.isnan(distances)).sum(axis=1)
-    spreads = np.nan_to_num(_MAD_TO_DEVIATION * _lower_medians(distances), nan=1)
+    varying = _count(~np.isnan(distances))
+    spreads = np.nan_to_num(_MAD_TO_DEVIATION * _lower_medians(distances, varying), nan=1)
     log_spreads = np.round(4 * np.log2(spreads)) / 4
     steps = 2 ** (np.floor(log_spreads) - 2)
     rounded = np.where(varying > 0, np.round(medians / steps) * steps, medians)
@@ -96,16 +109,22 @@ def bulk_sums(values: Floats, min_count: int, people: Indices | None) -> list[Co
         "bulk_squares": counts * rounded**2,
         "bulk_varying": varying,
         "bulk_log_spread": varying * log_spreads,
-        "bulk_outside": (distances > LIMIT * spreads[:, None]).sum(axis=1),
+        "bulk_outside": _count(distances > LIMIT * spreads[:, None]),
     }
     by_column = zip(is_described, *(total.tolist() for total in totals.values()), strict=True)
     return [dict(zip(totals, sums, strict=True)) if kept else {} for kept, *sums in by_column]
 
 
-def _lower_medians(values: Floats) -> Floats:
-    """Return the median of each column's present values, or the lower of its two middle ones."""
-    middles = np.maximum((~np.isnan(values)).sum(axis=1) - 1, 0) // 2
-    medians: Floats = np.sort(values, axis=1)[np.arange(len(values)), middles]
+def _count(flags: NDArray[np.bool_]) -> Indices:
+    """Count the true cells of each column. NumPy counts a lone column many times as fast."""
+    return np.array([np.count_nonzero(flags)]) if len(flags) == 1 else flags.sum(axis=1)
+
+
+def _lower_medians(values: Floats, counts: Indices) -> Floats:
+    """Return the median of each column's `counts` present values, or the lower middle value."""
+    middles = np.maximum(counts - 1, 0) // 2
+    ordered = np.sort(values, axis=1) if np.ptp(middles) else np.partition(values, middles[0])
+    medians: Floats = ordered[np.arange(len(values)), middles]
     return medians
 
 
