@@ -7,7 +7,7 @@ sampling, filtering or renaming.
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from itertools import compress
 from typing import Literal
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from potluck.data.column_blocks import map_blocks, map_columns, to_floats
 from potluck.data.readers.quantities import unit_of
-from potluck.data.rows import IdColumn, Indices, Rows, normalize_name
+from potluck.data.rows import IdColumn, Indices, RowMask, Rows, normalize_name
 
 MIN_VALUES = 8
 """The fewest evenly used values that make a column suspect, unless its name or form says more."""
@@ -28,6 +28,7 @@ MANY_VALUES = 20
 FEW_ROWS = 5
 """A value with fewer rows than this is rare."""
 _MIN_PAIRS, _MAX_PAIRS = 12, 2000
+_SAMPLE_ROWS_PER_VALUE = 20
 _FORM_SAMPLE = 200
 
 _PERSON = (
@@ -261,30 +262,55 @@ class _ColumnValues:
         return self._rows.remember(("constant columns", self.name), self._count_constant_columns)
 
     def _count_constant_columns(self) -> int:
+        if self._sample_rules_out_constants():
+            return 0
+        constant = varying = 0
+        for alike, by_chance in self._compare_pairs(self._counted):
+            if min(len(alike), len(by_chance)) >= _MIN_PAIRS and by_chance.mean() <= 0.75:
+                is_constant = 1 - alike.mean() <= 0.1 * (1 - by_chance.mean())
+                constant, varying = constant + is_constant, varying + (not is_constant)
+        return int(constant) if varying else 0
+
+    def _sample_rules_out_constants(self) -> bool:
+        """Return whether a sample of a long table shows that no column is nearly constant.
+
+        That spares shuffling all rows. The margins are so wide that the answer stays the same.
+        """
+        size = _SAMPLE_ROWS_PER_VALUE * len(self.values) + 2 * _MAX_PAIRS
+        if 4 * size > len(self._counted):
+            return False
+        sample = np.random.default_rng(0).choice(self._counted, size, replace=False)
+        return all(
+            min(len(alike), len(by_chance)) >= _MAX_PAIRS / 4
+            and (by_chance.mean() > 0.9 or 1 - alike.mean() > 0.5 * (1 - by_chance.mean()))
+            for alike, by_chance in self._compare_pairs(sample)
+        )
+
+    def _compare_pairs(self, among: Indices) -> Iterator[tuple[RowMask, RowMask]]:
+        """Draw pairs from the rows at some positions, and compare them in each other column.
+
+        For each column, yield whether the cells are equal in pairs of rows that share a value of
+        this column, and whether they are in pairs of any rows.
+        """
         rng = np.random.default_rng(0)
-        shuffled = rng.permutation(self._counted)
+        shuffled = rng.permutation(among)
         # NumPy sorts integers of one or two bytes many times as fast as wider ones.
         codes = self._codes.astype(np.min_scalar_type(len(self._is_value))).take(shuffled)
         order = np.argsort(codes, kind="stable")
-        starts = np.delete(np.arange(len(order)), self.counts.cumsum() - 1)
+        starts = np.flatnonzero(np.diff(codes.take(order)) == 0)
         if len(starts) < _MIN_PAIRS:
-            return 0
+            return
         starts = rng.permutation(starts)[:_MAX_PAIRS]
         first, second = shuffled[order[starts]], shuffled[order[starts + 1]]
-        strangers = rng.choice(self._counted, len(starts))
+        strangers = rng.choice(among, len(starts))
         first, second, strangers = map(pa.array, (first, second, strangers))
-        constant = varying = 0
         for name, cells in zip(self._rows.column_names, self._rows.table.columns, strict=True):
             if name == self.name or pa.types.is_nested(cells.type) or pa.types.is_null(cells.type):
                 continue
             if isinstance(cells.type, pa.BaseExtensionType):
                 continue
             own = cells.take(first)
-            alike, by_chance = (_equal(own, cells.take(other)) for other in (second, strangers))
-            if min(len(alike), len(by_chance)) >= _MIN_PAIRS and by_chance.mean() <= 0.75:
-                is_constant = 1 - alike.mean() <= 0.1 * (1 - by_chance.mean())
-                constant, varying = constant + is_constant, varying + (not is_constant)
-        return int(constant) if varying else 0
+            yield _equal(own, cells.take(second)), _equal(own, cells.take(strangers))
 
 
 def _equal(left: pa.ChunkedArray, right: pa.ChunkedArray) -> NDArray[np.bool_]:

@@ -34,6 +34,7 @@ _ID_NAME = re.compile(
 )
 _MIN_LONG_ID = 10**8
 """The smallest number of nine digits."""
+_FIRST_ROWS = 1000
 
 
 def find_ids(splits: Iterable[Rows], column: str, as_categories: bool = False) -> IdColumn | None:
@@ -123,12 +124,17 @@ def id_candidates(values: Floats) -> list[int]:
 
     `values` is [columns, rows]. This is a quick first filter, before `looks_like_ids`.
     """
+    likely = _distinct_whole_columns(values[:, :_FIRST_ROWS])  # which rules out most columns
+    candidates: list[int] = likely[_distinct_whole_columns(values[likely])].tolist()
+    return candidates
+
+
+def _distinct_whole_columns(values: Floats) -> Indices:
     whole = np.flatnonzero(~(np.floor(values) < values).any(axis=1))
     ordered = np.sort(values[whole], axis=1)
     # Floats cannot tell neighbours apart above 2**53.
     repeats = ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] < 2**53)).any(axis=1)
-    candidates: list[int] = whole[~repeats].tolist()
-    return candidates
+    return whole.compress(~repeats)
 
 
 def looks_like_ids(rows: Rows, column: str, values: Floats) -> bool:
