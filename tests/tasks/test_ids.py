@@ -52,6 +52,15 @@ def test_ids_under_any_name_are_known_by_what_is_constant(spell):
     assert person_column(judged(rows)) == "x"
 
 
+@pytest.mark.parametrize(("changed", "is_id"), [(0, True), (0.03, True), (0.2, False), (1, False)])
+def test_a_long_table_is_judged_by_how_constant_its_columns_are(changed, is_id):
+    rng = np.random.default_rng(0)
+    person = rng.integers(len(WORDS), size=40_000)
+    born = np.where(rng.random(len(person)) < changed, rng.permutation(person), person) + 1900.5
+    columns = {"x": np.array(WORDS)[person], "born": born, "dose": rng.normal(size=len(person))}
+    assert (person_column(judged(columns)) == "x") == is_id
+
+
 def test_honest_columns_are_not_ids():
     rng = np.random.default_rng(0)
     school = np.minimum(rng.geometric(0.3, 2000), 16)
@@ -152,7 +161,9 @@ def test_init_proposes_the_group_and_a_run_without_it_warns(cli, as_text):
     assert json.loads(cli("check", "r.toml", "--json").out)["warnings"] == []
 
     Path("r.toml").write_text(text.replace("group =", "# group ="))
-    assert cli("run", "r.toml", "--set=rounds=1", "--out=run").status == 0
+    result = cli("run", "r.toml", "--set=rounds=1", "--out=run")
+    assert result.status == 0
+    assert " ".join(result.err.split()).count("which person a row belongs to") == 1
     warnings = " ".join(summary(Path("run"))["warnings"])
     assert 'group = "patient_id"' in warnings
     assert "'patient_id' is left out" in warnings

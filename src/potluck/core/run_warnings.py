@@ -66,13 +66,19 @@ def listening(listener: Callable[[RunWarning], None]) -> Iterator[None]:
 
 @contextmanager
 def recording() -> Iterator[list[RunWarning]]:
-    """Yield a list of the warnings given within the context. They go on to the listener too."""
+    """Yield a list of the warnings given within the context. They go on to the listener too.
+
+    A warning that is given again, as for each site's file, is left out of both.
+    """
     recorded: list[RunWarning] = []
+    seen: set[RunWarning] = set()
     outer = _listener.get()
 
     def record(warning: RunWarning) -> None:
-        recorded.append(warning)
-        outer(warning)
+        if warning not in seen:
+            seen.add(warning)
+            recorded.append(warning)
+            outer(warning)
 
     with listening(record):
         yield recorded
