@@ -39,6 +39,15 @@ def column(read):
     return column
 
 
+@pytest.mark.parametrize(
+    ("above", "options"), [("", {}), ("Study 7\n,,\n" * 4, {}), ("a,b,c\n" * 9, {"header_row": 10})]
+)
+def test_rows_too_wide_for_the_header_sample_are_all_read(read, monkeypatch, above, options):
+    monkeypatch.setattr("potluck.data.readers.csv._HEADER_SAMPLE_CELLS", 12)
+    rows = read(above + CLEAN + BODY * 9, **options)
+    assert rows.table.to_pydict() == {name: cells * 10 for name, cells in VALUES.items()}
+
+
 SAME_TABLE = {
     "clean": CLEAN,
     "crlf": CLEAN.replace("\n", "\r\n"),

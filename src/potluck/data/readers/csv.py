@@ -34,6 +34,8 @@ _DELIMITERS = "\t;,|"
 """The delimiters to try, best first. A comma in every row may be a decimal mark instead."""
 _SAMPLE_CHARACTERS = 2**20
 _SAMPLE_ROWS = 200
+_HEADER_SAMPLE_CELLS = 2**20
+"""Enough for ten rows of the widest table that may be read."""
 _EXCEL_HINT = re.compile(r'"?sep=([ -!#-~\t])"?[,;\t ]*(?=[\r\n])', re.IGNORECASE)
 
 
@@ -73,17 +75,25 @@ def read(source: ResolvedSource) -> Rows:
 def read_column_names(source: ResolvedSource) -> list[str]:
     text, is_complete = read_first_lines(source)
     dialect, text = _detect_dialect(text, source, is_complete=is_complete)
-    return list(
-        find_header(
-            list(islice(dialect.parse_rows(text), header_sample_rows(source))), source
-        ).columns
-    )
+    return list(find_header(_first_rows(text, dialect, source), source).columns)
+
+
+def _first_rows(text: str, dialect: CsvDialect, source: ResolvedSource) -> list[list[str]]:
+    """Return the rows in which to look for the header. Very wide rows make do with fewer."""
+    rows, filled_cells = [], 0
+    for row in islice(dialect.parse_rows(text), header_sample_rows(source)):
+        rows.append(row)
+        if len(rows) > (source.settings.header_row or 0):
+            filled_cells += len(row) - row.count("")
+        if filled_cells > _HEADER_SAMPLE_CELLS:
+            break
+    return rows
 
 
 def _read_as_text(source: ResolvedSource) -> tuple[Rows, CsvDialect]:
     """Return a file's rows with every cell still text, and the file's dialect."""
     dialect, text = _detect_dialect(read_text(source), source, is_complete=True)
-    first_rows = list(islice(dialect.parse_rows(text), header_sample_rows(source)))
+    first_rows = _first_rows(text, dialect, source)
     header = find_header(first_rows, source)
     utf8 = text.encode()
     del text  # a large file should not be held twice while it is parsed
