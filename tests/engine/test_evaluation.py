@@ -142,6 +142,13 @@ def test_the_best_round_is_chosen_by_validation_never_by_test(tmp_path):
     assert result.metrics["mse"] == 1
 
 
+def test_the_last_round_may_be_the_best(tmp_path):
+    settings = {"data": {"validation": 0.5}, "evaluate": {"every": 1}, "strategy": Walk()}
+    for rounds in (1, 2):
+        lines.train(sites=[sloping(2)], rounds=rounds, out=tmp_path, **settings)
+        assert runs.tensors(tmp_path, "best")["weight"].tolist() == [[rounds, 0, 0]]
+
+
 def test_your_own_metric_is_best_when_highest():
     evaluate = {"every": 1, "best": "near", "metrics": {"near": lambda y, p: -abs(p - 3)}}
     settings = {"data": {"validation": 0.5}, "evaluate": evaluate, "strategy": Walk()}

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -111,13 +112,17 @@ class RunFolder:
 
     def write_models(self, plan: RunPlan, checkpoints: Checkpoints) -> None:
         """Write the last model, the best one if there is one, and the findings."""
-        rounds = {"model": checkpoints.rounds_done}
+        last = checkpoints.rounds_done
+        with disk.replacing(self.path / "model") as draft:
+            save_model(plan, checkpoints.load(last)[0].weights, last, draft)
         if checkpoints.best:
-            rounds["best"] = checkpoints.best["round"]
-        for name, round in rounds.items():
-            with disk.replacing(self.path / name) as draft:
-                save_model(plan, checkpoints.load(round)[0].weights, round, draft)
-        state, _ = checkpoints.load(checkpoints.rounds_done)
+            best = checkpoints.best["round"]
+            with disk.replacing(self.path / "best") as draft:
+                if best == last:
+                    shutil.copytree(self.path / "model", draft)
+                else:
+                    save_model(plan, checkpoints.load(best)[0].weights, best, draft)
+        state, _ = checkpoints.load(last)
         self.write_findings(findings_of(plan.recipe, state))
 
     def write_findings(self, findings: Mapping[str, Any]) -> None:
