@@ -34,6 +34,11 @@ def test_size_counts_tensors_in_their_own_type():
     assert messages.size({"a": torch.zeros(10).bfloat16(), "b": [torch.zeros(3), 1, "abc"]}) == 43
 
 
+def test_size_counts_the_values_of_nested_dicts():
+    columns = {"age": {"count": 3, "sum": 1.5}, "ward": {"common": {"a": 2}, "unit": "kg"}, "x": {}}
+    assert messages.size(columns) == 3 * 8 + 2
+
+
 @pytest.mark.parametrize("outline", [None, "{", {"tensor": 5}, {"other": 1}, {"weights": 1}])
 def test_a_file_with_a_wrong_outline_is_damaged(tmp_path, outline):
     text = outline if isinstance(outline, str) else json.dumps(outline)

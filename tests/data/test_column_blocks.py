@@ -95,6 +95,9 @@ def test_taken_rows_keep_their_cells_and_forget_what_was_remembered(small_blocks
     assert taken.column("age").to_pylist() == [50, None]
     assert taken.encoded("ward").dictionary.to_pylist() == [None, "a"]
     assert rows.without("age").standard_numbers == {}
+    nobody = rows.take(np.arange(0))
+    assert nobody.table == table.slice(0, 0)
+    assert nobody.encoded("ward").to_pylist() == []
 
 
 def test_rows_are_no_larger_than_their_cells_when_sent_to_a_worker(tmp_path):

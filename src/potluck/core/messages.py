@@ -8,6 +8,7 @@ number in place of each tensor.
 import json
 import math
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -122,7 +123,10 @@ def size(message: Message) -> int:
         items = message
     else:
         return message.nbytes if isinstance(message, Tensor) else 8
-    return 8 * len(items) if _NUMBER_TYPES.issuperset(map(type, items)) else sum(map(size, items))
+    kinds = set(map(type, items))
+    if kinds == {dict}:  # one call for all of a wide table's columns, which have a dict each
+        return size(list(chain.from_iterable(map(dict.values, items))))
+    return 8 * len(items) if kinds <= _NUMBER_TYPES else sum(map(size, items))
 
 
 def leaves(message: Message) -> Iterator[Any]:

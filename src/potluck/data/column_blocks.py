@@ -84,6 +84,8 @@ def combine_chunks(table: pa.Table) -> pa.Table:
 
 def take_rows(table: pa.Table, indices: NDArray[np.int64]) -> pa.Table:
     """Return the rows of a table at these positions."""
+    if not len(indices):  # Arrow would still make an array for each column
+        return pa.Table.from_batches([], table.schema)
     if len(indices) <= _ROWS_FOR_THREADS or not table.num_columns:
         return table.take(indices)
     positions = pa.array(indices)

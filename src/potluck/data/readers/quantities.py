@@ -168,7 +168,8 @@ def _keys_that_show_conventions(column: pa.ChunkedArray) -> Collection[str]:
     """Return a column's distinct keys, if it begins with amounts or with dates like 01/02/2024."""
     if column.type != pa.string():
         return []
-    start = pc.utf8_slice_codeunits(column.drop_null()[:_SAMPLE_CELLS], 0, 60).to_pylist()
+    first_cells = column[: _SAMPLE_CELLS + column.null_count].drop_null()[:_SAMPLE_CELLS]
+    start = pc.utf8_slice_codeunits(first_cells, 0, 60).to_pylist()
     keys = list(map(normalize_name, start))
     telling = sum(
         bool(_DATES[2].fullmatch(key)) or unit_of(key) not in (None, DATE) for key in keys
