@@ -6,14 +6,17 @@ import tomllib
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from potluck import Analysis, CheckedColumns, TaskTraits
 from potluck.core.errors import InputError
 from potluck.core.run_warnings import listening
+from potluck.data.rows import Rows
 from potluck.engine.recipes.reading import recipe_from
 from potluck.simulation.population import read_population
 from potluck.simulation.run import prepare_simulation
+from potluck.tasks.checks.profiles import ColumnProfile
 
 SITES = ("north", "St. Mary's", "west")
 ODD = SITES[1]
@@ -190,3 +193,14 @@ def test_check_prints_the_warnings_about_a_divided_source(tmp_path, cli):
     done = cli("check", "recipe.toml", "--json")
     assert done.status == 0
     assert lines_in(json.loads(done.out)["warnings"][0]) == {"missing": {"age": [999999]}}
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_measurements_sizes_are_numpys_quantiles_without_its_zeros(sign):
+    rng = np.random.default_rng(0)
+    for count in (30, 101, 2000):
+        values = sign * np.append(rng.uniform(1, 9, count).round(1), [0, 0, -2.5, np.nan])
+        table = pa.table({"dose": pa.array(values, from_pandas=True)})
+        profile = ColumnProfile(Rows(table, "a.csv", np.arange(len(values))), "dose", fewest=5)
+        expected = np.quantile(np.abs(values[np.abs(values) > 0]), [0.1, 0.5, 0.9])
+        assert list(profile.sizes.values()) == expected.tolist()

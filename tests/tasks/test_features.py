@@ -48,6 +48,17 @@ def test_encoding_standardises_imputes_and_ignores_unknown_categories():
     np.testing.assert_allclose(everything(examples).inputs, expected, atol=1e-6)
 
 
+def test_a_long_table_is_scaled_and_encoded_as_a_whole():
+    x, z = noise(20_001), 5 + 3 * noise(20_001, 1)
+    x[::7] = np.nan
+    colour = np.random.default_rng(0).choice(["blue", "red", ""], len(x))
+    train = site(x=x, colour=colour, z=z)
+    encoded = everything(objective(TASK, a=train).encode(train)).inputs
+    scaled = [np.nan_to_num((own - np.nanmean(own)) / np.nanstd(own)) for own in (x, z)]
+    expected = np.stack([scaled[0], colour == "blue", colour == "red", scaled[1]], axis=1)
+    np.testing.assert_allclose(encoded, expected, atol=1e-6)
+
+
 def test_order_and_case_of_other_sites_columns_do_not_matter():
     a = site(z=noise(10), k=["u", "v"] * 5)
     plain = agree(TASK, a=a, b=site(z=noise(10, 1), k=["w"] * 10))
