@@ -12,6 +12,20 @@ from potluck.network.site.session import RunSession
 RECIPE = 'data.dataset = "clinic"\ntask = { kind = "classification", label = "ill" }\n'
 
 
+def test_submit_refuses_a_robust_rule_that_cannot_have_enough_sites(fed):
+    for site in ("north", "south", "west"):
+        fed.owner(site)
+    krum, median = {"rule": "krum"}, {"rule": "median"}
+    with pytest.raises(InputError, match="needs 5 sites in a round, and a round may have 3"):
+        fed.submit(aggregation=krum)
+    with pytest.raises(InputError, match="needs 3 sites in a round, and a round may have 2"):
+        fed.submit(aggregation=median, federation={"quorum": 2})
+    assert fed.sam.statuses() == []
+    fed.submit(aggregation=median)
+    fed.submit(aggregation=krum, federation={"quorum": 5})  # two more sites may join
+    assert len(fed.sam.statuses()) == 2
+
+
 def test_submit_and_check_refuse_a_renamed_column_before_anyone_is_asked(fed, cli):
     fed.owner("north", rows=[{"years": row.pop("age"), **row} for row in patients("north")])
     fed.owner("south")

@@ -7,6 +7,7 @@ from potluck.core.errors import InputError, suggest
 from potluck.core.run_warnings import warn
 from potluck.data.rows import normalize_name
 from potluck.data.sites import COMMON_TEST
+from potluck.engine.recipes.compatibility import check_asked_sites
 from potluck.engine.recipes.recipe import Recipe
 from potluck.network.protocol import Offer
 from potluck.tasks.base import CheckedColumns
@@ -34,13 +35,16 @@ class SchemaComparison:
 def check_schemas(
     recipe: Recipe, sites: Sequence[str], offers: Sequence[Offer]
 ) -> list[SourceHeader]:
-    """Refuse a recipe that must fail on the sites' columns, and warn of doubtful ones.
+    """Refuse a recipe that must fail on these sites or their columns, and warn of doubtful ones.
 
     A fault at a site that the run's quorum can do without gives only a warning. Return the columns
     of each of the sites' sources, as `[prepare]` leaves them.
     """
     if recipe.federation.checks_only and not recipe.data_checks:
         raise InputError("This task names no columns to check across sites. Leave out --check.")
+    if not (recipe.federation.checks_only or recipe.federation.evaluates):
+        # A run with a quorum may be waiting for sites that have yet to join.
+        check_asked_sites(recipe, max(len(sites), recipe.federation.quorum or 0))
     _check_prepared_sites(recipe, sites, {offer.site for offer in offers})
     compared = compare_schemas(recipe, sites, offers)
     for warning in compared.warnings:

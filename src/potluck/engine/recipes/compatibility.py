@@ -485,6 +485,13 @@ def check_sites(
         raise InputError(obstacle)
 
 
+def check_asked_sites(recipe: Recipe, asked: int) -> None:
+    """Refuse a robust rule that would have too few sites even if all the `asked` ones trained."""
+    cohort = min(recipe.strategy.sites_per_round or asked, asked)
+    if obstacle := next(_rule_obstacles(recipe, cohort), None):
+        raise InputError(obstacle)
+
+
 def _site_obstacles(
     recipe: Recipe, counts: Mapping[str, RowCounts], unseen: Collection[str], training: int
 ) -> Obstacles:
@@ -505,6 +512,19 @@ def _site_obstacles(
         yield "No site trains. Take one out of data.test_only or evaluate.unseen."
     if (cohort := recipe.strategy.sites_per_round or training) > training:
         yield f"strategy.sites_per_round is {cohort}, but only {training} sites train. Lower it."
+    yield from _rule_obstacles(recipe, cohort)
+    if recipe.aggregation.secure:
+        yield from _secure_sites(counts, unseen)
+    if recipe.personal.private and not all(own["train_rows"] for own in counts.values()):
+        yield (
+            "With personal.private, only a site that trains has a whole model. Give each site its "
+            "own held-out rows, in place of data.test_only or one source for all of them. For one "
+            "test source, set evaluate.own_models_on_test = true."
+        )
+
+
+def _rule_obstacles(recipe: Recipe, cohort: int) -> Obstacles:
+    """Check that a robust rule has enough sites, if `cohort` are drawn for a round."""
     if recipe.aggregation.rule != "mean":
         needed = min_sites_for_rule(recipe.aggregation)
         if (least := recipe.federation.needed(cohort)) < needed:
@@ -516,14 +536,6 @@ def _site_obstacles(
                 f"and a round may have {least}. Raise strategy.sites_per_round or "
                 f"federation.quorum, add sites, or {way_out}."
             )
-    if recipe.aggregation.secure:
-        yield from _secure_sites(counts, unseen)
-    if recipe.personal.private and not all(own["train_rows"] for own in counts.values()):
-        yield (
-            "With personal.private, only a site that trains has a whole model. Give each site its "
-            "own held-out rows, in place of data.test_only or one source for all of them. For one "
-            "test source, set evaluate.own_models_on_test = true."
-        )
 
 
 def _secure_sites(counts: Mapping[str, RowCounts], unseen: Collection[str]) -> Obstacles:
