@@ -87,6 +87,7 @@ def compare(repeats):
         with tempfile.NamedTemporaryFile(buffering=0) as certificate:
             certificate.write(key_and_certificate)
             bare.append(bare_round_seconds(certificate.name, rounds=2)[-1])
+        print(f"w3: Potluck {ours[-1]:.1f} s, bare loop {bare[-1]:.1f} s", flush=True)
     print("\n| w3 | Runs | Seconds a round (range) | Ratio (range) |")
     print("| --- " * 4 + "|")
     print(f"| bare loop | {repeats} | {median_with_range(bare, 1)} | 1.00 |")

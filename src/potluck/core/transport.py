@@ -78,6 +78,8 @@ class PartialAggregate:
     metadata: dict[str, ReplyMetadata] = field(default_factory=dict)
     """The metadata of each site whose reply is included."""
     fields: dict[str, Message] = field(default_factory=dict)
+    is_total: bool = False
+    """Whether it is the total of all the parts before it, so that `aggregate` goes on from it."""
 
 
 class Backend(Protocol):
@@ -103,7 +105,8 @@ class Backend(Protocol):
     ) -> Iterator[PartialAggregate]:
         """Run the call, and yield each block's replies in order, as `aggregate_block` gives them.
 
-        Sites that did not answer in time are left out.
+        Sites that did not answer in time are left out. A back end that runs in the coordinator's
+        process may instead add the blocks up with `aggregate`, and yield only their total.
         """
 
 
@@ -124,6 +127,9 @@ def aggregate(
     """Add up the parts in order. Each is emptied once it has been added."""
     total = PartialAggregate(fields=dict.fromkeys(reducers))
     for part in parts:
+        if part.is_total:
+            total = part
+            continue
         (site, metadata), *others = part.metadata.items()
         for name, reducer in reducers.items():
             try:

@@ -143,9 +143,25 @@ def keep_freed_memory() -> None:
     _tune_allocator(mmap_threshold=32 * 2**20, trim_threshold=256 * 2**20)  # 32 MiB is the limit
 
 
-def return_freed_tensors() -> None:
-    """Make glibc release freed tensors, so that they do not add to a coordinator's peak memory."""
-    _tune_allocator(mmap_threshold=3 * 2**19, trim_threshold=16 * 2**20)  # above a network buffer
+def keep_memory_between_rounds() -> None:
+    """Make glibc keep all freed memory until `release_freed_memory`.
+
+    Each round makes tensors as large as the last one's. Filling fresh pages with them takes
+    several times as long as filling the old ones.
+    """
+    _tune_allocator(mmap_threshold=32 * 2**20, trim_threshold=-1)
+
+
+def share_one_heap() -> None:
+    """Make glibc give no further thread a heap of its own, so that freed memory serves them all."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX
+
+
+def release_freed_memory() -> None:
+    """Make glibc return the freed memory that it has kept to the system."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def _tune_allocator(mmap_threshold: int, trim_threshold: int) -> None:

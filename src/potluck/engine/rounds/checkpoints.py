@@ -6,9 +6,9 @@ Anything that no complete line of the journal covers is dropped when the folder 
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -76,12 +76,25 @@ class Checkpoints:
         then delete their older states.
         """
         self._states = states
+        try:
+            with self.syncing_behind():
+                yield
+        finally:
+            self._states = None
+
+    @contextmanager
+    def syncing_behind(self) -> Iterator[None]:
+        """Let `commit` return once it has written the state, and wait for the disk in a thread.
+
+        The caller must `wait` before it tells any site that the round is committed.
+        """
         with ThreadPoolExecutor(1) as self._writer:
             try:
                 yield
             finally:
-                self._writer = self._states = None
-                self.wait()
+                writing, self._writer, self._writing = self._writing, None, None
+                if writing:
+                    writing.result()
 
     def commit(
         self,
@@ -95,25 +108,51 @@ class Checkpoints:
         values = vars(state)
         if self._states and record["stamps"]:
             self._states.sync(record["stamps"])
-        if self._writer and not record["stamps"] and messages.size(values) <= BEHIND_BYTES:
-            saved = {"state": messages.copy(values), "scores": scores}
-            self._writing = self._writer.submit(self._write, record, saved, metrics)
-        else:
-            self._write(record, {"state": values, "scores": scores}, metrics)
+            self._seal(self._draft(record, values, scores), record, metrics)
+        elif self._states and messages.size(values) <= BEHIND_BYTES:
+            copy = messages.copy(values)
+            self.after_commit(
+                lambda: self._seal(self._draft(record, copy, scores), record, metrics)
+            )
+        else:  # the draft is written now, because the next round may change the state in place
+            draft = self._draft(record, values, scores)
+            self.after_commit(lambda: self._seal(draft, record, metrics))
         self._remember(record)
 
-    def wait(self) -> None:
-        """Wait until the last commit is on disk."""
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+    def after_commit(self, action: Callable[[], None]) -> None:
+        """Call `action` once the last commit is on disk. That may be later, in another thread."""
+        earlier = self._writing
 
-    def _write(
-        self, record: RoundRecord, saved: object, metrics: Iterable[Mapping[str, Any]]
-    ) -> None:
-        with disk.replacing(self._path(record["round"])) as draft:
-            messages.save(saved, draft)
+        def act() -> None:
+            if earlier:
+                earlier.result()
+            action()
+
+        if self._writer:
+            self._writing = self._writer.submit(act)
+        else:
+            act()
+
+    def wait(self) -> None:
+        """Wait until the last commit is on disk, or raise the error that has stopped it."""
+        if self._writing:
+            self._writing.result()
+
+    def _draft(
+        self, record: RoundRecord, values: Mapping[str, Any], scores: Mapping[str, Scores]
+    ) -> ExitStack:
+        """Write a round's file under another name. Closing the result syncs and renames it."""
+        with ExitStack() as stack:
+            draft = stack.enter_context(disk.replacing(self._path(record["round"])))
+            messages.save({"state": values, "scores": scores}, draft)
             disk.match_folder_mode(draft)
+            return stack.pop_all()
+
+    def _seal(
+        self, draft: ExitStack, record: RoundRecord, metrics: Iterable[Mapping[str, Any]]
+    ) -> None:
+        """Put a round's file in place, commit the round, and delete the files that it outdates."""
+        draft.close()
         metrics_bytes = disk.append(self._metrics, _json_lines(metrics))
         disk.append(
             self._journal, _json_lines([{"record": record, "metrics_bytes": metrics_bytes}])

@@ -34,7 +34,7 @@ from potluck.network.coordinator.store.certificates import certificate_fingerpri
 from potluck.network.coordinator.webhook import PROGRESS_SETTING, Webhook, check_webhook_url
 from potluck.network.identity import check_url
 from potluck.network.protocol import API_PREFIX, PROTOCOL
-from potluck.training.devices import return_freed_tensors
+from potluck.training.devices import keep_memory_between_rounds, share_one_heap
 
 log = logging.getLogger(__name__)
 
@@ -127,7 +127,6 @@ class CoordinatorServer:
     def run(self) -> None:
         """Serve until the process is interrupted or `stop` is called."""
         torch.set_num_threads(1)  # so that sums equal a simulation's, bit for bit
-        return_freed_tensors()
         self.scheduler.start()
         if self.webhook:
             self.webhook.start()
@@ -149,6 +148,8 @@ class CoordinatorServer:
 
 def serve(path: Path, settings: ServerSettings) -> None:
     """Run a coordinator on the store at `path`, which is made if need be."""
+    share_one_heap()  # before any thread starts
+    keep_memory_between_rounds()
     server = CoordinatorServer(path, settings)
     url, port = server.store.address.url, server.port
     log.info("Serving %s from %s, listening on %s port %d.", url, path, settings.host, port)

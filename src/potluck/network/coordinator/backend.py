@@ -6,7 +6,9 @@ import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from threading import Thread
 
 from potluck.core import disk, messages
 from potluck.core.errors import RunError
@@ -14,12 +16,13 @@ from potluck.core.messages import Message
 from potluck.core.run_warnings import warn
 from potluck.core.setup import Agreement
 from potluck.core.steps import Reducer
-from potluck.core.transport import Call, PartialAggregate, SiteRequest, aggregate_block
+from potluck.core.transport import Call, PartialAggregate, SiteRequest
 from potluck.network import transfer
 from potluck.network.coordinator.attendance import Attendance
 from potluck.network.coordinator.jobs import JobSlot
 from potluck.network.coordinator.membership import MembershipChanged, RunMembership
 from potluck.network.coordinator.progress import EpochTracker
+from potluck.network.coordinator.running_total import RunningTotal
 from potluck.network.coordinator.validation import (
     MAX_WEIGHT,
     FieldCheck,
@@ -36,6 +39,8 @@ from potluck.protections.secure_aggregation.validation import masked_reply_bytes
 from potluck.training.settings import LocalSettings
 
 REPLY_ALLOWANCE_BYTES = 64 * 2**20
+SHARED_FILE_BYTES = 2**20
+"""The size of a call's arguments above which sparing a download is worth a file for each site."""
 RECHECK_SECONDS = 0.25
 """Replies wake a run at once. This is only how soon it notices a deadline or a silent site."""
 
@@ -65,12 +70,16 @@ class RemoteBackend:
         """Extra checks of a reply's fields, by the step's name."""
         self.setup_replies: dict[str, list[tuple[str, ValidatedReply]]] = {}
         """Each site's steps and replies during set-up, kept to find a faulty site."""
+        self.wait_for_commit: Callable[[], None] = lambda: None
+        """Returns once the last round is on disk. No site is offered a job before that."""
         self._replaced: set[str] = set()
         """The sites that failed in this round, and in whose place others are drawn."""
         self.membership = membership
         self.journal = SecureSumJournal(folder.parent / "journal")
         self._folder = folder
         self._calls = folder / "call"
+        self._cleaning: Thread | None = None
+        """The thread that deletes the last call's files, while the run goes on with its total."""
         self._agreed: tuple[Blob, Path] | None = None
         self._agreed_by_site: dict[str, tuple[Blob, Path]] = {}
 
@@ -82,9 +91,8 @@ class RemoteBackend:
         return self.membership.absent(self.sites) | self._replaced
 
     def end_round(self) -> None:
-        """Save who missed the round that was just committed, and let all be drawn for the next."""
+        """Let all sites be drawn for the next round."""
         self._replaced = set()
-        self.attendance.save()
 
     def setup(self, agreed: Agreement | None) -> None:
         """Set the agreement that is sent with every job from now on.
@@ -108,35 +116,42 @@ class RemoteBackend:
         blocks: list[list[str]],
         request_for: Callable[[str], SiteRequest],
     ) -> Iterator[PartialAggregate]:
-        """Offer each site its job, wait for enough replies, and yield each block's aggregate.
+        """Offer each site its job, wait for enough replies, and yield their total.
 
         A block is a list of sites whose replies are combined together. `reducers` says how to
         combine each field of a reply, and `request_for` returns the part of the call that is
         particular to one site.
         """
-        self.position = (call.round, call.number)
-        if call.until:
-            self.epoch = EpochTracker(
-                call.round, call.until, None if self.has_own_rounds else self.local
-            )
+        if self._cleaning:
+            self._cleaning.join()
+        call, request_for = _with_split_apart(call, request_for)
         try:
             shared = _write_blob(call.send, self._calls / "shared")
+            # A site that gets a job deletes what it would need to repeat the round before.
+            self.wait_for_commit()
+            self.position = (call.round, call.number)
+            if call.until:
+                self.epoch = EpochTracker(
+                    call.round, call.until, None if self.has_own_rounds else self.local
+                )
             sites = [site for block in blocks for site in block]
             self.slots = {
                 site: self._make_slot(call, reducers, shared, request_for(site)) for site in sites
             }
-            replies = self._collect(call)
+            total = RunningTotal(reducers, blocks)
+            replies = self._collect(call, total)
             if self._agreed is None:
                 replies = {
                     site: self._keep_setup_reply(site, call, reply)
                     for site, reply in replies.items()
                 }
-            for block in blocks:
-                if answered := [site for site in block if site in replies]:
-                    yield aggregate_block(reducers, answered, lambda site: replies[site].read(site))
+            yield total.finish(replies)
         finally:
             self.slots, self.held_up_by = {}, []
-            shutil.rmtree(self._calls, ignore_errors=True)  # a late upload may still be writing
+            # A late upload may still be writing. What it leaves goes after the next call.
+            clean = partial(shutil.rmtree, self._calls, ignore_errors=True)
+            self._cleaning = Thread(target=clean, daemon=True)
+            self._cleaning.start()
 
     def leave_out(self, reasons: Mapping[str, str]) -> None:
         """Leave these sites out of the whole run, because their data does not fit it."""
@@ -203,16 +218,23 @@ class RemoteBackend:
             epoch=epoch,
         )
 
-    def _collect(self, call: Call) -> dict[str, ValidatedReply]:
-        """Offer the jobs, wait for enough replies, and record which sites missed the call."""
+    def _collect(self, call: Call, total: RunningTotal) -> dict[str, ValidatedReply]:
+        """Offer the jobs, wait for enough replies, and record which sites missed the call.
+
+        Meanwhile, the replies that have arrived are added to `total`.
+        """
         membership, started = self.membership, time.monotonic()
         needed = self._replies_needed(call)
-        with membership.waiting(), membership.jobs.offering(self.slots), membership.jobs.changed:
-            while (
-                replies := self._accepted_replies(call, needed, time.monotonic() - started)
-            ) is None:
-                membership.jobs.changed.wait(RECHECK_SECONDS)
-            missing = {site: self._why_missing(site) for site in self.slots if site not in replies}
+        with membership.waiting(), membership.jobs.offering(self.slots):
+            while True:
+                is_behind = total.add_arrived(self.slots, self.absent, RECHECK_SECONDS)
+                with membership.jobs.changed:
+                    replies = self._accepted_replies(call, needed, time.monotonic() - started)
+                    if replies is not None:
+                        missing = {s: self._why_missing(s) for s in self.slots if s not in replies}
+                        break
+                    if not is_behind:
+                        membership.jobs.changed.wait(RECHECK_SECONDS)
         self.fingerprints |= {site: reply.fingerprint for site, reply in replies.items()}
         self.attendance.note_answers(replies)
         for site, reason in missing.items():
@@ -317,6 +339,26 @@ class RemoteBackend:
                 self.attendance.note_miss(site, call.round, self._why_missing(site))
             self._replaced |= unable
             raise MembershipChanged
+
+
+def _with_split_apart(
+    call: Call, request_for: Callable[[str], SiteRequest]
+) -> tuple[Call, Callable[[str], SiteRequest]]:
+    """Move the name of the split to evaluate from a large call to each site's request.
+
+    The file of an evaluation's weights is then that of the next training call, so a site downloads
+    it only once. Other arguments stay, because older sites look for some in the shared file.
+    """
+    rest = dict(call.send)
+    split = rest.pop("split", None)
+    if not isinstance(split, str) or messages.size(rest) <= SHARED_FILE_BYTES:
+        return call, request_for
+
+    def request_with_split(site: str) -> SiteRequest:
+        request = request_for(site)
+        return replace(request, send={"split": split, **request.send})
+
+    return replace(call, send=rest), request_with_split
 
 
 def _write_blob(message: Message, path: Path) -> tuple[Blob, Path]:

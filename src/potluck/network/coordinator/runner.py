@@ -27,6 +27,7 @@ from potluck.engine.recipes.unseen import unseen_names
 from potluck.engine.results.model_evaluation import evaluate_model, plan_evaluation, weights_of
 from potluck.engine.results.run_folder import RunFolder
 from potluck.engine.results.summary import RunSummary
+from potluck.engine.rounds.checkpoints import Checkpoints
 from potluck.engine.rounds.context import RoundContext
 from potluck.engine.rounds.coordinator import Coordinator
 from potluck.engine.rounds.importance import measure_importance
@@ -59,6 +60,7 @@ from potluck.network.recipes import ReceivedRecipe
 from potluck.tasks.base import CARD
 from potluck.tasks.grouped import group_agreement
 from potluck.tracking.callbacks import RunCallbacks
+from potluck.training.devices import release_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -144,6 +146,7 @@ class RunThread(threading.Thread):
                 self.paused = True
                 time.sleep(PAUSE_SECONDS)
         shutil.rmtree(self._folder / "transfers", ignore_errors=True)
+        release_freed_memory()
 
     def _attempt(self) -> tuple[RunState, str] | None:
         """Train, and return the run's final state with its reason, or None if it was cancelled."""
@@ -234,14 +237,15 @@ class RunThread(threading.Thread):
         ):
             summary.asked_sites = list(self._store.runs.stands(self._id))
             summary.absences = self.backend.attendance.absences
+            self.backend.wait_for_commit = checkpoints.wait
+            progress = callbacks.wrap_progress(partial(self._progress, checkpoints))
             while True:
                 self.backend.sites = list(summary.plan.counts)
                 self.backend.sizes = summary.plan.sizes("train")
                 try:
                     run = Coordinator(summary.plan, self.backend, checkpoints)
-                    summary.scores = run.run(
-                        callbacks.wrap_progress(self._progress), start=callbacks.start
-                    )
+                    with checkpoints.syncing_behind():
+                        summary.scores = run.run(progress, start=callbacks.start)
                     summary.assessments = run.assess(summary.scores)
                     if recipe.federation.baselines:
                         summary.baselines, summary.gains = compare_at_sites(run, summary.scores)
@@ -364,13 +368,17 @@ class RunThread(threading.Thread):
 
     @contextmanager
     def _progress(
-        self, title: str, done: int, total: int | None
+        self, checkpoints: Checkpoints, title: str, done: int, total: int | None
     ) -> Iterator[Callable[[RoundRecord], None]]:
-        def advance(record: RoundRecord) -> None:
+        def note_committed(record: RoundRecord) -> None:
             self.rounds_done, self.loss, self.paused = record["round"], record["loss"], False
-            self.backend.end_round()
+            self.backend.attendance.save()
             if total:
                 self.eta.note(total - record["round"], self.backend.last_held_up)
+
+        def advance(record: RoundRecord) -> None:
+            checkpoints.after_commit(partial(note_committed, record))
+            self.backend.end_round()
             is_last = record["round"] == total or record.get("converged")
             if not is_last and self._latecomers():
                 raise MembershipChanged

@@ -34,6 +34,8 @@ ABSURD_UPDATE_RATIO = 1e6
 """How many times larger than most sites' an update must be to count as absurd."""
 ABSURD_NUMBER_RATIO = 1e30
 """The same for a statistic. It is far higher, because a task copes with a few wild cells."""
+_FLOAT32_OVERFLOW = 2.0**128 - 2.0**103
+"""The smallest number that is rounded to infinity in float32."""
 _ALLOWED_DTYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -193,7 +195,7 @@ class ReplyValidator:
                 raise InvalidReply(f"{field_path!r:.80} is wrong: {problem['msg']}") from None
 
     def _inspect(self, path: Path, message: Message) -> ValidatedReply:
-        seen: set[int] = set()
+        seen: dict[int, float] = {}
         for field_path, value in _walk(message):
             self._check_value(field_path, value, seen)
         envelope = _ReplySchema.model_validate(message, strict=True)
@@ -207,7 +209,7 @@ class ReplyValidator:
         for name, value in fields.items():
             if schema := _ENGINE_FIELD_SCHEMAS.get((self.step, name)):
                 schema.validate_python(value, strict=True)
-        decoded = {name: self._decode(name, value) for name, value in fields.items()}
+        decoded = {name: self._decode(name, value, seen) for name, value in fields.items()}
         summed = {name: value for name, (r, value) in decoded.items() if isinstance(r, Sum)}
         shapes: dict[FieldPath, object] = {}
         for field_path, value in _walk(summed):
@@ -224,10 +226,12 @@ class ReplyValidator:
         magnitudes = {at: abs(n) for at, n in _walk(summed) if isinstance(n, int | float)}
         for name, (reducer, value) in decoded.items():
             if isinstance(reducer, Mean) and isinstance(value, Weights):
-                magnitudes[name,] = max(map(_magnitude, value.parameters.values()), default=0)
+                magnitudes[name,] = max((seen[id(t)] for t in value.parameters.values()), default=0)
         return ValidatedReply(path, sized, envelope.fingerprint, shapes, magnitudes)
 
-    def _decode(self, field: str, value: Message) -> tuple[Reducer, Message]:
+    def _decode(
+        self, field: str, value: Message, seen: dict[int, float]
+    ) -> tuple[Reducer, Message]:
         """Decode a field, such as a compressed one, and return a reducer and the decoded value.
 
         The reducer is the one that combines the decoded values of all sites.
@@ -238,10 +242,13 @@ class ReplyValidator:
             raise InvalidReply(f"{_format_path((field,))} cannot be used: {error}") from None
         if decoded is not value:
             for field_path, part in _walk(decoded, (field,)):
-                self._check_value(field_path, part, set())
+                own: dict[int, float] = {}  # a decoded tensor may be one that was sent
+                self._check_value(field_path, part, own)
+                seen |= own
         return reducer, decoded
 
-    def _check_value(self, field_path: FieldPath, value: Message, seen: set[int]) -> None:
+    def _check_value(self, field_path: FieldPath, value: Message, seen: dict[int, float]) -> None:
+        """Check one value. `seen` gets the magnitude of each of its tensors, by the tensor's id."""
         if isinstance(value, Weights):
             if self.layouts and weights_layout(value) not in self.layouts:
                 raise InvalidReply(
@@ -254,8 +261,9 @@ class ReplyValidator:
                 raise InvalidReply(
                     f"{_format_path(field_path)} has an odd type, or repeats another tensor"
                 )
-            seen.add(id(value))
-            if value.is_floating_point() and not _fits_float32(value):
+            seen[id(value)] = magnitude = _magnitude(value)
+            # A model converts the values to float32, in which they must stay finite.
+            if not magnitude < _FLOAT32_OVERFLOW:
                 raise InvalidReply(f"{_format_path(field_path)} is not finite")
         elif isinstance(value, int | float) and not abs(value) < 1e300:
             raise InvalidReply(f"{_format_path(field_path)} is not finite")
@@ -341,6 +349,7 @@ def absurd_replies(replies: Mapping[str, ValidatedReply]) -> dict[str, str]:
 
 
 def _magnitude(tensor: Tensor) -> float:
+    """Return the largest absolute value of a tensor of floats, or NaN if it holds one."""
     if not (tensor.is_floating_point() and tensor.numel()):
         return 0.0
     return max(abs(float(extreme)) for extreme in tensor.aminmax())
@@ -375,11 +384,6 @@ def _shape_of(field_path: FieldPath, value: Message) -> object:
     if isinstance(value, dict | int | float):
         return "table" if isinstance(value, dict) else "number"
     raise InvalidReply(f"{_format_path(field_path)} cannot be summed")
-
-
-def _fits_float32(tensor: Tensor) -> bool:
-    """Return whether every value stays finite in float32, to which a model converts it."""
-    return tensor.numel() == 0 or all(extreme.float().isfinite() for extreme in tensor.aminmax())
 
 
 def _format_path(field_path: FieldPath) -> str:

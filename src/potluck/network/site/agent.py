@@ -6,6 +6,7 @@ import shlex
 import threading
 import time
 import traceback
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +39,7 @@ from potluck.network.site.session import RunSession
 from potluck.network.site.storage import ENDED_FILE, record_sent, run_folder
 from potluck.network.site.versions import WITHDRAWN
 from potluck.training.callbacks import StepCancelled
-from potluck.training.devices import find_device, keep_freed_memory
+from potluck.training.devices import find_device, keep_memory_between_rounds, release_freed_memory
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,8 @@ class SiteAgent:
         self._connection.expect_prompt_answers()
         self._policy_sync = PolicySync(home, self._connection)
         self._sessions: dict[str, RunSession] = {}
+        self._downloaded: set[Path] = set()
+        """The files of the last job. They have been checked, so the next job need not hash them."""
         self._last_logged: dict[str, str] = {}
         self._activity = "idle"
         self._obstacle = ""
@@ -80,7 +83,7 @@ class SiteAgent:
             lock.acquire(timeout=3)
         except Timeout:
             raise InputError(f"A site is already running from {self._home.path}.") from None
-        keep_freed_memory()
+        keep_memory_between_rounds()
         threading.Thread(target=self._send_heartbeats, daemon=True).start()
         try:
             self._work()
@@ -186,6 +189,7 @@ class SiteAgent:
         outbox = ReplyOutbox(request.folder / "outbox")
         reply = before = outbox.find(job)
         if reply is None:
+            outbox.drop_other_rounds(job)
             blobs = self._download_blobs(job, request.folder / "inbox")
             self._activity = "preparing"
             try:
@@ -206,6 +210,8 @@ class SiteAgent:
                     raise OSError(errno.ENOSPC, "its disk is full") from error
                 self._fail(job, request, error)
                 return
+            if kind == "train":  # the weights that an evaluation got are trained on next
+                _delete_arguments(job, blobs)
             reply = outbox.keep(job, answer)
             del answer  # it may be as large as the model, and the upload reads the stored copy
             if kind == "train":
@@ -222,11 +228,15 @@ class SiteAgent:
         for old in inbox.iterdir():
             if old.name not in blobs:
                 old.unlink()
+        intact, self._downloaded = self._downloaded, set()
         for digest, blob in blobs.items():
+            if inbox / digest in intact and (inbox / digest).exists():
+                continue
             if digest in job.enclosed and not (inbox / digest).exists():
                 (inbox / digest).write_bytes(bytes.fromhex(job.enclosed[digest]))
             route = f"/jobs/{job.id}/blobs/{digest}"
             transfer.download(self._connection, route, blob, inbox / digest)
+        self._downloaded = {inbox / digest for digest in blobs}
         return {digest: inbox / digest for digest in blobs}
 
     def _session_for(self, request: RunRequest, policy: SitePolicy, job: Job) -> RunSession:
@@ -240,6 +250,8 @@ class SiteAgent:
     def _close_session(self, run: str) -> None:
         if session := self._sessions.pop(run, None):
             session.close()
+            del session
+            release_freed_memory()
 
     def _send(self, job: Job, reply: StoredReply, new: bool) -> None:
         self._activity = "uploading"
@@ -311,6 +323,13 @@ class SiteAgent:
         if self._last_logged.get(topic) != message:
             self._last_logged[topic] = message
             log.log(level, "%s", message.strip())
+
+
+def _delete_arguments(job: Job, blobs: dict[str, Path]) -> None:
+    """Delete a job's downloaded arguments, which makes room for its reply."""
+    for blob in job.arguments:
+        with suppress(PermissionError):  # Windows keeps a file whose tensors are still in use
+            blobs[blob.digest].unlink(missing_ok=True)
 
 
 def _redacted_reason(error: BaseException) -> str:

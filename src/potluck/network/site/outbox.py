@@ -1,6 +1,7 @@
 """Stores a site's replies in a run's current round, so that a repeated job needs no training."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -42,24 +43,23 @@ class ReplyOutbox:
             return StoredReply(path, blob)
         return None
 
+    def drop_other_rounds(self, job: Job) -> None:
+        """Delete the replies of all rounds but a new job's, which makes room for its download."""
+        self._keep_only(lambda label: label["round"] == job.round)
+
     def make_way(self, job: Job) -> None:
         """Delete the stored replies that a new job makes out of date. Call it before the job runs.
 
         Only replies from earlier in the same round are kept. If such a reply's job saved the site's
         state, it is kept only if the new job starts from that state.
         """
-        keep = set()
-        for path in self._folder.glob("*.json"):
-            with suppress(ValueError):
-                label = self._label(path.stem)
-                earlier = label["round"] == job.round and label["number"] < job.number
-                is_job_base = f"{job.round}-{label['number']}" == job.base
-                # A reply that saved a state stays valid only if the job starts from that state.
-                if earlier and (not label["saved"] or is_job_base):
-                    keep.add(path.stem)
-        for path in self._folder.iterdir():
-            if path.stem not in keep:
-                disk.remove(path)
+
+        def is_valid(label: Any) -> bool:
+            earlier = label["round"] == job.round and label["number"] < job.number
+            is_job_base = f"{job.round}-{label['number']}" == job.base
+            return bool(earlier and (not label["saved"] or is_job_base))
+
+        self._keep_only(is_valid)
 
     def keep(self, job: Job, reply: Message) -> StoredReply:
         """Store the reply to a job."""
@@ -69,6 +69,17 @@ class ReplyOutbox:
         label = {"round": job.round, "number": job.number, "saved": reply["note"]["saved"]}
         path.with_suffix(".json").write_text(json.dumps(label | {"blob": blob.model_dump()}))
         return StoredReply(path, blob)
+
+    def _keep_only(self, is_wanted: Callable[[Any], bool]) -> None:
+        """Delete every reply whose label is damaged or does not pass `is_wanted`."""
+        keep = set()
+        for path in self._folder.glob("*.json"):
+            with suppress(ValueError):
+                if is_wanted(self._label(path.stem)):
+                    keep.add(path.stem)
+        for path in self._folder.iterdir():
+            if path.stem not in keep:
+                disk.remove(path)
 
     def _label(self, job: str) -> Any:
         return json.loads((self._folder / f"{job}.json").read_text())

@@ -213,11 +213,14 @@ class _MatrixReducer(_DeferredReducer):
     def add(self, total: Message, value: Message, site: str, weight: float) -> Message:
         if not isinstance(value, Weights):
             raise RunError(f"The update of site {site!r} should be Weights.")
-        self._stack = self._stack or UpdateMatrix(value)
+        if total is None:
+            self.close()  # a coordinator may abandon a total, and add the replies again
+            self.digests = {}
+            total = self._stack = UpdateMatrix(value)
         if messages.is_finite(value):
             self.digests[site] = _digest(value.parameters)
-            self._stack.put(site, value)
-        return self._stack
+            total.put(site, value)
+        return total
 
     def close(self) -> None:
         if self._stack:
