@@ -46,19 +46,27 @@ def read_plain_numbers(
     shows_mark = dict(zip(positions, (point != comma).tolist(), strict=True))
 
     def read_block(block: Sequence[int]) -> Sequence[PlainNumbers | None]:
-        cells = join_columns([columns[at] for at in block])
-        shown = [shows_mark[at] for at in block]
-        # Most columns have no padding and no markers such as "NA", so first try them as they are.
-        if not missing.has_own_markers and (found := _convert(cells, shown)):
-            return found
-        if found := _convert(missing.to_null(cells), shown):
-            return found
-        half = len(block) // 2
-        return [*read_block(block[:half]), *read_block(block[half:])] if half else [None]
+        return _read_block([columns[at] for at in block], [shows_mark[at] for at in block], missing)
 
     likely = [at for at, fits in zip(positions, point | comma, strict=True) if fits]
     converted = zip(likely, map_blocks(read_block, likely, len(table)), strict=True)
     return {at: plain for at, plain in converted if plain}
+
+
+def _read_block(
+    columns: list[pa.ChunkedArray], shows_mark: list[bool], missing: MissingCells
+) -> list[PlainNumbers | None]:
+    """Convert a block of columns. If some cell is no plain number, try each half on its own."""
+    cells = join_columns(columns)
+    # Most columns have no padding and no markers such as "NA", so first try them as they are.
+    if not missing.has_own_markers and (found := _convert(cells, shows_mark)):
+        return found
+    if found := _convert(missing.to_null(cells), shows_mark):
+        return found
+    if not (half := len(columns) // 2):
+        return [None]
+    first = _read_block(columns[:half], shows_mark[:half], missing)
+    return first + _read_block(columns[half:], shows_mark[half:], missing)
 
 
 def _fits(cells: pa.Array, mark: str, column_count: int) -> NDArray[np.bool_]:
