@@ -117,6 +117,7 @@ REPEATABLE = {
     "secure": {"aggregation": {"secure": True}},
     "compressed": {"compression": {"method": "int4"}},
     "personal": {"personal": {"private": "1"}},
+    "large": {"model": {"hidden": [600, 600]}, "evaluate": {"every": 1}},
 }
 
 
