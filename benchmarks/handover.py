@@ -21,7 +21,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import onnxruntime
 import pandas as pd
 from PIL import Image, ImageOps
 from sklearn import metrics
@@ -161,6 +160,8 @@ def onnx(data, scratch):
 def exported(recipe, changes, out):
     potluck.run(recipe, out=out, workers=1, **changes)
     TrainedModel.open(out).export(out / "onnx", format="onnx")
+    import onnxruntime  # after the export, which switches its telemetry off
+
     return onnxruntime.InferenceSession(out / "onnx" / "model.onnx")
 
 

@@ -12,6 +12,8 @@ from support.clinics import write_clinics
 
 from potluck.cli.main import main
 
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # before any test imports onnxruntime
+
 
 @pytest.fixture(autouse=True)
 def _one_thread():

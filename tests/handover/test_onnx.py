@@ -1,7 +1,10 @@
 """`export --format onnx`: onnxruntime gives `predict`'s numbers from raw columns."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
@@ -113,6 +116,23 @@ def test_images_give_predicts_numbers(cli, tmp_path, monkeypatch):
     ]
     expected = {name: [row[name] for row in rows] for name in rows[0] if name != "image"}
     assert_agree(run_readme(tmp_path / "out", monkeypatch, images=images), expected)
+
+
+def test_an_export_starts_no_telemetry(tmp_path):
+    """onnxruntime's telemetry shows by the device id that it stores in the home folder."""
+    data = {"path": str(write_csv(tmp_path / "north.csv", people(0)))}
+    recipe = {"data": data, "task": TASKS["binary"], "model": {"name": "trees"}}
+    potluck.run(recipe, rounds=1, out=tmp_path / "run")
+    (home := tmp_path / "home").mkdir()
+    own = {
+        "HOME": str(home),
+        "HTTPS_PROXY": "http://127.0.0.1:1",
+    }  # so that a failure sends nothing
+    own |= {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    export = [sys.executable, "-m", "potluck", "export", "run", "out", "--format", "onnx"]
+    subprocess.run(export, env=own, cwd=tmp_path, check=True)
+    assert (tmp_path / "out" / "model.onnx").exists()
+    assert not list(home.rglob("*onnxruntime*"))
 
 
 def test_an_analysis_has_no_onnx_export(cli, tmp_path):

@@ -1,6 +1,7 @@
 """A trained model's folder: write it, open it, predict with it and copy it."""
 
 import json
+import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -307,6 +308,7 @@ class TrainedModel:
                 "--format onnx is for a classification or a regression on a table or on images, "
                 f"and {self.folder} holds another kind of model. Leave out --format."
             )
+        os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or onnxruntime reports to its maker
         for library in ("onnx", "onnxruntime", "onnxscript"):
             import_extra(library, "onnx")
         from potluck.tasks.onnx.writer import write_onnx

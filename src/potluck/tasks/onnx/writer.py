@@ -22,6 +22,8 @@ _README = """\
 
 It needs only an ONNX runtime. `MODEL_CARD.md` says what it was trained on, and how well it did.
 
+onnxruntime sends usage data to Microsoft, unless the environment has `ORT_DISABLE_TELEMETRY=1`.
+
 ```python
 import numpy as np
 import onnxruntime
