@@ -100,6 +100,12 @@ def test_taken_rows_keep_their_cells_and_forget_what_was_remembered(small_blocks
     assert nobody.encoded("ward").to_pylist() == []
 
 
+def test_no_rows_of_a_column_of_images_are_still_an_array():
+    images = pa.FixedShapeTensorArray.from_numpy_ndarray(np.zeros((2, 3, 3), np.uint8))
+    nobody = column_blocks.take_rows(pa.table({"image": images}), np.arange(0))
+    assert nobody["image"].combine_chunks() == images[:0]
+
+
 def test_rows_are_no_larger_than_their_cells_when_sent_to_a_worker(tmp_path):
     rows = read_columns(tmp_path, [[f"{row}.5" for row in range(200)]] * 50)
     for name in rows.column_names:

@@ -84,7 +84,10 @@ def combine_chunks(table: pa.Table) -> pa.Table:
 
 def take_rows(table: pa.Table, indices: NDArray[np.int64]) -> pa.Table:
     """Return the rows of a table at these positions."""
-    if not len(indices):  # Arrow would still make an array for each column
+    # For no rows, `take` would still make an array for each column. Only extension types need one.
+    if not len(indices) and not any(
+        isinstance(t, pa.BaseExtensionType) for t in table.schema.types
+    ):
         return pa.Table.from_batches([], table.schema)
     if len(indices) <= _ROWS_FOR_THREADS or not table.num_columns:
         return table.take(indices)
