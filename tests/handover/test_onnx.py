@@ -124,10 +124,8 @@ def test_an_export_starts_no_telemetry(tmp_path):
     recipe = {"data": data, "task": TASKS["binary"], "model": {"name": "trees"}}
     potluck.run(recipe, rounds=1, out=tmp_path / "run")
     (home := tmp_path / "home").mkdir()
-    own = {
-        "HOME": str(home),
-        "HTTPS_PROXY": "http://127.0.0.1:1",
-    }  # so that a failure sends nothing
+    closed_port = "http://127.0.0.1:1"  # so that a failure sends nothing
+    own = {"HOME": str(home), "HTTPS_PROXY": closed_port}
     own |= {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
     export = [sys.executable, "-m", "potluck", "export", "run", "out", "--format", "onnx"]
     subprocess.run(export, env=own, cwd=tmp_path, check=True)

@@ -154,19 +154,23 @@ def keep_memory_between_rounds() -> None:
 
 def share_one_heap() -> None:
     """Make glibc give no further thread a heap of its own, so that freed memory serves them all."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(-8, 1)  # M_ARENA_MAX
+    if libc := _glibc():
+        libc.mallopt(-8, 1)  # M_ARENA_MAX
 
 
 def release_freed_memory() -> None:
     """Make glibc return the freed memory that it has kept to the system."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+    if libc := _glibc():
+        libc.malloc_trim(ctypes.c_size_t(0))
+
+
+def _glibc() -> ctypes.CDLL | None:
+    """Return this process's C library, or None if that is not glibc."""
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
 
 def _tune_allocator(mmap_threshold: int, trim_threshold: int) -> None:
-    if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
+    if libc := _glibc():
         libc.mallopt(-3, mmap_threshold)  # M_MMAP_THRESHOLD
         libc.mallopt(-1, trim_threshold)  # M_TRIM_THRESHOLD
 
@@ -176,8 +180,8 @@ def use_huge_pages() -> None:
 
     Call it after `keep_freed_memory`. Otherwise glibc would hand that memory straight back.
     """
-    if platform.libc_ver()[0] == "glibc":
-        libc, size = ctypes.CDLL(None), ctypes.c_size_t(16 * 2**20)
+    if libc := _glibc():
+        size = ctypes.c_size_t(16 * 2**20)
         libc.valloc.restype = ctypes.c_void_p
         for block in [ctypes.c_void_p(libc.valloc(size)) for _ in range(8)]:
             libc.madvise(block, size, mmap.MADV_HUGEPAGE)
